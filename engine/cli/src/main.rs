@@ -1,0 +1,3 @@
+//! An LLM inference engine for GGUF files.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Architectures as data, the backend interface and the one forward pass.

@@ -1,0 +1,1 @@
+//! The scheduler, the paged cache and sampling settings.
