@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Everything that must hold before a change lands. Fetches what the tests need into target/ on first use,
+# runs no benchmark and changes no tracked file.
+set -uo pipefail
+cd "$(dirname "$0")"
+
+results=()
+failed=0
+
+step() {
+    local name=$1 start=$SECONDS verdict=ok
+    shift
+    echo "== $name" >&2
+    "$@" || { verdict=FAIL; failed=1; }
+    results+=("$(printf '%-4s  %-22s %4d s' "$verdict" "$name" $((SECONDS - start)))")
+}
+
+python_packages() {
+    cmp -s requirements-dev.txt target/python/installed.txt && return
+    python3 -m venv target/python &&
+        target/python/bin/pip install --quiet --no-compile --requirement requirements-dev.txt &&
+        cp requirements-dev.txt target/python/installed.txt
+}
+
+step "python packages" python_packages
+export PATH="$PWD/target/python/bin:$PATH"
+nvrtc=$(echo "$PWD"/target/python/lib/python3*/site-packages/nvidia/cu13/lib)
+export LD_LIBRARY_PATH="$nvrtc${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+step "llama.cpp source" python3 oracles/llama_cpp.py fetch
+
+step rustfmt cargo fmt --all --check
+step clippy cargo clippy --workspace --all-targets --locked -- -D warnings
+step "ruff format" ruff format --check --quiet
+step "ruff check" ruff check --quiet
+step mypy mypy
+step tests cargo test --workspace --locked --no-fail-fast
+
+printf '%s\n' "${results[@]}"
+exit $failed
