@@ -1,1 +1,38 @@
-//! The GGUF file format: reader, writer, shards and block formats.
+//! The GGUF file format: a checked reader, a writer, and the block formats with their scalar decoders.
+
+mod blocks;
+pub mod codebooks;
+mod format;
+mod metadata;
+mod parse;
+mod random;
+mod reader;
+mod writer;
+
+pub use blocks::{GROUP, Unpacked};
+pub use format::Format;
+pub use metadata::{FromValue, Metadata, Value};
+pub use random::Random;
+pub use reader::{Gguf, Tensor};
+pub use writer::{TensorEntry, write};
+
+use std::path::PathBuf;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("{path}: {cause}")]
+    Io { path: PathBuf, cause: std::io::Error },
+    #[error("{path}: {problem}")]
+    Damaged { path: PathBuf, problem: String },
+    #[error("the metadata has no key {0}")]
+    MissingKey(String),
+    #[error("metadata key {key} should be {expected}")]
+    WrongType { key: String, expected: String },
+}
+
+impl Error {
+    fn io(path: impl Into<PathBuf>) -> impl FnOnce(std::io::Error) -> Self {
+        |cause| Self::Io { path: path.into(), cause }
+    }
+}

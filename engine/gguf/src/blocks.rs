@@ -1,0 +1,337 @@
+//! Scalar decoders. Every block format unpacks to small integers with a scale and an offset for each 16.
+
+use half::{bf16, f16};
+
+use crate::Format;
+use crate::codebooks::{self, IQ4_LEVELS, MXFP4_LEVELS};
+
+/// The run of weights that shares a scale and an offset in [`Unpacked`].
+pub const GROUP: usize = 16;
+
+/// Weight `i` is `scales[i / GROUP] × integers[i] − offsets[i / GROUP]`.
+#[derive(Default)]
+pub struct Unpacked {
+    pub integers: Vec<i8>,
+    pub scales: Vec<f32>,
+    /// All zero unless the format [has offsets](Format::has_offset).
+    pub offsets: Vec<f32>,
+}
+
+/// One block's share of an [`Unpacked`].
+struct Block<'a> {
+    q: &'a mut [i8],
+    scales: &'a mut [f32],
+    offsets: &'a mut [f32],
+}
+
+impl Format {
+    /// Unpacks whole blocks of a format that is not floating point.
+    #[inline(always)] // So that a caller built for wider vectors gets its own copy.
+    pub fn unpack(self, bytes: &[u8], out: &mut Unpacked) {
+        let weights = bytes.len() / self.block_bytes() * self.block_weights();
+        out.integers.resize(weights, 0);
+        out.scales.resize(weights / GROUP, 0.0);
+        out.offsets.clear();
+        out.offsets.resize(weights / GROUP, 0.0);
+        macro_rules! each_block {
+            ($($format:ident => $decoder:expr,)*) => {
+                match self {
+                    $(Self::$format => {
+                        const WEIGHTS: usize = Format::$format.block_weights();
+                        let scales = out.scales.chunks_exact_mut(WEIGHTS / GROUP);
+                        let factors = scales.zip(out.offsets.chunks_exact_mut(WEIGHTS / GROUP));
+                        let blocks = bytes.chunks_exact(Format::$format.block_bytes()).zip(factors);
+                        for (q, (block, (scales, offsets))) in out.integers.chunks_exact_mut(WEIGHTS).zip(blocks) {
+                            $decoder(block, Block { q, scales, offsets });
+                        }
+                    })*
+                    Self::F32 | Self::F16 | Self::BF16 => panic!("{self} has no integers to unpack"),
+                }
+            };
+        }
+        each_block! {
+            Q4_0 => simple::<false, false>,
+            Q4_1 => simple::<true, false>,
+            Q5_0 => simple::<false, true>,
+            Q5_1 => simple::<true, true>,
+            Q8_0 => q8_0,
+            Q2_K => q2_k,
+            Q3_K => q3_k,
+            Q4_K => affine_k::<false>,
+            Q5_K => affine_k::<true>,
+            Q6_K => q6_k,
+            IQ1_S => iq1_s,
+            IQ1_M => iq1_m,
+            IQ2_XXS => iq2_xxs,
+            IQ2_XS => iq2_xs,
+            IQ2_S => iq2_s,
+            IQ3_XXS => iq3_xxs,
+            IQ3_S => iq3_s,
+            IQ4_NL => iq4_nl,
+            IQ4_XS => iq4_xs,
+            MXFP4 => mxfp4,
+        }
+    }
+
+    /// Decodes whole blocks into `out`, which has room for exactly their weights.
+    pub fn decode(self, bytes: &[u8], out: &mut [f32]) {
+        assert_eq!(bytes.len(), self.bytes(out.len()));
+        let values = out.iter_mut().enumerate();
+        match self {
+            Self::F32 => values.for_each(|(i, value)| *value = f32::from_bits(word(bytes, 4 * i))),
+            Self::F16 => values.for_each(|(i, value)| *value = half(bytes, 2 * i)),
+            Self::BF16 => values.for_each(|(i, value)| *value = bf16::from_bits(short(bytes, 2 * i)).to_f32()),
+            _ => {
+                let mut parts = Unpacked::default();
+                self.unpack(bytes, &mut parts);
+                for (i, value) in values {
+                    *value = parts.scales[i / GROUP] * f32::from(parts.integers[i]) - parts.offsets[i / GROUP];
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn short(bytes: &[u8], at: usize) -> u16 {
+    u16::from_le_bytes([bytes[at], bytes[at + 1]])
+}
+
+#[inline(always)]
+fn word(bytes: &[u8], at: usize) -> u32 {
+    u32::from_le_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]])
+}
+
+#[inline(always)]
+fn half(bytes: &[u8], at: usize) -> f32 {
+    f16::from_bits(short(bytes, at)).to_f32_const()
+}
+
+#[inline(always)]
+fn nibble(bytes: &[u8], index: usize) -> u8 {
+    (bytes[index / 2] >> (index % 2 * 4)) & 15
+}
+
+/// 32 weights in 16 bytes: all the low nibbles, then all the high ones.
+#[inline(always)]
+fn split_nibbles(bytes: &[u8], out: &mut [i8], level: impl Fn(u8) -> i8) {
+    for i in 0..16 {
+        out[i] = level(bytes[i] & 15);
+        out[i + 16] = level(bytes[i] >> 4);
+    }
+}
+
+/// Q4_0, Q4_1, Q5_0 and Q5_1: a scale, perhaps a minimum, perhaps 32 fifth bits, then nibbles.
+#[inline(always)]
+fn simple<const MINIMUM: bool, const FIFTH: bool>(b: &[u8], out: Block) {
+    out.scales.fill(half(b, 0));
+    if MINIMUM {
+        out.offsets.fill(-half(b, 2));
+    }
+    let centre = if MINIMUM { 0 } else { 8 << u8::from(FIFTH) };
+    split_nibbles(&b[b.len() - 16..], out.q, |nibble| nibble as i8 - centre);
+    if FIFTH {
+        let fifth = word(b, b.len() - 20);
+        out.q.iter_mut().enumerate().for_each(|(i, q)| *q += ((fifth >> i) & 1) as i8 * 16);
+    }
+}
+
+#[inline(always)]
+fn q8_0(b: &[u8], out: Block) {
+    out.scales.fill(half(b, 0));
+    out.q.iter_mut().zip(&b[2..]).for_each(|(q, &byte)| *q = byte as i8);
+}
+
+#[inline(always)]
+fn q2_k(b: &[u8], out: Block) {
+    let (d, minimum) = (half(b, 80), half(b, 82));
+    for (group, &factors) in b[..16].iter().enumerate() {
+        out.scales[group] = d * f32::from(factors & 15);
+        out.offsets[group] = minimum * f32::from(factors >> 4);
+    }
+    for (run, q) in out.q.chunks_exact_mut(32).enumerate() {
+        for (q, low) in q.iter_mut().zip(&b[16 + run / 4 * 32..]) {
+            *q = ((low >> (run % 4 * 2)) & 3) as i8;
+        }
+    }
+}
+
+#[inline(always)]
+fn q3_k(b: &[u8], out: Block) {
+    let d = half(b, 108);
+    for group in 0..16 {
+        let low = (b[96 + group % 8] >> (group / 8 * 4)) & 15;
+        let high = (b[104 + group % 4] >> (group / 4 * 2)) & 3;
+        out.scales[group] = d * f32::from((low | high << 4) as i8 - 32);
+    }
+    for (run, q) in out.q.chunks_exact_mut(32).enumerate() {
+        for ((q, low), high) in q.iter_mut().zip(&b[32 + run / 4 * 32..]).zip(b) {
+            *q = ((low >> (run % 4 * 2)) & 3 | ((high >> run) & 1) << 2) as i8 - 4;
+        }
+    }
+}
+
+/// Q4_K and Q5_K: two halves, eight 6-bit scales and minimums in 12 bytes, perhaps fifth bits, then nibbles.
+#[inline(always)]
+fn affine_k<const FIFTH: bool>(b: &[u8], out: Block) {
+    let (d, minimum, s) = (half(b, 0), half(b, 2), &b[4..16]);
+    let nibbles = &b[if FIFTH { 48 } else { 16 }..];
+    for (run, q) in out.q.chunks_exact_mut(32).enumerate() {
+        let (scale, offset) = match run {
+            ..4 => (s[run] & 63, s[run + 4] & 63),
+            _ => (s[run + 4] & 15 | s[run - 4] >> 6 << 4, s[run + 4] >> 4 | s[run] >> 6 << 4),
+        };
+        out.scales[2 * run..][..2].fill(d * f32::from(scale));
+        out.offsets[2 * run..][..2].fill(minimum * f32::from(offset));
+        for ((q, low), high) in q.iter_mut().zip(&nibbles[run / 2 * 32..][..32]).zip(&b[16..48]) {
+            *q = ((low >> (run % 2 * 4)) & 15 | if FIFTH { ((high >> run) & 1) << 4 } else { 0 }) as i8;
+        }
+    }
+}
+
+#[inline(always)]
+fn q6_k(b: &[u8], out: Block) {
+    let d = half(b, 208);
+    out.scales.iter_mut().zip(&b[192..]).for_each(|(scale, &byte)| *scale = d * f32::from(byte as i8));
+    for (run, q) in out.q.chunks_exact_mut(32).enumerate() {
+        let (low, high) = (&b[run / 4 * 64 + run % 2 * 32..][..32], &b[128 + run / 4 * 32..][..32]);
+        for ((q, low), high) in q.iter_mut().zip(low).zip(high) {
+            *q = ((low >> (run % 4 / 2 * 4)) & 15 | ((high >> (run % 4 * 2)) & 3) << 4) as i8 - 32;
+        }
+    }
+}
+
+/// A ternary codeword shifted by an eighth, counted in eighths.
+#[inline(always)]
+fn ternary(out: &mut [i8], index: usize, shifted_down: bool) {
+    let shift = if shifted_down { -1 } else { 1 };
+    out[..8].iter_mut().zip(codebooks::IQ1[index]).for_each(|(q, level)| *q = 8 * level + shift);
+}
+
+#[inline(always)]
+fn iq1_s(b: &[u8], out: Block) {
+    let d = half(b, 0);
+    for run in 0..8 {
+        let high = usize::from(short(b, 34 + 2 * run));
+        out.scales[2 * run..][..2].fill(d * (2 * ((high >> 12) & 7) + 1) as f32 / 8.0);
+        for i in 0..4 {
+            let index = usize::from(b[2 + 4 * run + i]) | ((high >> (3 * i)) & 7) << 8;
+            ternary(&mut out.q[32 * run + 8 * i..], index, high >> 15 == 1);
+        }
+    }
+}
+
+#[inline(always)]
+fn iq1_m(b: &[u8], out: Block) {
+    // The block's f16 scale is spread over the top nibbles of the four words of 3-bit scales.
+    let d = f16::from_bits((0..4).map(|i| short(b, 48 + 2 * i) >> 12 << (4 * i)).sum()).to_f32_const();
+    for group in 0..16 {
+        let scale = (short(b, 48 + group / 4 * 2) >> (group % 4 * 3)) & 7;
+        out.scales[group] = d * f32::from(2 * scale + 1) / 8.0;
+    }
+    for (i, &low) in b[..32].iter().enumerate() {
+        let high = usize::from(nibble(&b[32..], i));
+        ternary(&mut out.q[8 * i..], usize::from(low) | (high & 7) << 8, high >= 8);
+    }
+}
+
+#[inline(always)]
+fn signed<const N: usize>(out: &mut [i8], magnitudes: [i8; N], signs: u8) {
+    for (i, (q, magnitude)) in out[..N].iter_mut().zip(magnitudes).enumerate() {
+        *q = if signs & (1 << i) == 0 { magnitude } else { -magnitude };
+    }
+}
+
+/// Seven stored signs, and the eighth that makes their number even.
+#[inline(always)]
+fn even_signs(bits: u32) -> u8 {
+    let seven = (bits & 127) as u8;
+    seven | (seven.count_ones() as u8 & 1) << 7
+}
+
+#[inline(always)]
+fn iq2_xxs(b: &[u8], out: Block) {
+    let d = half(b, 0);
+    for run in 0..8 {
+        let rest = word(b, 6 + 8 * run);
+        out.scales[2 * run..][..2].fill(d * (0.5 + (rest >> 28) as f32) * 0.25);
+        for i in 0..4 {
+            let codeword = codebooks::IQ2_XXS[usize::from(b[2 + 8 * run + i])];
+            signed(&mut out.q[32 * run + 8 * i..], codeword, even_signs(rest >> (7 * i)));
+        }
+    }
+}
+
+#[inline(always)]
+fn iq2_scales(d: f32, nibbles: &[u8], scales: &mut [f32]) {
+    for (group, scale) in scales.iter_mut().enumerate() {
+        *scale = d * (0.5 + f32::from(nibble(nibbles, group))) * 0.25;
+    }
+}
+
+#[inline(always)]
+fn iq2_xs(b: &[u8], out: Block) {
+    iq2_scales(half(b, 0), &b[66..], out.scales);
+    for i in 0..32 {
+        let code = short(b, 2 + 2 * i);
+        signed(&mut out.q[8 * i..], codebooks::IQ2_XS[usize::from(code & 511)], even_signs(u32::from(code >> 9)));
+    }
+}
+
+#[inline(always)]
+fn iq2_s(b: &[u8], out: Block) {
+    iq2_scales(half(b, 0), &b[74..], out.scales);
+    for i in 0..32 {
+        let index = usize::from(b[2 + i]) | usize::from((b[66 + i / 4] >> (i % 4 * 2)) & 3) << 8;
+        signed(&mut out.q[8 * i..], codebooks::IQ2_S[index], b[34 + i]);
+    }
+}
+
+#[inline(always)]
+fn iq3_xxs(b: &[u8], out: Block) {
+    let d = half(b, 0);
+    for run in 0..8 {
+        let rest = word(b, 66 + 4 * run);
+        out.scales[2 * run..][..2].fill(d * (0.5 + (rest >> 28) as f32) * 0.5);
+        for i in 0..8 {
+            let signs = even_signs(rest >> (i / 2 * 7)) >> (i % 2 * 4);
+            signed(&mut out.q[32 * run + 4 * i..], codebooks::IQ3_XXS[usize::from(b[2 + 8 * run + i])], signs);
+        }
+    }
+}
+
+#[inline(always)]
+fn iq3_s(b: &[u8], out: Block) {
+    let d = half(b, 0);
+    for (group, scale) in out.scales.iter_mut().enumerate() {
+        *scale = d * f32::from(1 + 2 * nibble(&b[106..], group / 2));
+    }
+    for i in 0..64 {
+        let index = usize::from(b[2 + i]) | usize::from((b[66 + i / 8] >> (i % 8)) & 1) << 8;
+        signed(&mut out.q[4 * i..], codebooks::IQ3_S[index], nibble(&b[74..], i));
+    }
+}
+
+#[inline(always)]
+fn iq4_nl(b: &[u8], out: Block) {
+    out.scales.fill(half(b, 0));
+    split_nibbles(&b[2..], out.q, |nibble| IQ4_LEVELS[usize::from(nibble)]);
+}
+
+#[inline(always)]
+fn iq4_xs(b: &[u8], out: Block) {
+    let d = half(b, 0);
+    for (run, q) in out.q.chunks_exact_mut(32).enumerate() {
+        let scale = nibble(&b[4..], run) | ((short(b, 2) >> (2 * run)) as u8 & 3) << 4;
+        out.scales[2 * run..][..2].fill(d * f32::from(scale as i8 - 32));
+        split_nibbles(&b[8 + 16 * run..], q, |nibble| IQ4_LEVELS[usize::from(nibble)]);
+    }
+}
+
+#[inline(always)]
+fn mxfp4(b: &[u8], out: Block) {
+    // 2^(exponent − 128): half the stated power, since the levels are doubled to make them whole.
+    let exponent = u32::from(b[0]);
+    out.scales.fill(f32::from_bits(if exponent < 2 { 0x0020_0000 << exponent } else { (exponent - 1) << 23 }));
+    split_nibbles(&b[1..], out.q, |nibble| MXFP4_LEVELS[usize::from(nibble)]);
+}

@@ -1,0 +1,126 @@
+//! Opening a model: one file, or a set of shards named by any of them.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use memmap2::Mmap;
+
+use crate::{Error, Format, Metadata, TensorEntry, parse};
+
+/// A tensor in a mapped file. Clones share the mapping and keep it alive.
+#[derive(Clone)]
+pub struct Tensor {
+    entry: Arc<TensorEntry>,
+    file: Arc<Mmap>,
+    range: Range<usize>,
+}
+
+impl Tensor {
+    pub fn name(&self) -> &str {
+        &self.entry.name
+    }
+
+    /// The contiguous dimension first.
+    pub fn dims(&self) -> &[usize] {
+        &self.entry.dims
+    }
+
+    pub fn format(&self) -> Format {
+        self.entry.format
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.file[self.range.clone()]
+    }
+
+    pub fn decode(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.dims().iter().product()];
+        self.format().decode(self.bytes(), &mut values);
+        values
+    }
+}
+
+pub struct Gguf {
+    path: PathBuf,
+    metadata: Metadata,
+    tensors: Vec<Tensor>,
+    by_name: HashMap<String, usize>,
+}
+
+impl Gguf {
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        let damaged = |path: &Path, problem: String| Error::Damaged { path: path.into(), problem };
+        let (mut metadata, mut tensors) = read_file(path)?;
+        let count: usize = metadata.optional("split.count")?.unwrap_or(1);
+        if count > 1 {
+            let ending = format!("-{:05}-of-{count:05}.gguf", metadata.required::<usize>("split.no")? + 1);
+            let stem = path.to_str().and_then(|name| name.strip_suffix(&ending)).ok_or_else(|| {
+                damaged(path, format!("this is one of {count} shards, so its name must end in {ending}"))
+            })?;
+            tensors.clear();
+            for index in 0..count {
+                let shard = PathBuf::from(format!("{stem}-{:05}-of-{count:05}.gguf", index + 1));
+                if !shard.exists() {
+                    return Err(damaged(&shard, format!("shard {} of {count} is missing", index + 1)));
+                }
+                let (keys, more) = read_file(&shard)?;
+                if keys.optional("split.no")? != Some(index) || keys.optional("split.count")? != Some(count) {
+                    return Err(damaged(&shard, format!("its header is not that of shard {} of {count}", index + 1)));
+                }
+                if index == 0 {
+                    metadata = keys;
+                }
+                tensors.extend(more);
+            }
+            let expected = metadata.optional("split.tensors.count")?.unwrap_or(tensors.len());
+            if expected != tensors.len() {
+                return Err(damaged(path, format!("the shards hold {} tensors of {expected}", tensors.len())));
+            }
+        }
+        let mut by_name = HashMap::new();
+        for (index, tensor) in tensors.iter().enumerate() {
+            if by_name.insert(tensor.name().to_owned(), index).is_some() {
+                return Err(damaged(path, format!("tensor {} appears twice", tensor.name())));
+            }
+        }
+        Ok(Self { path: path.into(), metadata, tensors, by_name })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.by_name.get(name).map(|&index| &self.tensors[index])
+    }
+}
+
+fn read_file(path: &Path) -> Result<(Metadata, Vec<Tensor>), Error> {
+    // Asked first because opening a pipe would wait for a writer.
+    if !path.metadata().map_err(Error::io(path))?.is_file() {
+        return Err(Error::io(path)(io::Error::other("this is not a regular file")));
+    }
+    let file = File::open(path).map_err(Error::io(path))?;
+    // SAFETY: the mapping is only read. It is sound while no other process rewrites the file in place; our own
+    // writer replaces files by renaming.
+    let file = Arc::new(unsafe { Mmap::map(&file) }.map_err(Error::io(path))?);
+    let header = parse::header(&file).map_err(|problem| Error::Damaged { path: path.into(), problem })?;
+    let tensors = header.tensors.into_iter();
+    Ok((
+        header.metadata,
+        tensors.map(|(entry, range)| Tensor { entry: entry.into(), file: file.clone(), range }).collect(),
+    ))
+}

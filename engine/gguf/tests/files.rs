@@ -1,0 +1,101 @@
+use std::fs;
+use std::path::Path;
+
+use pronghorn_gguf::{Format, Gguf, Metadata, TensorEntry, write};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+fn write_sample(path: &Path, names: &[&str], mut metadata: Metadata) -> Metadata {
+    metadata.insert("words", vec!["a", "bc"]);
+    metadata.insert("big", u64::MAX);
+    let entry = |name: &&str| TensorEntry { name: (*name).into(), dims: vec![32, 3], format: Format::Q8_0 };
+    let tensors: Vec<_> = names.iter().map(entry).collect();
+    write(path, &metadata, &tensors, |index, _, bytes| bytes.fill(names[index].as_bytes()[0])).unwrap();
+    metadata
+}
+
+fn sample_bytes() -> Vec<u8> {
+    let folder = tempfile::tempdir().unwrap();
+    write_sample(&folder.path().join("m.gguf"), &["x", "y"], Metadata::default());
+    fs::read(folder.path().join("m.gguf")).unwrap()
+}
+
+fn open_bytes(bytes: &[u8]) -> Result<Gguf, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, bytes).unwrap();
+    Gguf::open(&file).map_err(|error| error.to_string())
+}
+
+#[test]
+fn what_is_written_is_read_back_as_version_3_or_2() {
+    let mut bytes = sample_bytes();
+    for version in [3, 2] {
+        bytes[4] = version;
+        let file = open_bytes(&bytes).unwrap();
+        assert_eq!(file.metadata().required::<Vec<String>>("words").unwrap(), ["a", "bc"]);
+        assert_eq!(file.metadata().required::<u64>("big").unwrap(), u64::MAX);
+        assert!(file.metadata().required::<u32>("big").is_err());
+        assert_eq!(file.tensor("y").unwrap().bytes(), [b'y'; 102]);
+    }
+}
+
+#[test]
+fn damage_is_named() {
+    let whole = sample_bytes();
+    let changed = |at: usize, new: &[u8]| [&whole[..at], new, &whole[at + new.len()..]].concat();
+    let dims = whole.windows(8).position(|window| window == 32u64.to_le_bytes()).unwrap();
+    for (bytes, expected) in [
+        (vec![], "not a GGUF file"),
+        (b"version https://git-lfs.github.com/spec/v1".to_vec(), "Git LFS pointer"),
+        (whole[..whole.len() - 40].to_vec(), "cut short: tensor y"),
+        (whole[..30].to_vec(), "cut short"),
+        (changed(4, &[9]), "version 9"),
+        (changed(8, &[0xff; 7]), "tensors"),
+        (changed(16, &[0xff; 7]), "metadata keys"),
+        (changed(dims, &[33]), "not a whole number of Q8_0 blocks"),
+        (changed(dims + 8, &[0xff; 8]), "impossible shape"),
+        (changed(dims + 16, &[34]), "TQ1_0"),
+    ] {
+        let error = open_bytes(&bytes).err().unwrap();
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn any_shard_opens_the_set_and_a_missing_one_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |number: u16| folder.path().join(format!("m-{number:05}-of-00003.gguf"));
+    for (index, names) in [(0u16, &[][..]), (1, &["x"]), (2, &["y", "z"])] {
+        let mut keys = Metadata::default();
+        keys.insert("split.no", index);
+        keys.insert("split.count", 3u16);
+        write_sample(&path(index + 1), names, keys);
+    }
+    let set = Gguf::open(path(2)).unwrap();
+    assert_eq!((set.tensors().len(), set.metadata().required::<u32>("split.no").unwrap()), (3, 0));
+    fs::remove_file(path(3)).unwrap();
+    assert!(Gguf::open(path(1)).err().unwrap().to_string().contains("00003-of-00003.gguf: shard 3 of 3 is missing"));
+}
+
+#[test]
+fn an_interrupted_write_leaves_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let tensors = [TensorEntry { name: "x".into(), dims: vec![8], format: Format::F32 }];
+    let attempt = || write(&folder.path().join("m.gguf"), &Metadata::default(), &tensors, |_, _, _| panic!("stop"));
+    assert!(std::panic::catch_unwind(attempt).is_err());
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn a_corrupted_header_is_refused_or_stays_inside_the_file(edits in prop::collection::vec((0..200usize, any::<u8>()), 1..4)) {
+        static WHOLE: std::sync::LazyLock<Vec<u8>> = std::sync::LazyLock::new(sample_bytes);
+        let mut bytes = WHOLE.clone();
+        edits.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+        for tensor in open_bytes(&bytes).iter().flat_map(Gguf::tensors) {
+            prop_assert_eq!(tensor.decode().len(), tensor.dims().iter().product::<usize>());
+        }
+    }
+}
