@@ -1,1 +1,21 @@
-//! Architectures as data, the backend interface and the one forward pass.
+//! Models as data, the one forward pass over them, and the seam to the backends that compute it.
+
+mod backend;
+mod batch;
+mod forward;
+mod layers;
+mod load;
+mod matrix;
+mod sampling;
+mod traffic;
+
+pub use backend::{Backend, BackendError, KernelTime, Limits, MemoryPlan, PAGE_TOKENS, Size};
+pub use batch::{Batch, Choice, Draw, MAX_EDITS, MAX_TOP_LOGPROBS, Output, Sequence};
+pub use forward::{Blocks, forward};
+pub use layers::{
+    Attention, DeltaNet, Entry, Experts, FeedForward, GatedEntry, Indexer, Layer, Mixer, Mlp, Model, Ngram, OutputGate,
+    Rotation, SharedExpert,
+};
+pub use load::LoadError;
+pub use matrix::Matrix;
+pub use sampling::{LogitEdit, Sampling, draw};

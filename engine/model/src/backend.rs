@@ -1,0 +1,105 @@
+//! What the runtime asks of a device.
+
+use std::fmt;
+
+use crate::{Batch, Draw};
+
+/// The tokens in one page of the attention cache.
+pub const PAGE_TOKENS: usize = 64;
+
+/// The sizes that a backend plans its memory for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Sequences that can be under way at once.
+    pub slots: usize,
+    pub pages: usize,
+    pub batch_tokens: usize,
+    pub batch_outputs: usize,
+    /// The longest that one sequence may grow.
+    pub context: usize,
+}
+
+/// Bytes on the device, all allocated at the start.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MemoryPlan {
+    pub weights: usize,
+    /// Zero unless the table is held on the device.
+    pub ngram_table: usize,
+    pub cache: usize,
+    pub state: usize,
+    pub scratch: usize,
+}
+
+impl MemoryPlan {
+    pub fn total(&self) -> usize {
+        self.weights + self.ngram_table + self.cache + self.state + self.scratch
+    }
+}
+
+impl fmt::Display for MemoryPlan {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} (weights {}", Size(self.total()), Size(self.weights))?;
+        let rest = [("n-gram table", self.ngram_table), ("cache", self.cache), ("state", self.state)];
+        for (name, bytes) in rest.into_iter().filter(|&(_, bytes)| bytes > 0) {
+            write!(out, ", {name} {}", Size(bytes))?;
+        }
+        write!(out, ", scratch {})", Size(self.scratch))
+    }
+}
+
+/// A number of bytes, shown in MiB or GiB.
+pub struct Size(pub usize);
+
+impl fmt::Display for Size {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mebibytes = self.0 as f64 / f64::from(1 << 20);
+        if mebibytes < 1024.0 {
+            write!(out, "{mebibytes:.1} MiB")
+        } else {
+            write!(out, "{:.2} GiB", mebibytes / 1024.0)
+        }
+    }
+}
+
+/// One kind of stage, summed over the steps profiled.
+#[derive(Clone, Debug, Default)]
+pub struct KernelTime {
+    pub name: String,
+    pub calls: usize,
+    pub seconds: f64,
+    /// The weights, cache and state that it had to move.
+    pub bytes: f64,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum BackendError {
+    /// Nothing was changed.
+    #[error("invalid request to the backend: {0}")]
+    Invalid(String),
+    /// The backend cannot be used again.
+    #[error("{0}")]
+    Device(String),
+}
+
+pub trait Backend {
+    fn limits(&self) -> Limits;
+
+    /// Runs the batch through the model and returns a draw for each of its outputs.
+    fn step(&mut self, batch: &Batch) -> Result<Vec<Draw>, BackendError>;
+
+    /// The model's logits, before any edits, for an output of the last step.
+    fn logits(&mut self, output: usize) -> Result<Vec<f32>, BackendError>;
+
+    /// Everything that a sequence carries beside its pages. Only this backend can restore it.
+    fn snapshot(&mut self, slot: usize) -> Result<Vec<u8>, BackendError>;
+    fn restore(&mut self, slot: usize, snapshot: &[u8]) -> Result<(), BackendError>;
+    fn snapshot_bytes(&self) -> usize;
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<(), BackendError>;
+
+    /// Starts timing the stages of each step.
+    fn start_profile(&mut self);
+    /// Stops timing, and returns what was seen.
+    fn finish_profile(&mut self) -> Vec<KernelTime>;
+}

@@ -1,0 +1,63 @@
+//! A view of weights in the file, which hides whether they were stored alone or joined with others.
+
+use std::ops::Range;
+
+use pronghorn_gguf::{Format, Tensor};
+
+/// `count` matrices (one for each expert, or just one) of `rows` × `columns`. `W·x` is a dot product for each row.
+#[derive(Clone)]
+pub struct Matrix {
+    tensor: Tensor,
+    /// The rows of each of the tensor's matrices that belong to this view.
+    rows: Range<usize>,
+}
+
+impl Matrix {
+    pub fn new(tensor: Tensor) -> Self {
+        Self { rows: 0..tensor.dims().get(1).copied().unwrap_or(1), tensor }
+    }
+
+    pub(crate) fn part(&self, rows: Range<usize>) -> Self {
+        Self { tensor: self.tensor.clone(), rows }
+    }
+
+    pub fn name(&self) -> &str {
+        self.tensor.name()
+    }
+
+    pub fn format(&self) -> Format {
+        self.tensor.format()
+    }
+
+    pub fn columns(&self) -> usize {
+        self.tensor.dims()[0]
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub fn count(&self) -> usize {
+        self.tensor.dims().get(2).copied().unwrap_or(1)
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.format().bytes(self.columns())
+    }
+
+    /// Of all the matrices together.
+    pub fn total_bytes(&self) -> usize {
+        self.count() * self.rows() * self.row_bytes()
+    }
+
+    /// The rows of matrix `index`, one after another.
+    pub fn bytes(&self, index: usize) -> &[u8] {
+        let stored = self.tensor.bytes();
+        let start = index * (stored.len() / self.count()) + self.rows.start * self.row_bytes();
+        &stored[start..][..self.rows() * self.row_bytes()]
+    }
+
+    pub fn decode_row(&self, index: usize, row: usize, out: &mut [f32]) {
+        self.format().decode(&self.bytes(index)[row * self.row_bytes()..][..self.row_bytes()], out);
+    }
+}
