@@ -1,0 +1,106 @@
+//! Attention over the paged cache, dense or over the blocks that an indexer chooses.
+
+use std::ops::Range;
+
+use pronghorn_model::{Attention, Indexer};
+
+use crate::math::{Turn, add_scaled, dot, rms_norm, scale, sigmoid, softmax, top_indices};
+use crate::state::Cache;
+use crate::step::{Step, Token};
+
+impl Step<'_> {
+    pub fn attend(&mut self, layer: usize, attention: &Attention, input: &[f32]) -> Vec<f32> {
+        let Attention { heads, kv_heads, head_size: size, .. } = *attention;
+        let [mut queries, mut keys, values] =
+            self.multiplier.each([&attention.query, &attention.key, &attention.value], input);
+        let stride = if attention.gated { 2 * size } else { size };
+        let cache = &mut self.state.caches[layer];
+        let rows = queries.chunks_mut(heads * stride).zip(keys.chunks_mut(kv_heads * size));
+        for ((token, (query, key)), value) in self.tokens.iter().zip(rows).zip(values.chunks(kv_heads * size)) {
+            let query_heads = query.chunks_mut(stride).map(|head| (0, &mut head[..size]));
+            for (kind, head) in query_heads.chain(key.chunks_mut(size).map(|head| (1, head))) {
+                if let Some(norms) = &attention.norms {
+                    rms_norm(head, size, &norms[kind], self.model.epsilon);
+                }
+                token.turn.apply(head);
+            }
+            cache.keys.write(token.sequence.pages, token.position, key);
+            cache.values.write(token.sequence.pages, token.position, value);
+        }
+
+        let visible = match &attention.indexer {
+            Some(indexer) => self.choose_blocks(layer, indexer, input),
+            None => self.tokens.iter().map(|token| std::iter::once(0..token.position + 1).collect()).collect(),
+        };
+        let cache = &self.state.caches[layer];
+        let groups =
+            self.multiplier.pool.map(queries.chunks(heads / kv_heads * stride).enumerate(), |(index, group)| {
+                let (token, kv_head) = (index / kv_heads, index % kv_heads);
+                attend_group(attention, cache, &self.tokens[token], &visible[token], kv_head, group)
+            });
+        self.multiplier.one(&attention.output, &groups.concat())
+    }
+
+    /// Adds the new tokens to the index, and returns the positions that each may read.
+    fn choose_blocks(&mut self, layer: usize, indexer: &Indexer, input: &[f32]) -> Vec<Vec<Range<usize>>> {
+        let Indexer { head_size: size, block_tokens, .. } = *indexer;
+        let [mut queries, raw_keys] = self.multiplier.each([&indexer.query, &indexer.key], input);
+        let index_keys = &mut self.state.caches[layer].index_keys;
+        for (token, raw_key) in self.tokens.iter().zip(raw_keys.chunks(size)) {
+            let mean = &mut self.state.slots[token.sequence.slot][self.state.parts[layer].clone()];
+            add_scaled(mean, 1.0 / block_tokens as f32, raw_key);
+            if (token.position + 1) % block_tokens == 0 {
+                rms_norm(mean, size, &indexer.key_norm, self.model.epsilon);
+                Turn::new(&self.model.rotation, token.position + 1 - block_tokens).apply(mean);
+                index_keys.write(token.sequence.pages, token.position / block_tokens, mean);
+                mean.fill(0.0);
+            }
+        }
+        rms_norm(&mut queries, size, &indexer.query_norm, self.model.epsilon);
+        self.multiplier.pool.map(self.tokens.iter().zip(queries.chunks_mut(indexer.heads * size)), |(token, query)| {
+            query.chunks_mut(size).for_each(|head| token.turn.apply(head));
+            let candidates = (token.position + 1) / block_tokens;
+            let mut key = vec![0.0; size];
+            let score = |block| {
+                index_keys.read(token.sequence.pages, block, 0, &mut key);
+                query.chunks(size).map(|head| dot(head, &key).max(0.0)).sum::<f32>()
+            };
+            let chosen = top_indices(&(0..candidates).map(score).collect::<Vec<_>>(), indexer.budget);
+            let tail = candidates * block_tokens..token.position + 1;
+            chosen.into_iter().map(|block| block * block_tokens..(block + 1) * block_tokens).chain([tail]).collect()
+        })
+    }
+}
+
+/// The results of the query heads that share `kv_head`.
+fn attend_group(
+    attention: &Attention,
+    cache: &Cache,
+    token: &Token,
+    visible: &[Range<usize>],
+    kv_head: usize,
+    queries: &[f32],
+) -> Vec<f32> {
+    let (size, group) = (attention.head_size, attention.heads / attention.kv_heads);
+    let heads = || queries.chunks(queries.len() / group);
+    let positions = || visible.iter().cloned().flatten().enumerate();
+    let count = visible.iter().map(Range::len).sum();
+    let (mut row, mut scores, mut results) = (vec![0.0; size], vec![0.0; group * count], vec![0.0; group * size]);
+    for (index, position) in positions() {
+        cache.keys.read(token.sequence.pages, position, kv_head * size, &mut row);
+        heads().zip(scores.chunks_mut(count)).for_each(|(head, scores)| scores[index] = dot(&head[..size], &row));
+    }
+    scale(&mut scores, 1.0 / (size as f32).sqrt());
+    scores.chunks_mut(count).for_each(softmax);
+    for (index, position) in positions() {
+        cache.values.read(token.sequence.pages, position, kv_head * size, &mut row);
+        results
+            .chunks_mut(size)
+            .zip(scores.chunks(count))
+            .for_each(|(sum, scores)| add_scaled(sum, scores[index], &row));
+    }
+    for (result, head) in results.chunks_mut(size).zip(heads()) {
+        result.iter_mut().zip(&head[size..]).for_each(|(value, gate)| *value *= sigmoid(*gate));
+    }
+    results
+}

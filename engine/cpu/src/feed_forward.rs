@@ -1,0 +1,61 @@
+//! The feed-forward: one MLP, or experts with their tokens grouped so that each is read once.
+
+use std::collections::BTreeMap;
+
+use pronghorn_model::{Experts, Mlp};
+
+use crate::math::{add_scaled, sigmoid, silu, softmax, top_indices};
+use crate::matmul::Product;
+use crate::step::Step;
+
+/// Matrix `index` of an MLP, and its input.
+type Call<'a> = (&'a Mlp, usize, &'a [f32]);
+
+impl Step<'_> {
+    pub fn run_mlp(&self, mlp: &Mlp, input: &[f32]) -> Vec<f32> {
+        self.run_mlps(&[(mlp, 0, input)]).remove(0)
+    }
+
+    pub fn run_experts(&self, experts: &Experts, input: &[f32]) -> Vec<f32> {
+        let width = self.model.width;
+        // For each expert, its tokens with their weights, and their inputs.
+        let mut groups: BTreeMap<usize, (Vec<_>, Vec<f32>)> = BTreeMap::new();
+        for (token, logits) in self.multiplier.one(&experts.router, input).chunks(experts.router.rows()).enumerate() {
+            let chosen = top_indices(logits, experts.used);
+            let mut weights: Vec<f32> = chosen.iter().map(|&expert| logits[expert]).collect();
+            softmax(&mut weights);
+            for (expert, weight) in chosen.into_iter().zip(weights) {
+                let group = groups.entry(expert).or_default();
+                group.0.push((token, weight));
+                group.1.extend(&input[token * width..][..width]);
+            }
+        }
+        let mut calls: Vec<Call> =
+            groups.iter().map(|(&expert, group)| (&experts.routed, expert, &group.1[..])).collect();
+        let mut members: Vec<_> = groups.values().map(|group| group.0.clone()).collect();
+        if let Some(shared) = &experts.shared {
+            calls.push((&shared.mlp, 0, input));
+            members.push(self.multiplier.one(&shared.gate, input).into_iter().map(sigmoid).enumerate().collect());
+        }
+        let mut sum = vec![0.0; input.len()];
+        for (members, results) in members.iter().zip(self.run_mlps(&calls)) {
+            for (&(token, weight), result) in members.iter().zip(results.chunks(width)) {
+                add_scaled(&mut sum[token * width..], weight, result);
+            }
+        }
+        sum
+    }
+
+    fn run_mlps(&self, calls: &[Call]) -> Vec<Vec<f32>> {
+        let widening = calls
+            .iter()
+            .flat_map(|&(mlp, index, input)| [&mlp.gate, &mlp.up].map(|matrix| Product { matrix, index, input }));
+        let wide = self.multiplier.all(&widening.collect::<Vec<_>>());
+        let hidden = self.multiplier.pool.map(wide.chunks(2), |pair| {
+            pair[0].iter().zip(&pair[1]).map(|(gate, up)| silu(*gate) * up).collect::<Vec<_>>()
+        });
+        let narrowing =
+            calls.iter().zip(&hidden).map(|(&(mlp, index, _), input)| Product { matrix: &mlp.down, index, input });
+        self.multiplier.all(&narrowing.collect::<Vec<_>>())
+    }
+}

@@ -1,0 +1,45 @@
+//! The hashed n-gram embedding. A slot holds the last token ids, newest first, then the convolution's history.
+//! Only the rows that are used of the mapped table are ever touched.
+
+use pronghorn_model::{Model, Ngram};
+
+use crate::math::{add_scaled, convolve, dot, rms_norm, scale, sigmoid};
+use crate::step::Step;
+
+impl Step<'_> {
+    pub fn add_ngram_embedding(&mut self, ngram: &Ngram) {
+        let Model { width, streams, epsilon, .. } = *self.model;
+        let part = self.state.parts[self.model.layers.len()].clone();
+        let remembered = ngram.size() - 1;
+
+        let mut gathered = vec![0.0; self.tokens.len() * ngram.key.columns()];
+        for (token, gathered) in self.tokens.iter().zip(gathered.chunks_mut(ngram.key.columns())) {
+            let ids: &mut [u32] = bytemuck::cast_slice_mut(&mut self.state.slots[token.sequence.slot][part.clone()]);
+            let recent = [&[token.id], &ids[..remembered.min(token.position)]].concat();
+            for (row, out) in ngram.rows(&recent).into_iter().zip(gathered.chunks_mut(ngram.table.columns())) {
+                ngram.table.decode_row(0, row, out);
+            }
+            ids[..remembered].rotate_right(1);
+            ids[0] = token.id;
+        }
+        scale(&mut gathered, ngram.table_scale);
+
+        let [mut keys, values] = self.multiplier.each([&ngram.key, &ngram.value], &gathered);
+        rms_norm(&mut keys, width, &ngram.key_norm, epsilon);
+        let rows = self.residual.values.chunks_mut(streams * width).zip(keys.chunks(streams * width));
+        for ((token, (residual, key)), value) in self.tokens.iter().zip(rows).zip(values.chunks(width)) {
+            let mut query = residual.to_vec();
+            rms_norm(&mut query, width, &ngram.query_norm, epsilon);
+            let mut gated = value.repeat(streams);
+            for ((gated, key), query) in gated.chunks_mut(width).zip(key.chunks(width)).zip(query.chunks(width)) {
+                let agreement = dot(key, query) / (width as f32).sqrt();
+                let root = agreement.abs().max(1e-6).sqrt().copysign(agreement);
+                scale(gated, sigmoid(if agreement == 0.0 { 0.0 } else { root }));
+            }
+            add_scaled(residual, 1.0, &gated);
+            rms_norm(&mut gated, width, &ngram.convolution_norm, epsilon);
+            let history = &mut self.state.slots[token.sequence.slot][part.start + remembered..part.end];
+            add_scaled(residual, 1.0, &convolve(history, &gated, &ngram.convolution, ngram.size()));
+        }
+    }
+}

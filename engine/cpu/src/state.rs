@@ -1,0 +1,100 @@
+//! What sequences carry from step to step: pages of the attention cache, and a slot each.
+
+use std::ops::Range;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use pronghorn_model::{Attention, Limits, Mixer, Model, PAGE_TOKENS};
+
+pub struct State {
+    /// One for each layer; empty for those without attention.
+    pub caches: Vec<Cache>,
+    pub slots: Vec<Vec<f32>>,
+    /// The part of a slot that each layer's mixer owns, and then the n-gram embedding's.
+    pub parts: Vec<Range<usize>>,
+}
+
+#[derive(Default)]
+pub struct Cache {
+    pub keys: Paged,
+    pub values: Paged,
+    /// A row for each finished block of tokens.
+    pub index_keys: Paged,
+}
+
+/// `[pages][rows][width]` halves.
+#[derive(Default)]
+pub struct Paged {
+    bits: Vec<u16>,
+    rows: usize,
+    width: usize,
+}
+
+impl Paged {
+    fn new(pages: usize, (rows, width): (usize, usize)) -> Self {
+        Self { bits: vec![0; pages * rows * width], rows, width }
+    }
+
+    fn start(&self, pages: &[u32], row: usize) -> usize {
+        (pages[row / self.rows] as usize * self.rows + row % self.rows) * self.width
+    }
+
+    pub fn write(&mut self, pages: &[u32], row: usize, values: &[f32]) {
+        let start = self.start(pages, row);
+        for (bits, value) in self.bits[start..][..self.width].iter_mut().zip(values) {
+            *bits = f16::from_f32(value.clamp(f16::MIN.into(), f16::MAX.into())).to_bits();
+        }
+    }
+
+    pub fn read(&self, pages: &[u32], row: usize, column: usize, out: &mut [f32]) {
+        let bits = &self.bits[self.start(pages, row) + column..][..out.len()];
+        bytemuck::cast_slice::<u16, f16>(bits).convert_to_f32_slice(out);
+    }
+}
+
+impl Cache {
+    pub fn copy_page(&mut self, from: usize, to: usize) {
+        for paged in [&mut self.keys, &mut self.values, &mut self.index_keys] {
+            let page = paged.rows * paged.width;
+            paged.bits.copy_within(from * page..(from + 1) * page, to * page);
+        }
+    }
+}
+
+/// The rows and width of a page of keys, of values and of index keys.
+fn page_shapes(attention: &Attention) -> [(usize, usize); 3] {
+    let tokens = (PAGE_TOKENS, attention.kv_heads * attention.head_size);
+    let blocks = attention.indexer.as_ref().map(|indexer| (PAGE_TOKENS / indexer.block_tokens, indexer.head_size));
+    [tokens, tokens, blocks.unwrap_or_default()]
+}
+
+pub fn page_bytes(model: &Model) -> usize {
+    model.attention_layers().flat_map(page_shapes).map(|(rows, width)| 2 * rows * width).sum()
+}
+
+fn part_sizes(model: &Model) -> impl Iterator<Item = usize> {
+    let mixers = model.layers.iter().map(|layer| match &layer.mixer {
+        Mixer::Attention(attention) => attention.indexer.as_ref().map_or(0, |indexer| indexer.head_size),
+        Mixer::DeltaNet(net) => (net.taps - 1) * net.channels() + net.value_heads * net.head_size * net.head_size,
+    });
+    mixers.chain(model.ngram().map(|ngram| ngram.size() - 1 + ngram.reach() * model.streams * model.width))
+}
+
+pub fn slot_bytes(model: &Model) -> usize {
+    4 * part_sizes(model).sum::<usize>()
+}
+
+impl State {
+    pub fn new(model: &Model, limits: &Limits) -> Self {
+        let caches = model.layers.iter().map(|layer| match &layer.mixer {
+            Mixer::Attention(attention) => {
+                let [keys, values, index_keys] = page_shapes(attention).map(|shape| Paged::new(limits.pages, shape));
+                Cache { keys, values, index_keys }
+            }
+            Mixer::DeltaNet(_) => Cache::default(),
+        });
+        let parts = part_sizes(model).scan(0, |end, size| Some(std::mem::replace(end, *end + size)..*end));
+        let slots = (0..limits.slots).map(|_| vec![0.0; slot_bytes(model) / 4]);
+        Self { caches: caches.collect(), slots: slots.collect(), parts: parts.collect() }
+    }
+}
