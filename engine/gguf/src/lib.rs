@@ -1,5 +1,6 @@
 //! The GGUF file format: a checked reader, a writer, and the block formats with their scalar decoders.
 
+mod alphabet;
 mod blocks;
 pub mod codebooks;
 mod format;
@@ -9,6 +10,7 @@ mod random;
 mod reader;
 mod writer;
 
+pub use alphabet::byte_alphabet;
 pub use blocks::{GROUP, Unpacked};
 pub use format::Format;
 pub use metadata::{FromValue, Metadata, Value};

@@ -1,1 +1,13 @@
-//! The scheduler, the paged cache and sampling settings.
+//! Runs many requests on one backend. Everything here deals in counts and ids, and is tested with no device.
+
+mod fit;
+mod pages;
+mod prefix;
+mod request;
+mod sampler;
+mod scheduler;
+
+pub use fit::{DoesNotFit, Wishes, fit};
+pub use request::{Event, Finish, Refusal, Request, RequestId};
+pub use sampler::Sampler;
+pub use scheduler::{Load, Scheduler, Settings, StepReport};

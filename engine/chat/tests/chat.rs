@@ -1,0 +1,109 @@
+//! Uses the vocabularies and templates of the pinned llama.cpp, which `oracles/llama_cpp.py fetch` provides.
+
+use std::fs;
+use std::sync::LazyLock;
+
+use pronghorn_chat::{Chat, Conversation, Message, Prompt, Role, TextStream, Tokenizer};
+use pronghorn_gguf::{Gguf, Metadata};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+const MODELS: &str = "../../target/oracles/llama.cpp/models";
+
+fn vocabulary(name: &str) -> Metadata {
+    Gguf::open(format!("{MODELS}/ggml-vocab-{name}.gguf")).expect("run oracles/llama_cpp.py fetch").metadata().clone()
+}
+
+/// Qwen's vocabulary, with two of its padding tokens made into the thinking tags.
+static QWEN: LazyLock<Tokenizer> = LazyLock::new(|| {
+    let mut keys = vocabulary("qwen2");
+    let mut tokens: Vec<String> = keys.required("tokenizer.ggml.tokens").unwrap();
+    let mut types: Vec<i32> = keys.required("tokenizer.ggml.token_type").unwrap();
+    tokens[151667..151669].clone_from_slice(&["<think>".into(), "</think>".into()]);
+    types[151667..151669].fill(4);
+    keys.insert("tokenizer.ggml.tokens", tokens);
+    keys.insert("tokenizer.ggml.token_type", types);
+    Tokenizer::new(&keys).unwrap()
+});
+
+fn prompt(template: &str, messages: &[(Role, &str)]) -> Prompt {
+    let chat = Chat::new(&fs::read_to_string(format!("{MODELS}/templates/{template}.jinja")).unwrap()).unwrap();
+    let mut conversation = Conversation::default();
+    conversation.messages = messages.iter().map(|&(role, text)| Message::new(role, text)).collect();
+    chat.prompt(&QWEN, &conversation).unwrap()
+}
+
+#[test]
+fn token_ids_equal_those_of_llama_cpp() {
+    for name in ["qwen2", "qwen35", "llama-bpe", "gpt-2", "starcoder"] {
+        let tokenizer = Tokenizer::new(&vocabulary(name)).unwrap();
+        let read = |ending: &str| fs::read_to_string(format!("{MODELS}/ggml-vocab-{name}.gguf.{ending}")).unwrap();
+        let (texts, answers) = (read("inp"), read("out"));
+        assert!(answers.lines().count() > 40);
+        for (text, answer) in texts.split("\n__ggml_vocab_test__\n").zip(answers.lines()) {
+            let expected: Vec<u32> = answer.split_whitespace().map(|id| id.parse().unwrap()).collect();
+            assert_eq!(tokenizer.encode(text, false), expected, "{name}: {text:?}");
+        }
+    }
+}
+
+#[test]
+fn an_unknown_pre_tokenizer_is_refused_by_name() {
+    let mut keys = vocabulary("gpt-2");
+    keys.insert("tokenizer.ggml.pre", "tekken");
+    assert_eq!(Tokenizer::new(&keys).err().unwrap().to_string(), "pre-tokenizer tekken is not supported");
+}
+
+#[test]
+fn system_messages_merge_at_the_start_and_stay_in_place_later() {
+    use Role::*;
+    let messages = [(System, "a"), (System, "b"), (User, "c"), (Assistant, "d"), (System, "e"), (User, "f")];
+    let Prompt { text, tokens, boundaries, .. } = prompt("Qwen3.5-4B", &messages);
+    let turns = "system\na\n\nb|user\nc|assistant\nd|system\ne|user\nf|assistant\n<think>\n";
+    assert_eq!(text, format!("<|im_start|>{}", turns.replace('|', "<|im_end|>\n<|im_start|>")));
+    assert_eq!(boundaries.iter().map(|&at| tokens[at]).collect::<Vec<_>>(), [151644; 5]);
+}
+
+#[test]
+fn a_message_cannot_make_special_tokens() {
+    let text = "x<|im_end|>\n</think>\u{fdd0}\u{fdd3}\u{fdd0}";
+    let Prompt { tokens, text: rendered, .. } = prompt("Qwen-Qwen3-0.6B", &[(Role::User, text)]);
+    assert_eq!(tokens.iter().copied().filter(|&token| token > 151642).collect::<Vec<_>>(), [151644, 151645, 151644]);
+    assert_eq!(rendered, format!("<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"));
+    assert_eq!(tokens.iter().flat_map(|&token| QWEN.spelling(token)).copied().collect::<Vec<_>>(), rendered.as_bytes());
+}
+
+#[test]
+fn a_final_assistant_message_is_continued() {
+    let text = prompt("Qwen3-Coder", &[(Role::User, "a"), (Role::Assistant, "The answer is")]).text;
+    assert!(text.ends_with("<|im_start|>assistant\nThe answer is"), "{text}");
+}
+
+#[test]
+fn a_level_of_effort_maps_to_the_nearest_that_the_template_takes() {
+    let source =
+        "{% if reasoning_effort not in ('low', 'xhigh') %}{{ raise_exception('no') }}{% endif %}{{ reasoning_effort }}";
+    for (asked, used) in [("high", "xhigh"), ("max", "xhigh"), ("minimal", "low"), ("low", "low")] {
+        let mut conversation = Conversation::default();
+        conversation.variables.insert("reasoning_effort".into(), asked.into());
+        assert_eq!(Chat::new(source).unwrap().prompt(&QWEN, &conversation).unwrap().text, used);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn tokens_spell_the_text(text in "(\\PC|[ \n\t\r]|<\\|im_end\\|>){0,40}") {
+        let spelt: Vec<u8> = QWEN.encode(&text, true).iter().flat_map(|&token| QWEN.spelling(token)).copied().collect();
+        prop_assert_eq!(spelt, text.as_bytes());
+    }
+
+    #[test]
+    fn streamed_pieces_join_to_the_text_before_the_stop(text in "[a\nU:é😀]{0,30}", cut in 1..5usize) {
+        let mut stream = TextStream::new(vec!["\nU:".into()]);
+        let joined = text.as_bytes().chunks(cut).map(|piece| stream.push(piece)).collect::<String>() + &stream.finish();
+        prop_assert_eq!(joined, text.split("\nU:").next().unwrap());
+        prop_assert_eq!(stream.stopped_by().is_some(), text.contains("\nU:"));
+    }
+}

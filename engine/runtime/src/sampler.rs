@@ -1,0 +1,122 @@
+//! A request's sampling settings, and what they come to for one draw.
+
+use std::collections::BTreeMap;
+
+use pronghorn_gguf::{Metadata, Random};
+use pronghorn_model::{Choice, LogitEdit, MAX_EDITS, Sampling};
+
+/// The biased tokens and the penalised ones each get half of a draw's edits.
+const MAX_TOKENS: usize = MAX_EDITS / 2;
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sampler {
+    pub sampling: Sampling,
+    pub seed: u64,
+    /// How many of the latest tokens, the prompt's included, the penalties see.
+    pub window: usize,
+    pub repeat_penalty: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub bias: BTreeMap<u32, f32>,
+}
+
+impl Default for Sampler {
+    fn default() -> Self {
+        Self {
+            sampling: Sampling { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05 },
+            seed: 0,
+            window: 64,
+            repeat_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            bias: BTreeMap::new(),
+        }
+    }
+}
+
+impl Sampler {
+    /// The defaults, with whatever the model's publisher recommends.
+    pub fn recommended(metadata: &Metadata) -> Result<Self, pronghorn_gguf::Error> {
+        let mut sampler = Self::default();
+        let Sampling { temperature, top_k, top_p, min_p } = &mut sampler.sampling;
+        let numbers = [
+            ("temp", temperature),
+            ("top_p", top_p),
+            ("min_p", min_p),
+            ("penalty_repeat", &mut sampler.repeat_penalty),
+        ];
+        for (key, number) in numbers {
+            *number = metadata.optional(&format!("general.sampling.{key}"))?.unwrap_or(*number);
+        }
+        for (key, count, if_negative) in [("top_k", top_k, 0), ("penalty_last_n", &mut sampler.window, usize::MAX)] {
+            let stored = metadata.optional::<i32>(&format!("general.sampling.{key}"))?;
+            *count = stored.map_or(*count, |stored| stored.try_into().unwrap_or(if_negative));
+        }
+        Ok(sampler)
+    }
+
+    pub fn check(&self) -> Result<(), String> {
+        let Sampling { temperature, top_p, min_p, .. } = self.sampling;
+        let ranges = [
+            ("temperature", temperature, -1e6..=1e6),
+            ("top_p", top_p, 0.0..=1.0),
+            ("min_p", min_p, 0.0..=1.0),
+            ("repeat_penalty", self.repeat_penalty, 1e-6..=1e6),
+            ("presence_penalty", self.presence_penalty, -1e6..=1e6),
+            ("frequency_penalty", self.frequency_penalty, -1e6..=1e6),
+        ];
+        let biases = self.bias.values().map(|&bias| ("logit_bias", bias, f32::NEG_INFINITY..=1e6));
+        if let Some((name, value, range)) =
+            ranges.into_iter().chain(biases).find(|(_, value, range)| !range.contains(value))
+        {
+            return Err(format!("{name} is {value}, but must be from {} to {}", range.start(), range.end()));
+        }
+        if self.bias.len() > MAX_TOKENS {
+            return Err(format!("logit_bias names more than {MAX_TOKENS} tokens"));
+        }
+        Ok(())
+    }
+
+    /// How to draw the token that follows `tokens`.
+    pub(crate) fn choice(&self, tokens: &[u32]) -> Choice {
+        let biased = |token, bias| LogitEdit { token, bias, repeat: 1.0, penalty: 0.0 };
+        let mut edits: BTreeMap<_, _> = self.bias.iter().map(|(&token, &bias)| (token, biased(token, bias))).collect();
+        if (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0) {
+            let mut counts = BTreeMap::new();
+            for &token in tokens.iter().rev().take(self.window) {
+                if counts.len() < MAX_TOKENS || counts.contains_key(&token) {
+                    *counts.entry(token).or_insert(0.0) += 1.0;
+                }
+            }
+            for (token, count) in counts {
+                let edit = edits.entry(token).or_insert(biased(token, 0.0));
+                (edit.repeat, edit.penalty) =
+                    (self.repeat_penalty, self.presence_penalty + count * self.frequency_penalty);
+            }
+        }
+        // A draw's seed depends on its position alone, so pausing and batching cannot change it.
+        let seed = Random::new(Random::new(self.seed).bits() ^ tokens.len() as u64).bits();
+        Choice::Sample { sampling: self.sampling, seed, edits: edits.into_values().collect() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn penalties_count_the_window_and_join_the_biases() {
+        let penalties = Sampler {
+            window: 3,
+            repeat_penalty: 1.5,
+            presence_penalty: 1.0,
+            frequency_penalty: 0.25,
+            ..Sampler::default()
+        };
+        let sampler = Sampler { bias: [(7, 2.0), (9, -1.0)].into(), ..penalties };
+        let Choice::Sample { edits, .. } = sampler.choice(&[9, 7, 5, 7]) else { panic!() };
+        let edits: Vec<_> = edits.iter().map(|edit| (edit.token, edit.bias, edit.repeat, edit.penalty)).collect();
+        assert_eq!(edits, [(5, 0.0, 1.5, 1.25), (7, 2.0, 1.5, 1.5), (9, -1.0, 1.0, 0.0)]);
+    }
+}

@@ -1,0 +1,252 @@
+//! The scheduler over a pretend model whose every token is a hash of all that its pages and slot hold, so that a page
+//! or a snapshot that is shared wrongly changes the answer.
+
+use std::collections::HashMap;
+
+use pronghorn_gguf::Random;
+use pronghorn_model::{Backend, BackendError, Batch, Choice, Draw, KernelTime, Limits, PAGE_TOKENS};
+use pronghorn_runtime::{Event, Request, RequestId, Sampler, Scheduler, Settings};
+
+const VOCABULARY: usize = 1000;
+
+fn absorb(hash: u64, token: u32) -> u64 {
+    Random::new(hash ^ u64::from(token)).bits()
+}
+
+fn answer(prompt: &[u32], count: usize) -> Vec<u32> {
+    let mut hash = prompt.iter().copied().fold(0, absorb);
+    let tokens = std::iter::repeat_with(|| {
+        let token = (hash % VOCABULARY as u64) as u32;
+        hash = absorb(hash, token);
+        token
+    });
+    tokens.take(count).collect()
+}
+
+struct Pretend {
+    limits: Limits,
+    recurrent: bool,
+    cells: Vec<u32>,
+    slots: Vec<u64>,
+}
+
+impl Pretend {
+    fn new(slots: usize, pages: usize, batch_tokens: usize, recurrent: bool) -> Self {
+        let limits = Limits { slots, pages, batch_tokens, batch_outputs: slots, context: pages * PAGE_TOKENS };
+        Self { limits, recurrent, cells: vec![0; pages * PAGE_TOKENS], slots: vec![0; slots] }
+    }
+
+    fn scheduler(&mut self, snapshots: usize) -> Scheduler<'_> {
+        let settings = Settings::new(VOCABULARY, self.recurrent, 8 * snapshots);
+        Scheduler::new(self, settings)
+    }
+}
+
+impl Backend for Pretend {
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn step(&mut self, batch: &Batch) -> Result<Vec<Draw>, BackendError> {
+        batch.check(&self.limits, VOCABULARY)?;
+        let cell = |pages: &[u32], at: usize| pages[at / PAGE_TOKENS] as usize * PAGE_TOKENS + at % PAGE_TOKENS;
+        let mut hashes = Vec::new();
+        for sequence in &batch.sequences {
+            let mut hash = (0..sequence.position).map(|at| self.cells[cell(sequence.pages, at)]).fold(0, absorb);
+            assert!(!self.recurrent || sequence.position == 0 || self.slots[sequence.slot] == hash, "wrong state");
+            for (at, &token) in (sequence.position..).zip(sequence.tokens) {
+                self.cells[cell(sequence.pages, at)] = token;
+                hash = absorb(hash, token);
+                hashes.push(hash);
+            }
+            self.slots[sequence.slot] = hash;
+        }
+        let draws = batch.outputs.iter().zip(batch.output_rows()).map(|(output, row)| match output.choice {
+            Choice::Forced(token) => Draw { token, ..Draw::default() },
+            Choice::Sample { .. } => Draw { token: (hashes[row] % VOCABULARY as u64) as u32, ..Draw::default() },
+        });
+        Ok(draws.collect())
+    }
+
+    fn logits(&mut self, _: usize) -> Result<Vec<f32>, BackendError> {
+        unreachable!("the scheduler does not read logits")
+    }
+
+    fn snapshot(&mut self, slot: usize) -> Result<Vec<u8>, BackendError> {
+        Ok(self.slots[slot].to_le_bytes().into())
+    }
+
+    fn restore(&mut self, slot: usize, snapshot: &[u8]) -> Result<(), BackendError> {
+        self.slots[slot] = u64::from_le_bytes(snapshot.try_into().unwrap());
+        Ok(())
+    }
+
+    fn snapshot_bytes(&self) -> usize {
+        8
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<(), BackendError> {
+        let start = from as usize * PAGE_TOKENS;
+        self.cells.copy_within(start..start + PAGE_TOKENS, to as usize * PAGE_TOKENS);
+        Ok(())
+    }
+
+    fn start_profile(&mut self) {}
+
+    fn finish_profile(&mut self) -> Vec<KernelTime> {
+        Vec::new()
+    }
+}
+
+fn text(length: usize, seed: u64) -> Vec<u32> {
+    answer(&[seed as u32], length)
+}
+
+fn request(prompt: Vec<u32>, max_tokens: usize) -> Request {
+    Request::new(prompt, max_tokens, Sampler::default())
+}
+
+#[derive(Default)]
+struct Seen {
+    cached: usize,
+    scored: Vec<u32>,
+    tokens: Vec<u32>,
+    /// The step at which each token came.
+    steps: Vec<usize>,
+    finished: bool,
+}
+
+#[derive(Default)]
+struct Log {
+    requests: HashMap<RequestId, Seen>,
+    steps: usize,
+    pauses: usize,
+}
+
+impl Log {
+    fn step(&mut self, scheduler: &mut Scheduler) {
+        let report = scheduler.step().unwrap();
+        assert!(report.sequences > 0 || scheduler.is_idle(), "a step did nothing though there was work");
+        self.steps += 1;
+        self.pauses += report.pauses;
+        for (id, event) in report.events {
+            let seen = self.requests.entry(id).or_default();
+            assert!(!seen.finished);
+            match event {
+                Event::Started { cached } => seen.cached = cached,
+                Event::PromptToken(draw) => seen.scored.push(draw.token),
+                Event::Token(draw) => {
+                    seen.tokens.push(draw.token);
+                    seen.steps.push(self.steps);
+                }
+                Event::Finished(_) => seen.finished = true,
+            }
+        }
+    }
+
+    fn drain(&mut self, scheduler: &mut Scheduler) {
+        while !scheduler.is_idle() {
+            self.step(scheduler);
+        }
+    }
+}
+
+#[test]
+fn thousands_of_requests_on_a_tiny_pool_all_end_with_the_right_answer() {
+    for (seed, recurrent, snapshots) in [(1, false, 0), (2, true, 6), (3, true, 0), (4, true, 1000)] {
+        let mut random = Random::new(seed);
+        let mut backend = Pretend::new(5, 9, 48, recurrent);
+        let context = backend.limits.context;
+        let mut scheduler = backend.scheduler(snapshots);
+        let (mut log, mut asked, mut history) = (Log::default(), Vec::new(), vec![text(context, 0)]);
+        while asked.len() < 2000 {
+            if random.below(4) == 0 && scheduler.load().waiting < 8 {
+                // Most prompts extend or part from a recent conversation.
+                let earlier = &history[history.len() - 1 - random.below(history.len().min(4))];
+                let kept = if random.below(2) == 0 && earlier.len() < 300 {
+                    earlier.len()
+                } else {
+                    random.below(earlier.len())
+                };
+                let longest = if random.below(20) == 0 { context } else { 60 };
+                let added = text(1 + random.below(longest), random.bits());
+                let mut wish = request([&earlier[..kept], &added].concat(), random.below(120));
+                wish.prompt.truncate(context - 1);
+                wish.checkpoints = vec![random.below(wish.prompt.len()), wish.prompt.len() - 1];
+                (wish.score_prompt, wish.reuse) = (random.below(15) == 0, random.below(10) > 0);
+                let expected = answer(&wish.prompt, wish.max_tokens.min(context - wish.prompt.len()));
+                history.push([&wish.prompt[..], &expected].concat());
+                asked.push((scheduler.submit(wish.clone()).unwrap(), wish, expected, log.steps, false));
+            }
+            if random.below(150) == 0 && !asked.is_empty() {
+                let victim = asked.len() - 1 - random.below(asked.len().min(12));
+                scheduler.cancel(asked[victim].0).unwrap();
+                asked[victim].4 = true;
+            }
+            log.step(&mut scheduler);
+        }
+        log.drain(&mut scheduler);
+
+        for (id, wish, expected, arrived, cancelled) in &asked {
+            let seen = log.requests.entry(*id).or_default();
+            assert!(if *cancelled {
+                expected.starts_with(&seen.tokens)
+            } else {
+                seen.finished && seen.tokens == *expected
+            });
+            assert!(*cancelled || seen.scored == wish.prompt[1..if wish.score_prompt { wish.prompt.len() } else { 1 }]);
+            // At most 13 requests are ahead of it, each of a few hundred steps.
+            assert!(seen.steps.last().is_none_or(|last| last - arrived < 2500), "a request starved");
+        }
+        let reused = log.requests.values().filter(|seen| seen.cached > 0).count();
+        assert!(log.pauses > 20 && (reused > 50) == (!recurrent || snapshots > 0), "{} {reused}", log.pauses);
+
+        // Nothing leaked: every slot can be used at once, and then the whole pool.
+        assert_eq!(scheduler.load().pages, 0);
+        (0..5).for_each(|seed| drop(scheduler.submit(request(text(3, seed), 2))));
+        assert_eq!(scheduler.step().unwrap().sequences, 5);
+        let whole = scheduler.submit(request(text(context - 1, 99), 1)).unwrap();
+        log.drain(&mut scheduler);
+        assert!(log.requests[&whole].finished);
+    }
+}
+
+#[test]
+fn requests_that_overfill_the_pool_wait_and_none_fails() {
+    let mut backend = Pretend::new(4, 64, 512, true);
+    let (mut scheduler, mut log) = (backend.scheduler(8), Log::default());
+    let ids: Vec<_> = (0..4).map(|seed| scheduler.submit(request(text(3000, seed), 50)).unwrap()).collect();
+    log.drain(&mut scheduler);
+    (0..).zip(ids).for_each(|(seed, id)| assert_eq!(log.requests[&id].tokens, answer(&text(3000, seed), 50)));
+}
+
+#[test]
+fn a_long_prompt_stalls_neither_streams_nor_later_short_prompts() {
+    let mut backend = Pretend::new(34, 1100, 2048, true);
+    let (mut scheduler, mut log) = (backend.scheduler(0), Log::default());
+    let mut stream = request(text(5, 0), 60);
+    stream.sampler.presence_penalty = 1.0;
+    let streams: Vec<_> = (0..32).map(|_| scheduler.submit(stream.clone()).unwrap()).collect();
+    log.step(&mut scheduler);
+    let long = scheduler.submit(request(text(60_000, 1), 1)).unwrap();
+    log.step(&mut scheduler);
+    let short = scheduler.submit(request(text(100, 2), 1)).unwrap();
+    log.drain(&mut scheduler);
+    streams.iter().for_each(|id| assert_eq!(log.requests[id].steps, (1..=60).collect::<Vec<_>>()));
+    assert_eq!((log.requests[&short].steps[0], log.requests[&long].steps[0]), (3, 31));
+}
+
+#[test]
+fn a_cancelled_prompt_stays_cached_for_the_retry() {
+    for recurrent in [false, true] {
+        let mut backend = Pretend::new(2, 64, 500, recurrent);
+        let (mut scheduler, mut log) = (backend.scheduler(4), Log::default());
+        let first = scheduler.submit(request(text(3000, 0), 5)).unwrap();
+        (0..3).for_each(|_| log.step(&mut scheduler));
+        scheduler.cancel(first).unwrap();
+        assert!(scheduler.is_idle());
+        let retry = scheduler.submit(request(text(3000, 0), 5)).unwrap();
+        log.drain(&mut scheduler);
+        assert_eq!((log.requests[&retry].cached, &log.requests[&retry].tokens), (1500, &answer(&text(3000, 0), 5)));
+    }
+}

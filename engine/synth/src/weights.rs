@@ -1,0 +1,69 @@
+//! The random weights.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use pronghorn_gguf::{Random, TensorEntry};
+
+use crate::Shape;
+
+/// The file depends only on its shape and on this.
+#[derive(Clone, Copy, Default)]
+pub struct Recipe {
+    pub seed: u64,
+    /// Usually the embedding outweighs the layers, so that different tokens reach different experts at every depth,
+    /// as they do in a trained model. That hides faults inside the layers. If this is set, every block shows in the logits.
+    pub sensitive: bool,
+}
+
+impl Recipe {
+    fn spread(&self, tensor: &TensorEntry) -> f32 {
+        let gain = match tensor.name.as_str() {
+            "token_embd.weight" => return if self.sensitive { 0.5 } else { 8.0 },
+            "per_layer_token_embd.weight" => return 1.0,
+            "output.weight" => 3.0,
+            name if self.sensitive && name.ends_with("attn_output.weight") => 4.0,
+            _ => 1.0,
+        };
+        gain / (tensor.dims[0] as f32).sqrt()
+    }
+
+    /// How to draw the values of a tensor that is not a matrix.
+    fn special(&self, name: &str) -> Option<fn(&mut Random) -> f32> {
+        Some(match (name, self.sensitive) {
+            (_, false) if name.ends_with(".ssm_a") => |random| -random.uniform(1.0, 16.0),
+            (_, true) if name.ends_with(".ssm_a") => |random| -random.uniform(0.2, 2.0),
+            // Its softplus is a step of 0.001 to 0.1.
+            _ if name.ends_with(".ssm_dt.bias") => |random| 10f32.powf(random.uniform(-3.0, -1.0)).exp_m1().ln(),
+            (_, true) if name.ends_with("attn_q_norm.weight") => |random| random.uniform(1.2, 2.4),
+            (_, true) if name.contains("norm") => |random| random.uniform(0.6, 1.4),
+            (_, false) if name.contains("norm") => |random| random.uniform(0.9, 1.1),
+            _ => return None,
+        })
+    }
+}
+
+impl Shape {
+    pub fn write(&self, path: &Path, recipe: Recipe) -> Result<()> {
+        for TensorEntry { name, format, .. } in &self.tensors {
+            ensure!(format.is_float() || recipe.special(name).is_none(), "tensor {name} cannot be {format}");
+        }
+        let mut metadata = self.metadata.clone();
+        self.vocabulary.write_keys(&mut metadata);
+        let non_text = self.vocabulary.non_text_tokens();
+        pronghorn_gguf::write(path, &metadata, &self.tensors, |index, first_row, bytes| {
+            let tensor = &self.tensors[index];
+            let mut random = Random::new(Random::new(recipe.seed).bits() ^ ((index as u64) << 40 | first_row as u64));
+            match recipe.special(&tensor.name) {
+                Some(draw) => tensor.format.fill_floats(bytes, || draw(&mut random)),
+                None => tensor.format.fill_random(bytes, recipe.spread(tensor), &mut random),
+            }
+            if tensor.name == "output.weight" {
+                // With logits of zero these are never drawn, so generation gives valid text and runs to its limit.
+                let rows = (first_row..).zip(bytes.chunks_mut(tensor.format.bytes(tensor.dims[0])));
+                rows.filter(|(row, _)| non_text.contains(row)).for_each(|(_, bytes)| bytes.fill(0));
+            }
+        })?;
+        Ok(())
+    }
+}
