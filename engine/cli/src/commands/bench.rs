@@ -1,0 +1,177 @@
+//! `bench`: the workload of llama-batched-bench. Every sequence gets its own random prompt and a fresh random token at
+//! every step, since equal tokens would choose equal experts and flatter the engine.
+
+use std::io::{self, Write};
+use std::time::Instant;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use pronghorn_gguf::Random;
+use pronghorn_model::{Backend, Batch, KernelTime, Output, PAGE_TOKENS, Sequence};
+use serde::Serialize;
+
+use crate::device::{DeviceFlags, Workload, host_memory};
+use crate::flags::{ModelFlags, count};
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    device: DeviceFlags,
+    /// Prompt lengths
+    #[arg(long, value_delimiter = ',', default_value = "1024", value_parser = count(1 << 22))]
+    npp: Vec<usize>,
+    /// Tokens to decode
+    #[arg(long, value_delimiter = ',', default_value = "128", value_parser = count(1 << 22))]
+    ntg: Vec<usize>,
+    /// Sequences at once
+    #[arg(long, value_delimiter = ',', default_value = "1,8,32", value_parser = count(1024))]
+    npl: Vec<usize>,
+    #[arg(long, value_enum, default_value = "md")]
+    output_format: OutputFormat,
+    /// Add each kernel's time, bytes and share of the memory's bandwidth
+    #[arg(long)]
+    profile: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum OutputFormat {
+    Md,
+    Jsonl,
+}
+
+#[derive(Serialize)]
+struct Row {
+    pp: usize,
+    tg: usize,
+    pl: usize,
+    t_pp: f64,
+    speed_pp: f64,
+    t_tg: f64,
+    speed_tg: f64,
+    /// What decoding had to move, over the time that it took.
+    bytes_per_second: f64,
+    planned_bytes: usize,
+    peak_host_bytes: Option<usize>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    profile: Vec<Stage>,
+}
+
+#[derive(Serialize)]
+struct Stage {
+    phase: &'static str,
+    name: String,
+    calls: usize,
+    seconds: f64,
+    bytes: f64,
+}
+
+struct Driver {
+    backend: Box<dyn Backend>,
+    random: Random,
+    vocabulary: usize,
+    /// For each slot.
+    pages: Vec<Vec<u32>>,
+}
+
+impl Bench {
+    pub fn run(self) -> Result<()> {
+        let model = self.model.load()?.model;
+        let most = |list: &[usize]| list.iter().copied().max().unwrap_or(1);
+        let (slots, context) = (most(&self.npl), (most(&self.npp) + most(&self.ntg)).next_multiple_of(PAGE_TOKENS));
+        let workload = Workload { pool: Some(slots * context), slots: Some(slots), context: Some(context) };
+        let placement = self.device.place(&model, workload)?;
+        let (planned_bytes, bandwidth) = (placement.plan.total(), placement.bandwidth());
+        let each = (context / PAGE_TOKENS) as u32;
+        let pages = (0..slots as u32).map(|slot| (slot * each..(slot + 1) * each).collect()).collect();
+        let mut driver =
+            Driver { backend: placement.start()?, random: Random::new(0), vocabulary: model.vocabulary, pages };
+        driver.feed(1, 0, 16)?;
+
+        let mut out = io::stdout();
+        if self.output_format == OutputFormat::Md {
+            writeln!(out, "|     PP |    TG |    B |  S_PP t/s |  S_TG t/s | TG GB/s | plan GiB | host GiB |")?;
+            writeln!(out, "|-------:|------:|-----:|----------:|----------:|--------:|---------:|---------:|")?;
+        }
+        let cells = self.npp.iter().flat_map(|&pp| self.ntg.iter().map(move |&tg| (pp, tg)));
+        for (pp, tg, pl) in cells.flat_map(|(pp, tg)| self.npl.iter().map(move |&pl| (pp, tg, pl))) {
+            let mut profile = Vec::new();
+            let mut timed = |phase, work: &dyn Fn(&mut Driver) -> Result<()>| -> Result<f64> {
+                if self.profile {
+                    driver.backend.start_profile();
+                }
+                let start = Instant::now();
+                work(&mut driver)?;
+                let seconds = start.elapsed().as_secs_f64();
+                let stage = |KernelTime { name, calls, seconds, bytes }| Stage { phase, name, calls, seconds, bytes };
+                profile.extend(driver.backend.finish_profile().into_iter().map(stage));
+                Ok(seconds)
+            };
+            let t_pp = timed("prefill", &|driver| driver.feed(pl, 0, pp))?;
+            let t_tg = timed("decode", &|driver| (pp..pp + tg).try_for_each(|position| driver.feed(pl, position, 1)))?;
+            let row = Row {
+                pp,
+                tg,
+                pl,
+                t_pp,
+                speed_pp: (pl * pp) as f64 / t_pp,
+                t_tg,
+                speed_tg: (pl * tg) as f64 / t_tg,
+                bytes_per_second: model.decode_bytes(pl, pp + tg / 2) * tg as f64 / t_tg,
+                planned_bytes,
+                peak_host_bytes: host_memory("/proc/self/status", "VmHWM"),
+                profile,
+            };
+            match self.output_format {
+                OutputFormat::Jsonl => writeln!(out, "{}", serde_json::to_string(&row)?)?,
+                OutputFormat::Md => row.print(&mut out, bandwidth)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Driver {
+    /// Gives each of the first `sequences` slots `length` random tokens, and draws a token after them.
+    fn feed(&mut self, sequences: usize, position: usize, length: usize) -> Result<()> {
+        let tokens: Vec<u32> = (0..sequences * length).map(|_| self.random.below(self.vocabulary) as u32).collect();
+        let mut next = 0;
+        while next < tokens.len() {
+            let (end, mut batch) = (tokens.len().min(next + self.backend.limits().batch_tokens), Batch::default());
+            while next < end {
+                let (slot, done) = (next / length, next % length);
+                let tokens = &tokens[next..end.min((slot + 1) * length)];
+                next += tokens.len();
+                if next % length == 0 {
+                    batch.outputs.push(Output::greedy(batch.sequences.len(), tokens.len() - 1));
+                }
+                batch.sequences.push(Sequence { tokens, position: position + done, slot, pages: &self.pages[slot] });
+            }
+            self.backend.step(&batch)?;
+        }
+        Ok(())
+    }
+}
+
+impl Row {
+    fn print(&self, out: &mut impl Write, bandwidth: Option<f64>) -> io::Result<()> {
+        let Self { pp, tg, pl, speed_pp, speed_tg, .. } = self;
+        let [plan, host] = [Some(self.planned_bytes), self.peak_host_bytes]
+            .map(|bytes| bytes.unwrap_or(0) as f64 / f64::from(1 << 30));
+        let rate = self.bytes_per_second / 1e9;
+        writeln!(
+            out,
+            "| {pp:6} | {tg:5} | {pl:4} | {speed_pp:9.1} | {speed_tg:9.1} | {rate:7.1} | {plan:8.2} | {host:8.2} |"
+        )?;
+        for Stage { phase, name, calls, seconds, bytes } in &self.profile {
+            let share = 100.0 * seconds / if *phase == "decode" { self.t_tg } else { self.t_pp };
+            let (time, size) = (1e6 * seconds / *calls as f64, bytes / 1e6 / *calls as f64);
+            let limit = bandwidth
+                .map(|limit| format!(" {:5.1}% of the limit", 100.0 * bytes / seconds / limit))
+                .unwrap_or_default();
+            writeln!(out, "    {phase:7} {name:24} {calls:6} x {time:8.1} us {share:5.1}% {size:8.2} MB{limit}")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,43 @@
+//! The commands. Results go to stdout, and everything else to stderr.
+
+mod bench;
+mod inspect;
+mod logits;
+mod run;
+mod synth;
+mod tokenize;
+
+use clap::Subcommand;
+
+#[derive(Subcommand)]
+#[allow(clippy::large_enum_variant)] // There is only ever one.
+pub enum Command {
+    /// Answer a prompt, or chat
+    Run(run::Run),
+    /// Measure prefill and decode speed at several concurrencies
+    Bench(bench::Bench),
+    /// Write the logits of a list of tokens
+    Logits(logits::Logits),
+    /// Turn the text on stdin into token ids
+    Tokenize(tokenize::Tokenize),
+    /// Show a file's architecture, formats and memory plan
+    Inspect(inspect::Inspect),
+    /// Convert a dense safetensors checkpoint to GGUF
+    Convert(crate::convert::Convert),
+    /// Write a model of random weights in a published file's layout
+    Synth(synth::Synth),
+}
+
+impl Command {
+    pub fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Run(command) => command.run(),
+            Self::Bench(command) => command.run(),
+            Self::Logits(command) => command.run(),
+            Self::Tokenize(command) => command.run(),
+            Self::Inspect(command) => command.run(),
+            Self::Convert(command) => command.run(),
+            Self::Synth(command) => command.run(),
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Choosing a device and starting its backend. Nothing else in the engine names one.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use pronghorn_cpu::{CpuBackend, CpuOptions};
+use pronghorn_model::{Backend, Limits, MemoryPlan, Model, Size};
+use pronghorn_runtime::{Wishes, fit};
+
+use crate::flags::count;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum DeviceKind {
+    /// The GPU if there is one
+    Auto,
+    #[value(alias = "none")]
+    Cpu,
+    #[value(alias = "CUDA0")]
+    Cuda,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum TablePlace {
+    Device,
+    Host,
+}
+
+#[derive(Args, Clone)]
+pub struct DeviceFlags {
+    #[arg(long, alias = "dev", value_enum, default_value = "auto", env = "LLAMA_ARG_DEVICE")]
+    pub device: DeviceKind,
+    /// CPU threads [all cores]
+    #[arg(short, long, allow_negative_numbers = true, value_parser = clap::value_parser!(i64).range(-1..=1024), env = "LLAMA_ARG_THREADS")]
+    threads: Option<i64>,
+    /// Where the GPU keeps an n-gram table [device, if it fits]
+    #[arg(long, value_enum)]
+    pub ngram_table: Option<TablePlace>,
+    /// The most tokens in one step [2048 on a GPU, 256 on a CPU]
+    #[arg(long, alias = "ub", value_name = "N", value_parser = count(1 << 15), env = "LLAMA_ARG_UBATCH")]
+    pub ubatch_size: Option<usize>,
+    /// MiB of the device's memory to leave free
+    #[arg(long, alias = "fitt", value_name = "MIB", default_value = "1024", env = "LLAMA_ARG_FIT_TARGET")]
+    fit_target: u32,
+    /// Use only the GPU instructions and limits that all supported cards have
+    #[arg(long)]
+    portable: bool,
+}
+
+/// What a command needs room for. Unset sizes are fitted.
+#[derive(Clone, Copy, Default)]
+pub struct Workload {
+    pub pool: Option<usize>,
+    pub slots: Option<usize>,
+    /// The longest sequence, if not the model's own context.
+    pub context: Option<usize>,
+}
+
+pub struct Placement {
+    model: Arc<Model>,
+    target: Target,
+    pub limits: Limits,
+    pub plan: MemoryPlan,
+}
+
+enum Target {
+    Cpu(CpuOptions),
+}
+
+impl DeviceFlags {
+    pub fn place(&self, model: &Arc<Model>, workload: Workload) -> Result<Placement> {
+        self.place_on_cpu(model, workload)
+    }
+
+    fn wishes(&self, model: &Model, workload: Workload, default_slots: usize, default_batch: usize) -> Wishes {
+        let context = workload.context.unwrap_or(model.context_length);
+        Wishes {
+            pool: workload.pool,
+            slots: workload.slots,
+            default_pool: context * workload.slots.unwrap_or(default_slots),
+            default_slots,
+            context,
+            batch_tokens: self.ubatch_size.unwrap_or(default_batch),
+        }
+    }
+
+    fn place_on_cpu(&self, model: &Arc<Model>, workload: Workload) -> Result<Placement> {
+        let mut options = CpuOptions::default();
+        options.threads =
+            self.threads.and_then(|count| count.try_into().ok()).filter(|&count| count > 0).unwrap_or(options.threads);
+        let mut wishes = self.wishes(model, workload, 4, 256);
+        wishes.default_pool = wishes.default_pool.min(CPU_POOL_TOKENS);
+        // Mapped weights can be paged in and out, so only the rest has to fit.
+        let unmapped = |limits: &Limits| MemoryPlan { weights: 0, ..pronghorn_cpu::plan(model, limits) };
+        let free = host_memory("/proc/meminfo", "MemAvailable").unwrap_or(usize::MAX);
+        let limits = fit(&wishes, free, unmapped).context("the host has too little memory")?;
+        let plan = pronghorn_cpu::plan(model, &limits);
+        if plan.weights > free {
+            tracing::warn!(
+                "the weights ({}) exceed free memory, so they will be read from disk again and again",
+                Size(plan.weights)
+            );
+        }
+        Ok(Placement { model: model.clone(), target: Target::Cpu(options), limits, plan })
+    }
+}
+
+/// The CPU's pool when no size is given.
+const CPU_POOL_TOKENS: usize = 1 << 15;
+
+/// A figure in bytes from one of the kernel's tables of `Name: 123 kB`.
+pub fn host_memory(table: &str, name: &str) -> Option<usize> {
+    let text = std::fs::read_to_string(table).ok()?;
+    let figure = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.strip_suffix("kB"))?;
+    figure.trim().parse::<usize>().ok().map(|kibibytes| kibibytes << 10)
+}
+
+impl Placement {
+    /// A line for each fact.
+    pub fn describe(&self) -> Vec<String> {
+        let Limits { slots, pages, batch_tokens, context, .. } = self.limits;
+        let (device, table_place) = match &self.target {
+            Target::Cpu(options) => (format!("CPU, {} threads", options.threads), "mapped from the file"),
+        };
+        let pool = pages * pronghorn_model::PAGE_TOKENS;
+        let mut lines = vec![
+            format!("device: {device}"),
+            format!("room: {slots} sequences of up to {context} tokens, {pool} in all, {batch_tokens} in a step"),
+            format!("memory: {}", self.plan),
+        ];
+        lines.extend(self.model.ngram().map(|ngram| {
+            format!("n-gram table: {} as {}, {table_place}", Size(ngram.table.total_bytes()), ngram.table.format())
+        }));
+        lines
+    }
+
+    /// The device's highest bytes a second, where that is known.
+    pub fn bandwidth(&self) -> Option<f64> {
+        match &self.target {
+            Target::Cpu(_) => None,
+        }
+    }
+
+    pub fn start(self) -> Result<Box<dyn Backend>> {
+        self.describe().iter().for_each(|line| tracing::info!("{line}"));
+        Ok(match self.target {
+            Target::Cpu(options) => Box::new(CpuBackend::new(self.model, self.limits, options)?),
+        })
+    }
+}

@@ -1,0 +1,74 @@
+//! Which of a repository's files make the model.
+
+use anyhow::{Result, bail};
+
+const DEFAULT_QUANTISATIONS: [&str; 2] = ["Q4_K_M", "Q8_0"];
+const CHECKPOINT_FILES: [&str; 4] = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
+
+#[derive(Debug, PartialEq)]
+pub enum Choice<'a> {
+    /// In order.
+    Gguf(Vec<&'a str>),
+    Checkpoint(Vec<&'a str>),
+}
+
+/// A GGUF file's name without its ending and its shard numbers.
+fn stem(name: &str) -> Option<&str> {
+    let whole = name.strip_suffix(".gguf")?;
+    let digits = |text: &str| text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_digit());
+    let shard =
+        whole.rsplit_once("-of-").filter(|(_, count)| digits(count)).and_then(|(start, _)| start.rsplit_once('-'));
+    Some(shard.filter(|(_, number)| digits(number)).map_or(whole, |(start, _)| start))
+}
+
+pub fn choose<'a>(names: &[&'a str], quantisation: Option<&str>) -> Result<Choice<'a>> {
+    let is_model =
+        |stem: &&str| !["mmproj", "imatrix", "mtp-"].iter().any(|helper| stem.to_lowercase().contains(helper));
+    let mut stems: Vec<&str> = names.iter().filter_map(|name| stem(name)).filter(is_model).collect();
+    stems.sort_by_key(|stem| (stem.len(), *stem));
+    stems.dedup();
+    if stems.is_empty() {
+        let weights = |name: &str| name.starts_with("model") && name.ends_with(".safetensors") && !name.contains('/');
+        if !names.iter().any(|name| weights(name)) {
+            bail!("it holds neither GGUF nor safetensors weights");
+        }
+        return Ok(Choice::Checkpoint(
+            names.iter().copied().filter(|name| weights(name) || CHECKPOINT_FILES.contains(name)).collect(),
+        ));
+    }
+    let tagged = |tag: &str| {
+        let has_tag = |stem: &&str| {
+            stem.to_uppercase()
+                .strip_suffix(&tag.to_uppercase())
+                .is_some_and(|start| !start.ends_with(char::is_alphanumeric))
+        };
+        stems.iter().copied().find(has_tag)
+    };
+    let chosen = match quantisation {
+        Some(tag) => tagged(tag),
+        None => DEFAULT_QUANTISATIONS.into_iter().find_map(tagged).or((stems.len() == 1).then(|| stems[0])),
+    };
+    let Some(chosen) = chosen else { bail!("add :QUANT with the end of one of these names: {}", stems.join(", ")) };
+    let mut shards: Vec<&str> = names.iter().copied().filter(|name| stem(name) == Some(chosen)).collect();
+    shards.sort_unstable();
+    Ok(Choice::Gguf(shards))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tag_picks_all_the_shards_of_one_model() {
+        let names = [
+            "m-BF16.gguf",
+            "mmproj-F16.gguf",
+            "m-UD-Q4_K_M.gguf",
+            "a/m-IQ1_S-00002-of-00002.gguf",
+            "a/m-IQ1_S-00001-of-00002.gguf",
+        ];
+        assert_eq!(choose(&names, None).unwrap(), Choice::Gguf(vec![names[2]]));
+        assert_eq!(choose(&names, Some("iq1_s")).unwrap(), Choice::Gguf(vec![names[4], names[3]]));
+        assert!(choose(&names, Some("F16")).unwrap_err().to_string().contains("m-BF16, a/m-IQ1_S"));
+    }
+}

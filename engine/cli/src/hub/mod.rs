@@ -1,0 +1,104 @@
+//! `-hf`: models from the Hugging Face hub, kept in its standard cache.
+
+mod choose;
+mod client;
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::convert::{Config, Convert, Precision};
+use choose::Choice;
+use client::{Client, Listing};
+
+/// Our own folder in a repository's cache, with a folder for each commit.
+const CONVERTED: &str = "pronghorn";
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn hub_home() -> Result<PathBuf> {
+    let caches = || variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
+    let home = variable("HF_HOME").map(PathBuf::from).or_else(|| Some(caches()?.join("huggingface")));
+    home.context("there is no home folder for downloads; set HF_HOME")
+}
+
+/// Returns the GGUF file for `REPO[:QUANT]`, downloading and converting only what the cache lacks.
+pub fn fetch(name: &str) -> Result<PathBuf> {
+    let (repository, quantisation) =
+        name.split_once(':').map_or((name, None), |(repository, tag)| (repository, Some(tag)));
+    let plain = |part: &str| {
+        !part.is_empty() && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+    };
+    let well_formed = repository.split_once('/').is_some_and(|(owner, model)| plain(owner) && plain(model));
+    ensure!(well_formed, "{name} is not of the form OWNER/MODEL[:QUANT]");
+    let cache =
+        variable("HF_HUB_CACHE").map_or_else(|| hub_home().map(|home| home.join("hub")), |path| Ok(path.into()))?;
+    let folder = cache.join(format!("models--{}", repository.replace('/', "--")));
+
+    let offline =
+        variable("HF_HUB_OFFLINE").is_some_and(|value| !matches!(&*value.to_lowercase(), "0" | "false" | "no" | "off"));
+    let client = Client::new(repository, &hub_home()?);
+    let listing = if offline { Err(anyhow::anyhow!("HF_HUB_OFFLINE is set")) } else { client.list() };
+    let (listing, online) = match (listing, cached_listing(&folder)) {
+        (Ok(listing), _) => (listing, true),
+        (Err(error), Some(listing)) => {
+            tracing::warn!("using the cached copy of {repository}: {error:#}");
+            (listing, false)
+        }
+        (Err(error), None) => return Err(error.context(format!("cannot fetch {repository}"))),
+    };
+    let snapshot = folder.join("snapshots").join(&listing.commit);
+    let download = |names: &[&str]| -> Result<()> {
+        let wanted = listing.files.iter().filter(|file| online && names.contains(&file.path.as_str()));
+        for file in wanted.filter(|file| !snapshot.join(&file.path).exists()) {
+            client
+                .download(&listing.commit, file, &folder)
+                .with_context(|| format!("cannot download {}", file.path))?;
+        }
+        Ok(())
+    };
+
+    let names: Vec<&str> = listing.files.iter().map(|file| file.path.as_str()).collect();
+    let path = match choose::choose(&names, quantisation).with_context(|| repository.to_owned())? {
+        Choice::Gguf(shards) => download(&shards).map(|()| snapshot.join(shards[0]))?,
+        Choice::Checkpoint(files) => {
+            let (precision, tag) = match quantisation.map(str::to_lowercase).as_deref() {
+                None | Some("q8_0") => (Precision::Q8_0, "q8_0"),
+                Some("f16") => (Precision::F16, "f16"),
+                Some(other) => bail!("{repository} holds no GGUF file, and converts only to q8_0 or f16, not {other}"),
+            };
+            let out = folder.join(CONVERTED).join(&listing.commit).join(format!("{tag}.gguf"));
+            if !out.exists() {
+                download(&["config.json"])?;
+                Config::read(&snapshot)?;
+                download(&files)?;
+                fs::create_dir_all(out.parent().unwrap_or(&folder))?;
+                Convert { folder: snapshot.clone(), out: out.clone(), precision }.run()?;
+            }
+            out
+        }
+    };
+    // Moved only now, so that the reference never names a snapshot that lacks the model.
+    if fs::read_to_string(folder.join("refs/main")).ok().as_ref() != Some(&listing.commit) {
+        fs::create_dir_all(folder.join("refs")).and_then(|()| fs::write(folder.join("refs/main"), &listing.commit))?;
+    }
+    Ok(path)
+}
+
+fn cached_listing(folder: &Path) -> Option<Listing> {
+    let commit = fs::read_to_string(folder.join("refs/main")).ok()?.trim().to_owned();
+    let snapshot = folder.join("snapshots").join(&commit);
+    let (mut files, mut folders) = (Vec::new(), vec![snapshot.clone()]);
+    while let Some(next) = folders.pop() {
+        for path in fs::read_dir(next).ok()?.flatten().map(|entry| entry.path()) {
+            match path.is_dir() {
+                true => folders.push(path),
+                false => files.push(client::File::named(path.strip_prefix(&snapshot).ok()?.to_str()?)),
+            }
+        }
+    }
+    Some(Listing { commit, files })
+}

@@ -1,0 +1,95 @@
+//! The tiny models that oracles/fixtures.py makes, and ways to feed them. Paths are relative to this crate.
+
+#![allow(dead_code)] // Each test program uses a part.
+
+use std::ops::Range;
+
+use pronghorn_gguf::Gguf;
+use pronghorn_model::{Backend, Batch, Limits, Model, Output, Sequence};
+
+pub const LIMITS: Limits = Limits { slots: 3, pages: 9, batch_tokens: 192, batch_outputs: 192, context: 192 };
+/// The error that keys and values in f16 leave, with room to spare.
+pub const CPU_TOLERANCE: f32 = 0.004;
+
+pub fn path(name: &str) -> String {
+    format!("tests/fixtures/{name}.gguf")
+}
+
+pub struct Fixture {
+    pub model: Model,
+    pub tokens: Vec<u32>,
+    logits: Vec<f32>,
+}
+
+impl Fixture {
+    pub fn open(name: &str) -> Self {
+        let expected = Gguf::open(path(&format!("{}.expected", name.trim_end_matches("-joined")))).unwrap();
+        Self {
+            model: Model::load(&Gguf::open(path(name)).unwrap()).unwrap(),
+            tokens: expected.metadata().required("tokens").unwrap(),
+            logits: expected.tensor("logits").unwrap().decode(),
+        }
+    }
+
+    /// Runs one batch of (slot, pages, positions), and returns the worst position's relative error.
+    fn step(&self, backend: &mut dyn Backend, pieces: &[(usize, &[u32], Range<usize>)]) -> f32 {
+        let mut batch = Batch::default();
+        for (slot, pages, positions) in pieces.iter().cloned() {
+            batch.outputs.extend((0..positions.len()).map(|offset| Output::greedy(batch.sequences.len(), offset)));
+            batch.sequences.push(Sequence { position: positions.start, tokens: &self.tokens[positions], slot, pages });
+        }
+        let draws = backend.step(&batch).unwrap();
+        let errors = pieces.iter().flat_map(|piece| piece.2.clone()).enumerate().map(|(output, position)| {
+            let got = backend.logits(output).unwrap();
+            let expected = &self.logits[position * got.len()..][..got.len()];
+            assert!(
+                !got.iter().any(|&logit| logit > got[draws[output].token as usize]),
+                "the draw is not the likeliest"
+            );
+            let off: f32 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+            if off.is_nan() { f32::INFINITY } else { (off / expected.iter().map(|b| b * b).sum::<f32>()).sqrt() }
+        });
+        errors.fold(0.0, f32::max)
+    }
+
+    /// Feeds `positions` in pieces whose sizes go round `chunks`.
+    pub fn run(
+        &self,
+        backend: &mut dyn Backend,
+        slot: usize,
+        pages: &[u32],
+        positions: Range<usize>,
+        chunks: &[usize],
+    ) -> f32 {
+        let (mut next, mut worst) = (positions.start, 0f32);
+        for chunk in chunks.iter().cycle() {
+            let end = positions.end.min(next + chunk);
+            if next == end {
+                break;
+            }
+            worst = worst.max(self.step(backend, &[(slot, pages, next..end)]));
+            next = end;
+        }
+        worst
+    }
+
+    /// Three sequences at different paces, so that prompts and single tokens share steps, in changing order.
+    pub fn run_ragged(&self, backend: &mut dyn Backend) -> f32 {
+        let pages = [[0, 3, 6], [7, 4, 1], [2, 8, 5]];
+        let paces = [[50, 1, 1, 1], [1, 1, 23, 1], [7, 1, 2, 19]];
+        let (mut next, mut worst) = ([0; 3], 0f32);
+        for round in 0.. {
+            let mut pieces = Vec::new();
+            for slot in (0..3).map(|turn| (turn + round) % 3) {
+                let end = self.tokens.len().min(next[slot] + paces[slot][round % 4]);
+                let positions = std::mem::replace(&mut next[slot], end)..end;
+                pieces.extend((!positions.is_empty()).then_some((slot, &pages[slot][..], positions)));
+            }
+            if pieces.is_empty() {
+                break;
+            }
+            worst = worst.max(self.step(backend, &pieces));
+        }
+        worst
+    }
+}

@@ -1,0 +1,43 @@
+//! The tiny models against the logits of transformers, fed in every way that the runtime feeds a backend.
+
+mod common;
+
+use std::sync::Arc;
+
+use common::{Fixture, LIMITS};
+use pronghorn_cpu::{CpuBackend, CpuOptions};
+use pronghorn_model::{Backend, Model, PAGE_TOKENS};
+
+const NAMES: [&str; 7] = ["llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen4exp", "qwen4exp-joined"];
+
+fn check_all_feedings(tolerance: f32, start: impl Fn(Arc<Model>) -> Box<dyn Backend>) {
+    for name in NAMES {
+        let fixture = Fixture::open(name);
+        let backend = &mut *start(fixture.model.clone().into());
+        let check = |feeding: &str, error: f32| {
+            eprintln!("{name}, {feeding}: {error:.5}");
+            assert!(error < tolerance, "{name}, {feeding}: the worst position is off by {error}");
+        };
+        let (all, pages) = (fixture.tokens.len(), [5, 0, 7]);
+        check("whole", fixture.run(backend, 0, &pages, 0..all, &[all]));
+        check("token by token in the same slot", fixture.run(backend, 0, &pages, 0..all, &[1]));
+        check("in odd chunks", fixture.run(backend, 1, &[1, 2, 3], 0..all, &[1, 2, 3, 9, 1, 5, 37, 70]));
+        check("in ragged batches", fixture.run_ragged(backend));
+
+        // Cut inside a page and inside an index block, and resumed elsewhere once the first run has moved on.
+        let cut = PAGE_TOKENS + 14;
+        fixture.run(backend, 0, &pages, 0..cut, &[cut]);
+        let snapshot = backend.snapshot(0).unwrap();
+        fixture.run(backend, 0, &pages, cut..cut + 21, &[21]);
+        backend.restore(2, &snapshot).unwrap();
+        backend.copy_page(pages[1], 8).unwrap();
+        check("after a restore", fixture.run(backend, 2, &[pages[0], 8, 4], cut..all, &[1, 1, 30]));
+    }
+}
+
+#[test]
+fn the_cpu_matches_transformers() {
+    check_all_feedings(common::CPU_TOLERANCE, |model| {
+        Box::new(CpuBackend::new(model, LIMITS, CpuOptions::default()).unwrap())
+    });
+}
