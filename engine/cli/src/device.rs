@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use pronghorn_cpu::{CpuBackend, CpuOptions};
+use pronghorn_cuda::{CudaBackend, Gpu};
 use pronghorn_model::{Backend, Limits, MemoryPlan, Model, Size};
 use pronghorn_runtime::{Wishes, fit};
 
@@ -65,11 +66,41 @@ pub struct Placement {
 
 enum Target {
     Cpu(CpuOptions),
+    Cuda(Gpu, pronghorn_cuda::TablePlace),
 }
 
 impl DeviceFlags {
     pub fn place(&self, model: &Arc<Model>, workload: Workload) -> Result<Placement> {
-        self.place_on_cpu(model, workload)
+        if self.device == DeviceKind::Cpu {
+            return self.place_on_cpu(model, workload);
+        }
+        match open_gpu(self.portable) {
+            Err(error @ pronghorn_cuda::Error::NoGpu(_)) if self.device == DeviceKind::Auto => {
+                tracing::info!("using the CPU, as {error}");
+                self.place_on_cpu(model, workload)
+            }
+            gpu => self.place_on_gpu(gpu?, model, workload),
+        }
+    }
+
+    fn place_on_gpu(&self, gpu: Gpu, model: &Arc<Model>, workload: Workload) -> Result<Placement> {
+        use pronghorn_cuda::TablePlace::{Device, Host};
+        let wishes = self.wishes(model, workload, 32, 2048);
+        let free = gpu.free_bytes()?.saturating_sub((self.fit_target as usize) << 20);
+        let attempt = |place| {
+            let plan = |limits: &Limits| pronghorn_cuda::plan(gpu.card(), model, limits, place);
+            // What the kernels cannot do shows in any plan, so the search need not expect errors.
+            plan(&Limits { slots: 1, pages: 1, batch_tokens: wishes.batch_tokens, batch_outputs: 1, context: 1 })?;
+            let limits = fit(&wishes, free, |limits| plan(limits).unwrap_or_default());
+            let limits = limits.with_context(|| format!("{} has too little memory", gpu.card().name))?;
+            anyhow::Ok((place, limits, plan(&limits)?))
+        };
+        let (place, limits, plan) = match self.ngram_table {
+            None if model.ngram().is_some() => attempt(Device).or_else(|_| attempt(Host))?,
+            None | Some(TablePlace::Device) => attempt(Device)?,
+            Some(TablePlace::Host) => attempt(Host)?,
+        };
+        Ok(Placement { model: model.clone(), target: Target::Cuda(gpu, place), limits, plan })
     }
 
     fn wishes(&self, model: &Model, workload: Workload, default_slots: usize, default_batch: usize) -> Wishes {
@@ -105,6 +136,14 @@ impl DeviceFlags {
     }
 }
 
+pub fn open_gpu(portable: bool) -> Result<Gpu, pronghorn_cuda::Error> {
+    let mut gpu = Gpu::open()?;
+    if portable {
+        gpu.make_portable();
+    }
+    Ok(gpu)
+}
+
 /// The CPU's pool when no size is given.
 const CPU_POOL_TOKENS: usize = 1 << 15;
 
@@ -121,6 +160,8 @@ impl Placement {
         let Limits { slots, pages, batch_tokens, context, .. } = self.limits;
         let (device, table_place) = match &self.target {
             Target::Cpu(options) => (format!("CPU, {} threads", options.threads), "mapped from the file"),
+            Target::Cuda(gpu, pronghorn_cuda::TablePlace::Device) => (gpu.card().name.clone(), "on the card"),
+            Target::Cuda(gpu, pronghorn_cuda::TablePlace::Host) => (gpu.card().name.clone(), "in pinned host memory"),
         };
         let pool = pages * pronghorn_model::PAGE_TOKENS;
         let mut lines = vec![
@@ -138,6 +179,7 @@ impl Placement {
     pub fn bandwidth(&self) -> Option<f64> {
         match &self.target {
             Target::Cpu(_) => None,
+            Target::Cuda(gpu, _) => Some(gpu.card().bandwidth),
         }
     }
 
@@ -145,6 +187,7 @@ impl Placement {
         self.describe().iter().for_each(|line| tracing::info!("{line}"));
         Ok(match self.target {
             Target::Cpu(options) => Box::new(CpuBackend::new(self.model, self.limits, options)?),
+            Target::Cuda(gpu, place) => Box::new(CudaBackend::new(gpu, self.model, self.limits, place)?),
         })
     }
 }

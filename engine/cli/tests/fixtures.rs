@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use common::{Fixture, LIMITS};
 use pronghorn_cpu::{CpuBackend, CpuOptions};
+use pronghorn_cuda::{CudaBackend, Gpu, TablePlace};
 use pronghorn_model::{Backend, Model, PAGE_TOKENS};
 
 const NAMES: [&str; 7] = ["llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen4exp", "qwen4exp-joined"];
@@ -39,5 +40,26 @@ fn check_all_feedings(tolerance: f32, start: impl Fn(Arc<Model>) -> Box<dyn Back
 fn the_cpu_matches_transformers() {
     check_all_feedings(common::CPU_TOLERANCE, |model| {
         Box::new(CpuBackend::new(model, LIMITS, CpuOptions::default()).unwrap())
+    });
+}
+
+/// Activations are rounded to f16 on their way into every product.
+const GPU_TOLERANCE: f32 = 0.01;
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_gpu_matches_transformers() {
+    check_all_feedings(GPU_TOLERANCE, |model| {
+        Box::new(CudaBackend::new(Gpu::open().unwrap(), model, LIMITS, TablePlace::Device).unwrap())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_portable_kernels_match_transformers_with_the_table_on_the_host() {
+    check_all_feedings(GPU_TOLERANCE, |model| {
+        let mut gpu = Gpu::open().unwrap();
+        gpu.make_portable();
+        Box::new(CudaBackend::new(gpu, model, LIMITS, TablePlace::Host).unwrap())
     });
 }

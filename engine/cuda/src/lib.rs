@@ -1,1 +1,89 @@
-//! The CUDA backend.
+//! The CUDA backend. Kernels are compiled at run time for the model's own sizes, so building this needs no CUDA.
+
+mod backend;
+mod compile;
+mod description;
+mod driver;
+mod formats;
+mod launch;
+mod layout;
+mod loaded;
+mod nvrtc;
+mod program;
+#[cfg(test)]
+mod tests;
+mod upload;
+
+use pronghorn_model::{BackendError, Limits, MemoryPlan, Model};
+
+pub use backend::CudaBackend;
+pub use driver::Gpu;
+
+use launch::Region;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("there is no usable GPU: {0}")]
+    NoGpu(String),
+    #[error("NVRTC, which compiles the GPU's kernels, was not found; install it with `pip install '{wheel}'`")]
+    NoCompiler { wheel: &'static str },
+    #[error("{0} is not supported on the GPU; use --device cpu")]
+    Unsupported(String),
+    #[error("kernel {kernel} did not compile:\n{log}")]
+    Compile { kernel: &'static str, log: String },
+    #[error("the GPU failed in {call} with {failure}")]
+    Driver { call: &'static str, failure: String },
+}
+
+type Result<T> = std::result::Result<T, Error>;
+
+impl From<Error> for BackendError {
+    fn from(error: Error) -> Self {
+        Self::Device(error.to_string())
+    }
+}
+
+/// What the kernels are shaped for.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Card {
+    pub name: String,
+    /// 90 for compute capability 9.0.
+    pub capability: usize,
+    pub multiprocessors: usize,
+    /// The most that one block may have.
+    pub shared_bytes: usize,
+    /// Bytes a second, by the memory's specification.
+    pub bandwidth: f64,
+    /// Whether a kernel may start before the one before it has ended.
+    pub dependent_launch: bool,
+}
+
+impl Card {
+    const PORTABLE_SHARED_BYTES: usize = 99 << 10;
+}
+
+/// Where the n-gram table is kept, in its file's format either way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TablePlace {
+    Device,
+    /// Pinned memory, which the same kernel reads across the bus.
+    Host,
+}
+
+/// The memory on the card that a backend with these limits allocates.
+pub fn plan(card: &Card, model: &Model, limits: &Limits, table_place: TablePlace) -> Result<MemoryPlan> {
+    let mut plan = MemoryPlan::default();
+    let sizes = program::Blueprint::new(model, limits, card)?.layout.sizes;
+    for (region, bytes) in sizes.into_iter().filter(|&(region, _)| !table_place.keeps_on_host(region)) {
+        *match region {
+            Region::Weights => &mut plan.weights,
+            Region::NgramTable => &mut plan.ngram_table,
+            Region::Cache => &mut plan.cache,
+            Region::State => &mut plan.state,
+            Region::Step | Region::Draws | Region::Scratch(_) => &mut plan.scratch,
+        } += bytes;
+    }
+    Ok(plan)
+}

@@ -39,7 +39,7 @@ pub fn fit(wishes: &Wishes, free: usize, plan: impl Fn(&Limits) -> MemoryPlan) -
     };
     let wanted = wishes.pool.unwrap_or(wishes.default_pool).div_ceil(PAGE_TOKENS).max(1);
     let most_pages = |slots| {
-        let (mut low, mut high) = (0, wanted);
+        let (mut low, mut high) = (if plan(&limits(slots, wanted)).total() <= free { wanted } else { 0 }, wanted);
         while low < high {
             let middle = (low + high).div_ceil(2);
             (low, high) = if plan(&limits(slots, middle)).total() <= free { (middle, high) } else { (low, middle - 1) };

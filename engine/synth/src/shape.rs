@@ -51,6 +51,11 @@ impl Shape {
         Self::parse(text.trim_start_matches('\u{feff}')).with_context(|| format!("in manifest {source}"))
     }
 
+    /// One `llama` layer of odd sizes, for trying a format's kernels.
+    pub fn small_dense() -> Self {
+        Self::parse(include_str!("../shapes/small-dense.json")).expect("a constant")
+    }
+
     fn parse(text: &str) -> Result<Self> {
         let manifest: Manifest = serde_json::from_str(text)?;
         let mut metadata = Metadata::default();

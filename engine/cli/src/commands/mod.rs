@@ -4,6 +4,7 @@ mod bench;
 mod inspect;
 mod logits;
 mod run;
+mod selftest;
 mod synth;
 mod tokenize;
 
@@ -26,6 +27,8 @@ pub enum Command {
     Convert(crate::convert::Convert),
     /// Write a model of random weights in a published file's layout
     Synth(synth::Synth),
+    /// Check every GPU kernel against the CPU on this card
+    Selftest(selftest::Selftest),
 }
 
 impl Command {
@@ -38,6 +41,7 @@ impl Command {
             Self::Inspect(command) => command.run(),
             Self::Convert(command) => command.run(),
             Self::Synth(command) => command.run(),
+            Self::Selftest(command) => command.run(),
         }
     }
 }

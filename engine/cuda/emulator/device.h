@@ -1,0 +1,130 @@
+// CUDA's built-ins and kernels/ptx.cuh, on the CPU. An asynchronous copy lands only when it is awaited.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+
+#include "threads.h"
+
+using u8 = uint8_t;
+using u16 = uint16_t;
+using u32 = uint32_t;
+using u64 = unsigned long long;
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) int2 { int x, y; };
+struct alignas(8) uint2 { u32 x, y; };
+struct alignas(16) uint4 { u32 x, y, z, w; };
+
+static Block* running_block;
+#define threadIdx (running_block->thread->index)
+#define blockIdx (running_block->index)
+#define blockDim (running_block->size)
+#define gridDim (running_block->grid)
+#define __shared__ static
+#define DEVICE inline
+#define KERNEL(name)                                                                                     \
+    static void body(const Args& args);                                                                  \
+    extern "C" void name(Block* block, const void* args) { running_block = block, body(*(const Args*)args); } \
+    extern "C" const size_t argument_bytes = sizeof(Args);                                               \
+    static void body(const Args& args)
+
+template <class A, class B> constexpr auto min(A a, B b) { return std::min<std::common_type_t<A, B>>(a, b); }
+template <class A, class B> constexpr auto max(A a, B b) { return std::max<std::common_type_t<A, B>>(a, b); }
+#define __expf expf
+#define __sinf sinf
+#define __cosf cosf
+#define __popc __builtin_popcount
+inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
+inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }
+template <class T> T __ldcg(const T* at) { return *at; }
+template <class T, class U> T atomicAdd(T* at, U more) { return (*at += more) - more; }
+inline void __threadfence() {}
+static void __syncthreads() { running_block->sync_block(); }
+static void __syncwarp() { running_block->sync_warp(); }
+
+// Publishes `value`, and returns a function that reads any lane's.
+template <class T>
+static auto exchange(const T& value) {
+    auto* mail = running_block->mail[threadIdx.x / 32][running_block->thread->exchanges++ % 2];
+    memcpy(mail[threadIdx.x % 32], &value, sizeof(T));
+    __syncwarp();
+    return [=](int lane) -> const T& { return *(const T*)mail[lane]; };
+}
+
+template <class T> static T __shfl_sync(u32, T value, int lane) { return exchange(value)(lane); }
+template <class T> static T __shfl_xor_sync(u32, T value, int mask) { return exchange(value)(threadIdx.x % 32 ^ mask); }
+template <class T> static T __shfl_up_sync(u32, T value, int step) { return exchange(value)(max(int(threadIdx.x % 32) - step, 0)); }
+
+static u32 __reduce_max_sync(u32, u32 value) {
+    auto of = exchange(value);
+    for (int lane = 0; lane < 32; lane++) value = max(value, of(lane));
+    return value;
+}
+
+static u32 __reduce_min_sync(u32 mask, u32 value) { return ~__reduce_max_sync(mask, ~value); }
+
+inline float from_half(u16 bits) { return std::bit_cast<_Float16>(bits); }
+inline u32 rounded(float low, float high) { return std::bit_cast<u16>((_Float16)low) | (u32)std::bit_cast<u16>((_Float16)high) << 16; }
+inline u32 halves(float low, float high) { return rounded(std::clamp(low, -65504.f, 65504.f), std::clamp(high, -65504.f, 65504.f)); }
+
+inline u32 fma2(u32 a, u32 b, u32 c) {
+    auto half = [&](int shift) { return from_half(a >> shift) * from_half(b >> shift) + from_half(c >> shift); };
+    return rounded(half(0), half(16));
+}
+
+inline u32 sub2(u32 a, u32 b) { return fma2(b, 0xbc00bc00, a); }
+inline u32 mul2(u32 a, u32 b) { return fma2(a, b, 0x80008000); }
+inline u32 and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
+
+inline u32 pick_bytes(u32 a, u32 b, u32 selector) {
+    u32 picked = 0;
+    for (int i = 0; i < 4; i++) picked |= (((u64)b << 32 | a) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+    return picked;
+}
+
+[[gnu::noinline]] static void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+    struct Operands { u32 a[2][2], b[2]; };
+    const auto of = exchange(Operands{{{a0, a2}, {a1, a3}}, {b0, b1}});
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int i = 0; i < 4; i++) {
+        for (int k = 0; k < 8; k++) {
+            const u32 a = of(4 * g + k / 2).a[i / 2][k % 2], b = of(4 * (2 * t + i % 2) + k / 2).b[k % 2];
+            c[i] += from_half(a) * from_half(b) + from_half(a >> 16) * from_half(b >> 16);
+        }
+    }
+}
+
+template <bool TRANSPOSE>
+static uint4 load_matrices(const void* row) {
+    const auto of = exchange((const u16*)row);
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    auto at = [&](int m, int column) -> u32 { return TRANSPOSE ? of(8 * m + column)[g] : of(8 * m + g)[column]; };
+    auto pair = [&](int m) { return at(m, 2 * t) | at(m, 2 * t + 1) << 16; };
+    return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+static void copy_async(void* to, const void* from, bool present = true) {
+    if (((u64)to | (u64)from) % 16) __builtin_trap();
+    memset(to, 0xff, 16);
+    running_block->thread->copies.push_back({to, present ? from : nullptr, running_block->thread->committed});
+}
+
+static void commit_copies() { running_block->thread->committed++; }
+
+template <int PENDING>
+static void await_copies() {
+    std::erase_if(running_block->thread->copies, [](const Copy& copy) {
+        const bool due = copy.group < running_block->thread->committed - PENDING;
+        if (due) copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16);
+        return due;
+    });
+}
+
+static u8* dynamic_shared() { return running_block->shared; }
+inline void await_previous_kernel() {}
+inline void release_next_kernel() {}
+inline u64 nanoseconds() { return 0; }

@@ -1,0 +1,180 @@
+// The CUDA driver's interface for a pretend card of 8 GiB and 12 multiprocessors. Kernels run one at a time, block by
+// block. Allocations and shared memory end at a page that faults.
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "threads.h"
+
+extern "C" void switch_stack(void** save, void* next);
+asm("switch_stack: push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15; mov %rsp, (%rdi); mov %rsi, %rsp;"
+    "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
+
+namespace {
+
+constexpr size_t PAGE = 4096, STACK = 64 << 10, MEMORY = 8ull << 30, SHARED = 227 << 10;
+
+struct Function {
+    void (*entry)(Block*, const void*);
+    size_t argument_bytes;
+};
+
+struct Config {
+    Dimensions grid, size;
+    unsigned shared_bytes;
+};
+
+struct Launch {
+    Function function;
+    Config config;
+    std::string arguments;
+};
+
+struct Fiber : Thread {
+    enum { READY, AT_WARP, AT_BLOCK, DONE } state;
+    void* stack;
+};
+
+std::recursive_mutex card;
+std::map<void*, std::pair<void*, size_t>> mappings;
+thread_local std::vector<Launch>* recording;
+Block block;
+Fiber fibers[1024];
+const Launch* current;
+void* scheduler;
+
+uint8_t* allocate(size_t bytes) {
+    std::lock_guard lock(card);
+    bytes = (bytes + 15) / 16 * 16;
+    const size_t usable = (bytes + PAGE - 1) / PAGE * PAGE;
+    auto* start = (uint8_t*)mmap(nullptr, usable + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(start + usable, PAGE, PROT_NONE);
+    mappings[start + usable - bytes] = {start, usable + PAGE};
+    return start + usable - bytes;
+}
+
+int release(void* pointer) {
+    std::lock_guard lock(card);
+    const auto mapping = mappings.extract(pointer);
+    return mapping ? munmap(mapping.mapped().first, mapping.mapped().second) : 1;
+}
+
+template <auto STATE>
+void suspend() {
+    Fiber* fiber = (Fiber*)block.thread;
+    fiber->state = STATE;
+    switch_stack(&fiber->stack, scheduler);
+}
+
+void start() {
+    current->function.entry(&block, current->arguments.data());
+    suspend<Fiber::DONE>();
+}
+
+// Each warp runs as far as it can before the next starts, which shows up a missing barrier.
+void run_block() {
+    static uint8_t* stacks = allocate(1024 * STACK);
+    const unsigned threads = block.size.x;
+    for (unsigned i = 0; i < threads; i++) {
+        void** top = (void**)(stacks + (i + 1) * STACK - i % 64 * 64) - 8;
+        top[6] = (void*)start;
+        Fiber& fiber = fibers[i];
+        fiber.index = {i, 0, 0}, fiber.committed = fiber.exchanges = 0, fiber.state = Fiber::READY, fiber.stack = top;
+        fiber.copies.clear();
+    }
+    for (bool waiting = true; waiting;) {
+        waiting = false;
+        for (Fiber* warp = fibers; warp < fibers + threads; warp += 32) {
+            for (int at_warp = 32; at_warp > 0;) {
+                at_warp = 0;
+                for (Fiber* lane = warp; lane < warp + 32; lane++) {
+                    if (lane->state <= Fiber::AT_WARP) block.thread = lane, switch_stack(&scheduler, lane->stack);
+                    at_warp += lane->state == Fiber::AT_WARP;
+                }
+                if (at_warp % 32) fprintf(stderr, "only part of a warp reached a warp-wide operation\n"), abort();
+            }
+        }
+        for (Fiber* fiber = fibers; fiber < fibers + threads; fiber++) {
+            if (fiber->state == Fiber::AT_BLOCK) fiber->state = Fiber::READY, waiting = true;
+        }
+    }
+}
+
+void run(const Launch& launch) {
+    std::lock_guard lock(card);
+    static uint8_t* shared_end = allocate(SHARED) + SHARED;
+    current = &launch, block.size = launch.config.size, block.grid = launch.config.grid;
+    block.shared = shared_end - (launch.config.shared_bytes + 15) / 16 * 16;
+    block.sync_block = suspend<Fiber::AT_BLOCK>, block.sync_warp = suspend<Fiber::AT_WARP>;
+    for (unsigned i = 0; i < block.grid.x * block.grid.y; i++) {
+        block.index = {i % block.grid.x, i / block.grid.x, 0};
+        memset(block.shared, 0xff, launch.config.shared_bytes);
+        run_block();
+    }
+}
+
+}  // namespace
+
+#define NOTHING(name) int name() { return 0; }
+
+extern "C" {
+NOTHING(cuInit) NOTHING(cuDeviceGet) NOTHING(cuDevicePrimaryCtxRetain) NOTHING(cuCtxSetCurrent) NOTHING(cuStreamCreate)
+NOTHING(cuStreamDestroy_v2) NOTHING(cuStreamSynchronize) NOTHING(cuFuncGetAttribute) NOTHING(cuFuncSetAttribute)
+NOTHING(cuGraphDestroy) NOTHING(cuGraphUpload) NOTHING(cuModuleUnload)
+
+int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
+int cuDeviceGetName(char* name) { return strcpy(name, "the emulator"), 0; }
+int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = MEMORY, 0; }
+
+int cuDeviceGetAttribute(int* value, int attribute) {
+    enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97 };
+    std::map<int, int> values = {{MULTIPROCESSORS, 12}, {MAJOR, 9}, {MINOR, 0}, {SHARED_BYTES, SHARED}};
+    return *value = values[attribute], 0;
+}
+
+int cuMemAlloc_v2(void** pointer, size_t bytes) { return *pointer = allocate(bytes), 0; }
+int cuMemHostAlloc(void** pointer, size_t bytes) { return cuMemAlloc_v2(pointer, bytes); }
+int cuMemFree_v2(void* pointer) { return release(pointer); }
+int cuMemFreeHost(void* pointer) { return release(pointer); }
+int cuMemsetD8Async(void* to, uint8_t value, size_t bytes) { return memset(to, value, bytes), 0; }
+int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes) { return memmove(to, from, bytes), 0; }
+int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes) { return memmove(to, from, bytes), 0; }
+int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes) { return memmove(to, from, bytes), 0; }
+
+int cuModuleLoadData(void** module, const size_t* image) {
+    char path[] = "/tmp/kernel-XXXXXX";
+    const int file = mkstemp(path);
+    write(file, image + 1, *image), close(file);
+    *module = dlopen(path, RTLD_NOW);
+    unlink(path);
+    return !*module;
+}
+
+int cuModuleGetFunction(Function** function, void* module, const char* name) {
+    *function = new Function{(void (*)(Block*, const void*))dlsym(module, name), *(size_t*)dlsym(module, "argument_bytes")};
+    return 0;
+}
+
+int cuLaunchKernelEx(const Config* config, const Function* function, const char** parameters) {
+    if (config->grid.x * config->grid.y == 0 || config->size.x % 32 || config->size.x > 1024 || config->shared_bytes > SHARED) return 1;
+    const Launch launch = {*function, *config, {parameters[0], function->argument_bytes}};
+    return recording ? recording->push_back(launch) : run(launch), 0;
+}
+
+int cuStreamBeginCapture_v2() { return recording = new std::vector<Launch>, 0; }
+int cuStreamEndCapture(void*, void** graph) { return *graph = recording, recording = nullptr, 0; }
+int cuGraphInstantiateWithFlags(void** executable, void* graph) { return *executable = graph, 0; }
+int cuGraphExecDestroy(std::vector<Launch>* graph) { return delete graph, 0; }
+
+int cuGraphLaunch(const std::vector<Launch>* graph) {
+    for (const Launch& launch : *graph) run(launch);
+    return 0;
+}
+}

@@ -1,0 +1,87 @@
+// What every kernel uses. A kernel's source is this, then its constants and its `Args`, then its own file.
+#pragma once
+#include "ptx.cuh"
+
+#define UNROLL _Pragma("unroll")
+
+constexpr u32 WARP = 0xffffffff;
+constexpr int PAGE_TOKENS = 64;
+
+// An argument: an address or a number.
+struct Any {
+    u64 bits;
+    template <class T>
+    DEVICE operator T*() const { return (T*)bits; }
+    DEVICE int number() const { return (int)bits; }
+    DEVICE float real() const { return __uint_as_float((u32)bits); }
+};
+
+// A kernel may start while earlier ones still run. Until it calls one of these it must write nothing, and may read
+// only weights, the step's description, and what no earlier kernel of the step writes. Every block must call one.
+
+// The next kernel may then also read early what any kernel before this one wrote.
+DEVICE void begin(u64* stamp) {
+    await_previous_kernel();
+    release_next_kernel();
+    if ((threadIdx.x | blockIdx.x | blockIdx.y) == 0) *stamp = nanoseconds();
+}
+
+// For a brief kernel: the next may load its weights while the one before this is still running.
+DEVICE void begin_brief(u64* stamp) {
+    release_next_kernel();
+    await_previous_kernel();
+    if ((threadIdx.x | blockIdx.x | blockIdx.y) == 0) *stamp = nanoseconds();
+}
+
+DEVICE constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
+DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+DEVICE float silu(float x) { return x * sigmoid(x); }
+DEVICE float low_half(u32 pair) { return from_half((u16)pair); }
+DEVICE float high_half(u32 pair) { return from_half((u16)(pair >> 16)); }
+
+// An integer that sorts as the float does, with NaN last.
+DEVICE u32 ordered(float value) {
+    u32 bits = __float_as_uint(value + 0.0f);
+    return value != value ? 1 : bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+DEVICE float unordered(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
+
+struct Sum {
+    template <class T>
+    DEVICE T operator()(T a, T b) const { return a + b; }
+};
+
+struct Max {
+    template <class T>
+    DEVICE T operator()(T a, T b) const { return a > b ? a : b; }
+};
+
+// Over each group of LANES neighbours. All of them get the result.
+template <int LANES = 32, class T, class Op>
+DEVICE T warp_reduce(T value, Op op) {
+    UNROLL for (int step = LANES / 2; step > 0; step /= 2) value = op(value, __shfl_xor_sync(WARP, value, step));
+    return value;
+}
+
+// `Op` must leave a value unchanged when it meets zero.
+template <class T, class Op>
+DEVICE T block_reduce(T value, Op op) {
+    __shared__ T warps[32];
+    value = warp_reduce(value, op);
+    if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = warp_reduce(threadIdx.x % 32 < blockDim.x / 32 ? warps[threadIdx.x % 32] : T(0), op);
+    __syncthreads();
+    return value;
+}
+
+// The sum over this lane and those below it.
+DEVICE u32 warp_running_sum(u32 value) {
+    UNROLL for (int step = 1; step < 32; step *= 2) {
+        u32 below = __shfl_up_sync(WARP, value, step);
+        if (threadIdx.x % 32 >= step) value += below;
+    }
+    return value;
+}

@@ -1,0 +1,59 @@
+// Ways to store the 32 small integers of a run so that they become f16 in very few instructions.
+#pragma once
+#include "common.cuh"
+
+DEVICE u32 read16(const u8* bytes) { return bytes[0] | bytes[1] << 8; }
+DEVICE u32 read32(const u8* bytes) { return read16(bytes) | read16(bytes + 2) << 16; }
+DEVICE u32 both_low(u32 pair) { return pick_bytes(pair, 0, 0x1010); }
+DEVICE u32 both_high(u32 pair) { return pick_bytes(pair, 0, 0x3232); }
+
+// Weight k of 32 that fill 16 bytes with first the low nibbles and then the high ones.
+DEVICE u32 split_nibble(const u8* bytes, int k) { return bytes[k % 16] >> (k / 16 * 4) & 15; }
+
+// An f16 of 1024 counts in ones, so an integer below 1024 set into its mantissa is added to it.
+constexpr u32 BASE = 0x64006400;
+
+// Two integers, one in each half of `pair`, less CENTRE.
+template <int CENTRE>
+DEVICE u32 to_halves(u32 pair) { return sub2(pair | BASE, BASE + CENTRE * 0x10001); }
+
+// Bytes 2i and 2i + 1 of `word`, less 128.
+DEVICE u32 bytes_to_halves(u32 word, int i) {
+    return sub2(pick_bytes(word, 0x64, i ? 0x4342 : 0x4140), BASE + 128 * 0x10001);
+}
+
+// Integers as a plane of LOW bits each and a plane of HIGH bits each: LOW + HIGH words for a run. In a plane, the
+// two weights of a pair sit 16 bits apart, so one mask takes both.
+template <int LOW, int HIGH>
+struct Planes {
+    static constexpr int WORDS = LOW + HIGH;
+
+    static DEVICE void put(u32* words, int k, u32 value) {
+        put_field<LOW>(words, k, value & ((1 << LOW) - 1));
+        if constexpr (HIGH > 0) put_field<HIGH>(words + LOW, k, value >> LOW);
+    }
+
+    // Weights 2 × pair and 2 × pair + 1, less CENTRE.
+    template <int CENTRE>
+    static DEVICE u32 get(const u32* words, int pair) {
+        // A nibble at bit 4 is used where it lies, in an f16 of 64, which counts in sixteenths.
+        int bit = LOW == 4 && pair % 2 ? 4 : 0;
+        u32 base = bit ? 0x54005400 : BASE;
+        u32 value = merge_field<LOW>(words, pair, bit, base);
+        if constexpr (HIGH > 0) value = merge_field<HIGH>(words + LOW, pair, bit + LOW, value);
+        return sub2(value, base + (CENTRE << bit) * 0x10001);
+    }
+
+  private:
+    template <int BITS>
+    static DEVICE void put_field(u32* words, int k, u32 value) {
+        words[k / 2 * BITS / 16] |= value << (k / 2 * BITS % 16 + k % 2 * 16);
+    }
+
+    template <int BITS>
+    static DEVICE u32 merge_field(const u32* words, int pair, int to, u32 into) {
+        int from = pair * BITS % 16;
+        u32 word = words[pair * BITS / 16];
+        return and_or(from >= to ? word >> (from - to) : word << (to - from), ((1 << BITS) - 1 << to) * 0x10001, into);
+    }
+};

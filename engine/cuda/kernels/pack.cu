@@ -1,0 +1,20 @@
+// Repacks rows as the file has them into tiles. A block makes one unit; y is the matrix, when there are several.
+#include "tile.cuh"
+
+static_assert(Format::HEAD == HEAD && Format::BODY == BODY && Format::TABLE == TABLE, "src/formats.rs disagrees");
+
+KERNEL(pack) {
+    constexpr int RUNS = UNIT_COLUMNS<Format> / 32;
+    const int rows = args.rows.number(), runs = args.columns.number() / 32, units = divide_up(runs, RUNS);
+    const int row = blockIdx.x / units * 16 + threadIdx.x / RUNS, run = blockIdx.x % units * RUNS + threadIdx.x % RUNS;
+    // The gated residual's rows are stream after stream. Here a lane's four rows are one column of the four streams.
+    const int source = args.by_streams.number() ? (row % 32 / 16 * 2 + row % 2) * (rows / 4) + row / 32 * 8 + row % 16 / 2 : row;
+
+    Run<Format> packed;
+    if (source < rows && run < runs) {
+        const u64 row_bytes = runs / Format::BLOCK_RUNS * Format::BLOCK_BYTES;
+        packed = Run<Format>::from_file((const u8*)args.file + ((u64)blockIdx.y * rows + source) * row_bytes, run);
+    }
+    packed.index = run % RUNS;
+    packed.store((u8*)args.tiles + ((u64)blockIdx.y * gridDim.x + blockIdx.x) * TILE_BYTES<Format>, row % 16);
+}

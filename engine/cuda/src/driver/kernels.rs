@@ -1,0 +1,87 @@
+//! Loading and launching kernels, singly or as graphs.
+
+use std::ffi::{CString, c_int};
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
+
+use super::{Gpu, call};
+use crate::Result;
+use crate::launch::Geometry;
+
+pub struct Function {
+    module: sys::CUmodule,
+    function: sys::CUfunction,
+}
+
+pub struct Graph(sys::CUgraphExec);
+
+impl Gpu {
+    pub(crate) fn load(&self, cubin: &[u8], name: &str) -> Result<Function> {
+        let mut loaded = Function { module: null_mut(), function: null_mut() };
+        let (name, mut fixed) = (CString::new(name).unwrap_or_default(), 0);
+        call!(cuModuleLoadData(&mut loaded.module, cubin.as_ptr().cast()))?;
+        call!(cuModuleGetFunction(&mut loaded.function, loaded.module, name.as_ptr()))?;
+        call!(cuFuncGetAttribute(&mut fixed, Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, loaded.function))?;
+        let dynamic = self.card.shared_bytes as c_int - fixed;
+        call!(cuFuncSetAttribute(
+            loaded.function,
+            Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            dynamic
+        ))?;
+        // Kernels can share a multiprocessor, and so overlap, only if they divide its memory in the same way.
+        call!(cuFuncSetAttribute(loaded.function, Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))?;
+        Ok(loaded)
+    }
+
+    /// `arguments` is the kernel's whole `Args`. If `early`, the kernel may start before the one before it has ended.
+    pub(crate) fn launch(&self, function: &Function, geometry: Geometry, arguments: &[u64], early: bool) -> Result<()> {
+        let mut attribute = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        attribute.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: geometry.blocks[0] as u32,
+            gridDimY: geometry.blocks[1] as u32,
+            gridDimZ: 1,
+            blockDimX: geometry.threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: geometry.shared_bytes as u32,
+            hStream: self.stream,
+            attrs: &mut attribute,
+            numAttrs: u32::from(early && self.card.dependent_launch),
+        };
+        let mut parameters = [arguments.as_ptr().cast_mut().cast()];
+        call!(cuLaunchKernelEx(&config, function.function, parameters.as_mut_ptr(), null_mut()))
+    }
+
+    /// Records what `work` launches, without running it.
+    pub(crate) fn record(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        call!(cuStreamBeginCapture_v2(self.stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
+        let outcome = work();
+        outcome.and(call!(cuStreamEndCapture(self.stream, &mut graph)))?;
+        let made = call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)).map(|()| Graph(executable));
+        call!(cuGraphDestroy(graph))?;
+        made.and_then(|made| call!(cuGraphUpload(made.0, self.stream)).map(|()| made))
+    }
+
+    pub(crate) fn replay(&self, graph: &Graph) -> Result<()> {
+        call!(cuGraphLaunch(graph.0, self.stream))
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        call!(cuModuleUnload(self.module)).ok();
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        call!(cuGraphExecDestroy(self.0)).ok();
+    }
+}

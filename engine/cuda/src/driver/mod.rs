@@ -1,0 +1,112 @@
+//! The CUDA driver, loaded at run time. All of the backend's `unsafe` is here and in `nvrtc`.
+//!
+//! There is one stream, and everything stays on the thread that opened the card. Device addresses are plain numbers:
+//! a wrong one makes the card fault, which is reported as an error.
+
+mod kernels;
+mod memory;
+
+use std::ffi::{CStr, c_int};
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+
+pub use kernels::{Function, Graph};
+pub use memory::{Buffer, Pinned};
+
+use crate::{Card, Error, Result};
+
+/// The oldest driver with the launch interface that we use.
+const OLDEST_DRIVER: c_int = 12030;
+
+fn check(call: &'static str, result: CUresult) -> Result<()> {
+    match result {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        failure => Err(Error::Driver { call, failure: format!("{failure:?}") }),
+    }
+}
+
+/// Calls the driver. Every pointer passed must be valid for the call, which each use shows by making it on the spot.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        // SAFETY: `Gpu::open` found the library, and the macro's rule covers the arguments.
+        $crate::driver::check(stringify!($function), unsafe { cudarc::driver::sys::$function($($argument),*) })
+    };
+}
+use call;
+
+/// The first CUDA device. `CUDA_VISIBLE_DEVICES` chooses which that is.
+pub struct Gpu {
+    pub(crate) card: Card,
+    pub(crate) driver_major: c_int,
+    stream: sys::CUstream,
+}
+
+impl Gpu {
+    pub fn open() -> Result<Self> {
+        // SAFETY: this only tries to load the driver's library.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(Error::NoGpu("the NVIDIA driver (libcuda.so) is not installed".into()));
+        }
+        call!(cuInit(0)).map_err(|error| Error::NoGpu(error.to_string()))?;
+        let (mut version, mut device, mut name) = (0, 0, [0u8; 256]);
+        call!(cuDriverGetVersion(&mut version))?;
+        if version < OLDEST_DRIVER {
+            return Err(Error::Unsupported(format!(
+                "a driver for CUDA {}.{} (12.3 is needed)",
+                version / 1000,
+                version % 1000 / 10
+            )));
+        }
+        call!(cuDeviceGet(&mut device, 0))?;
+        call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, device))?;
+        let attribute = |which| {
+            let mut value = 0;
+            call!(cuDeviceGetAttribute(&mut value, which, device)).map(|()| value as usize)
+        };
+        let capability = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let kilohertz = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+        let card = Card {
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            capability,
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            bandwidth: (250 * kilohertz * attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?) as f64,
+            dependent_launch: capability >= 90,
+        };
+        if capability < 80 {
+            return Err(Error::Unsupported(format!("{}, which is older than Ampere,", card.name)));
+        }
+        let (mut context, mut stream) = (null_mut(), null_mut());
+        call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        call!(cuCtxSetCurrent(context))?;
+        call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+        Ok(Self { card, driver_major: version / 1000, stream })
+    }
+
+    pub fn card(&self) -> &Card {
+        &self.card
+    }
+
+    /// Keeps to the instructions and limits that every supported card has.
+    pub fn make_portable(&mut self) {
+        self.card.shared_bytes = self.card.shared_bytes.min(Card::PORTABLE_SHARED_BYTES);
+        self.card.dependent_launch = false;
+    }
+
+    pub fn free_bytes(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        call!(cuMemGetInfo_v2(&mut free, &mut total)).map(|()| free)
+    }
+
+    pub(crate) fn finish(&self) -> Result<()> {
+        call!(cuStreamSynchronize(self.stream))
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        call!(cuStreamDestroy_v2(self.stream)).ok();
+    }
+}

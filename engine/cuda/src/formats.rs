@@ -1,0 +1,65 @@
+//! The sizes of each format's tiles (kernels/tile.cuh), and the tables that some decode through.
+
+use half::f16;
+use pronghorn_gguf::Format::{self, *};
+use pronghorn_gguf::codebooks;
+
+#[derive(Clone, Copy)]
+pub struct Tiling {
+    /// Bytes for each row of a unit.
+    pub head: usize,
+    /// Bytes for each 32 weights.
+    pub body: usize,
+    pub table: usize,
+}
+
+impl Tiling {
+    pub fn of(format: Format) -> Self {
+        let (head, body, table) = match format {
+            F32 | F16 | BF16 => (0, 64, 0),
+            Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL | MXFP4 => (0, format.block_bytes(), 0),
+            Q2_K => (4, 10, 0),
+            Q3_K => (2, 14, 0),
+            Q4_K => (8, 17, 0),
+            Q5_K => (8, 21, 0),
+            Q6_K => (2, 26, 0),
+            IQ1_S => (2, 6, 8192),
+            IQ1_M => (2, 7, 8192),
+            IQ2_XXS => (2, 8, 4096),
+            IQ2_XS => (2, 9, 8192),
+            IQ2_S => (2, 10, 16384),
+            IQ3_XXS => (2, 12, 2048),
+            IQ3_S => (2, 14, 4096),
+            IQ4_XS => (2, 17, 0),
+        };
+        Self { head, body, table }
+    }
+
+    pub fn unit_columns(self) -> usize {
+        if self.head > 0 { 256 } else { 128 }
+    }
+
+    /// Of 16 rows, padded to whole units.
+    pub fn tile_bytes(self, columns: usize) -> usize {
+        columns.div_ceil(self.unit_columns()) * (16 * self.head + self.unit_columns() / 2 * self.body)
+    }
+}
+
+/// The format whose kernels read `format` once it is packed.
+pub fn as_packed(format: Format) -> Format {
+    if format.is_float() { F16 } else { format }
+}
+
+pub fn table(format: Format) -> Vec<u8> {
+    let halves = |levels: &[i8]| levels.iter().flat_map(|&level| f16::from(level).to_le_bytes()).collect();
+    let nibbles = |levels: &[i8; 8]| (0..8).map(|k| ((levels[k] + 1) as u32) << (k / 2 * 4 + k % 2 * 16)).sum::<u32>();
+    match format {
+        IQ1_S | IQ1_M => codebooks::IQ1.iter().flat_map(|levels| nibbles(levels).to_le_bytes()).collect(),
+        IQ2_XXS => halves(codebooks::IQ2_XXS.as_flattened()),
+        IQ2_XS => halves(codebooks::IQ2_XS.as_flattened()),
+        IQ2_S => halves(codebooks::IQ2_S.as_flattened()),
+        IQ3_XXS => halves(codebooks::IQ3_XXS.as_flattened()),
+        IQ3_S => halves(codebooks::IQ3_S.as_flattened()),
+        _ => Vec::new(),
+    }
+}

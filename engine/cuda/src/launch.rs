@@ -1,0 +1,151 @@
+//! A kernel launch as plain data. The kernel's constants and its `Args` are written from this, so the two sides of a
+//! launch cannot disagree on a name or an order.
+
+use std::fmt::Write;
+
+/// A place in memory that does not exist yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Region {
+    Weights,
+    NgramTable,
+    Cache,
+    State,
+    /// The step's description.
+    Step,
+    /// Pinned on the host.
+    Draws,
+    Scratch(&'static str),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Argument {
+    Bits(u64),
+    Address(Region, usize),
+}
+
+impl Argument {
+    pub const NULL: Self = Self::Bits(0);
+}
+
+impl From<usize> for Argument {
+    fn from(number: usize) -> Self {
+        Self::Bits(number as u64)
+    }
+}
+
+impl From<u64> for Argument {
+    fn from(bits: u64) -> Self {
+        Self::Bits(bits)
+    }
+}
+
+impl From<f32> for Argument {
+    fn from(number: f32) -> Self {
+        Self::Bits(number.to_bits().into())
+    }
+}
+
+impl From<Region> for Argument {
+    fn from(region: Region) -> Self {
+        Self::Address(region, 0)
+    }
+}
+
+/// One compiled form of a kernel.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Variant {
+    /// The name of its file and of its function.
+    pub kernel: &'static str,
+    constants: Vec<(&'static str, usize)>,
+    macros: Vec<(&'static str, String)>,
+    /// With the lengths of those that are arrays.
+    fields: Vec<(&'static str, Option<usize>)>,
+}
+
+impl Variant {
+    pub fn source(&self) -> String {
+        let mut text = String::from("#include \"common.cuh\"\n");
+        self.constants.iter().for_each(|(name, value)| _ = writeln!(text, "constexpr int {name} = {value};"));
+        self.macros.iter().for_each(|(name, value)| _ = writeln!(text, "#define {name} {value}"));
+        text += "struct Args {\n";
+        for (name, length) in &self.fields {
+            _ = writeln!(text, "    Any {name}{};", length.map(|length| format!("[{length}]")).unwrap_or_default());
+        }
+        text + &format!("}};\n#include \"{}.cu\"\n", self.kernel)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    pub blocks: [usize; 2],
+    pub threads: usize,
+    pub shared_bytes: usize,
+}
+
+/// What a launch has to move, for profiles.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    pub fixed: usize,
+    pub per_sequence: usize,
+    /// For each key that a lone token attends to.
+    pub per_key: usize,
+    /// Of all the experts, and the share of them that one token uses.
+    pub routed: (usize, f64),
+}
+
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub label: &'static str,
+    pub variant: Variant,
+    pub geometry: Geometry,
+    pub arguments: Vec<Argument>,
+    pub traffic: Traffic,
+}
+
+impl Launch {
+    pub fn new(kernel: &'static str, blocks: [usize; 2], threads: usize) -> Self {
+        Self {
+            label: kernel,
+            variant: Variant { kernel, constants: vec![("THREADS", threads)], ..Variant::default() },
+            geometry: Geometry { blocks, threads, shared_bytes: 0 },
+            arguments: Vec::new(),
+            traffic: Traffic::default(),
+        }
+    }
+
+    pub fn label(self, label: &'static str) -> Self {
+        Self { label, ..self }
+    }
+
+    pub fn traffic(self, traffic: Traffic) -> Self {
+        Self { traffic, ..self }
+    }
+
+    pub fn shared(mut self, bytes: usize) -> Self {
+        self.geometry.shared_bytes = bytes;
+        self
+    }
+
+    pub fn constants<const N: usize>(mut self, constants: [(&'static str, usize); N]) -> Self {
+        self.variant.constants.extend(constants);
+        self
+    }
+
+    pub fn define(mut self, name: &'static str, text: impl Into<String>) -> Self {
+        self.variant.macros.push((name, text.into()));
+        self
+    }
+
+    pub fn argument(mut self, name: &'static str, value: impl Into<Argument>) -> Self {
+        self.variant.fields.push((name, None));
+        self.arguments.push(value.into());
+        self
+    }
+
+    pub fn array<T: Into<Argument>>(mut self, name: &'static str, values: impl IntoIterator<Item = T>) -> Self {
+        let before = self.arguments.len();
+        self.arguments.extend(values.into_iter().map(Into::into));
+        self.variant.fields.push((name, Some(self.arguments.len() - before)));
+        self
+    }
+}

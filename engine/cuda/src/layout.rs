@@ -1,0 +1,109 @@
+//! Where everything goes in memory. Programs ask for places as they are written, and the sum is the memory plan.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+
+use pronghorn_gguf::Format;
+use pronghorn_model::Matrix;
+
+use crate::formats::{self, Tiling};
+use crate::launch::{Argument, Region};
+
+const ALIGNMENT: usize = 256;
+
+pub enum Upload {
+    Bytes(Vec<u8>),
+    /// `by_streams` is for the gated residual's `up`: see kernels/pack.cu.
+    Tiles {
+        matrix: Matrix,
+        by_streams: bool,
+    },
+}
+
+/// Tells weights apart. A slice is known by where it lies in the model.
+#[derive(PartialEq, Eq, Hash)]
+enum Source {
+    Slice(*const u8, usize),
+    Table(Format),
+}
+
+#[derive(Default)]
+pub struct Layout {
+    pub sizes: BTreeMap<Region, usize>,
+    /// By offset in `Region::Weights`.
+    pub uploads: Vec<(usize, Upload)>,
+    weights: HashMap<Source, usize>,
+    /// For each attention layer, its part of `Region::Cache`.
+    pub caches: BTreeMap<usize, Range<usize>>,
+    /// The offset in a slot of each block's state.
+    states: HashMap<(&'static str, usize), usize>,
+    pub slot_bytes: usize,
+}
+
+/// Rows are padded to pairs of tiles.
+pub fn packed_bytes(format: Format, rows: usize, columns: usize) -> usize {
+    2 * rows.div_ceil(32) * Tiling::of(format).tile_bytes(columns)
+}
+
+impl Layout {
+    fn append(&mut self, region: Region, bytes: usize) -> usize {
+        let size = self.sizes.entry(region).or_default();
+        std::mem::replace(size, *size + bytes.next_multiple_of(ALIGNMENT))
+    }
+
+    fn weight(&mut self, source: Source, bytes: usize, upload: impl FnOnce() -> Upload) -> Argument {
+        let offset = self.weights.get(&source).copied().unwrap_or_else(|| {
+            let offset = self.append(Region::Weights, bytes);
+            self.uploads.push((offset, upload()));
+            self.weights.insert(source, offset);
+            offset
+        });
+        Argument::Address(Region::Weights, offset)
+    }
+
+    pub fn tiles(&mut self, matrix: &Matrix, by_streams: bool) -> Argument {
+        let bytes = matrix.count() * packed_bytes(matrix.format(), matrix.rows(), matrix.columns());
+        self.weight(Source::Slice(matrix.bytes(0).as_ptr(), bytes), bytes, || Upload::Tiles {
+            matrix: matrix.clone(),
+            by_streams,
+        })
+    }
+
+    pub fn vector(&mut self, values: &[f32]) -> Argument {
+        let bytes: &[u8] = bytemuck::cast_slice(values);
+        self.weight(Source::Slice(bytes.as_ptr(), bytes.len()), bytes.len(), || Upload::Bytes(bytes.to_vec()))
+    }
+
+    pub fn table(&mut self, format: Format) -> Argument {
+        match Tiling::of(format).table {
+            0 => Argument::NULL,
+            bytes => self.weight(Source::Table(format), bytes, || Upload::Bytes(formats::table(format))),
+        }
+    }
+
+    /// A region of at least this size.
+    pub fn reserve(&mut self, region: Region, bytes: usize) -> Argument {
+        let size = self.sizes.entry(region).or_default();
+        *size = bytes.next_multiple_of(ALIGNMENT).max(*size);
+        region.into()
+    }
+
+    pub fn scratch(&mut self, name: &'static str, bytes: usize) -> Argument {
+        self.reserve(Region::Scratch(name), bytes)
+    }
+
+    pub fn cache(&mut self, layer: usize, bytes: usize) -> Argument {
+        if !self.caches.contains_key(&layer) {
+            let start = self.append(Region::Cache, bytes);
+            self.caches.insert(layer, start..start + bytes);
+        }
+        Argument::Address(Region::Cache, self.caches[&layer].start)
+    }
+
+    /// A block's part of slot 0.
+    pub fn state(&mut self, block: (&'static str, usize), bytes: usize) -> Argument {
+        let offset = *self.states.entry(block).or_insert(self.slot_bytes);
+        self.slot_bytes = self.slot_bytes.max(offset + bytes.next_multiple_of(ALIGNMENT));
+        Argument::Address(Region::State, offset)
+    }
+}

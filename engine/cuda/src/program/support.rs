@@ -1,0 +1,48 @@
+//! The sizes that the kernels are written for. The CPU takes any.
+
+use pronghorn_model::{FeedForward, Limits, Model};
+
+use crate::{Error, Result};
+
+pub fn check(model: &Model, limits: &Limits) -> Result<()> {
+    let require =
+        |holds: bool, what: &dyn Fn() -> String| holds.then_some(()).ok_or_else(|| Error::Unsupported(what()));
+    let matrices = model.matrices().into_iter().chain(model.ngram().map(|ngram| &ngram.table));
+    for matrix in matrices {
+        require(matrix.columns() % 32 == 0, &|| {
+            format!("{}, whose rows are not a multiple of 32 wide,", matrix.name())
+        })?;
+        let widest = if matrix.name() == model.output.name() || matrix.name().contains("token_embd") {
+            0
+        } else {
+            matrix.rows()
+        };
+        let indexable = limits.batch_tokens * widest.max(matrix.columns()) < 1 << 30;
+        require(indexable, &|| format!("a step of {} tokens with this model", limits.batch_tokens))?;
+    }
+    require(matches!(model.streams, 1 | 4), &|| format!("a residual of {} streams", model.streams))?;
+    for layer in model.attention_layers() {
+        require(matches!(layer.head_size, 32 | 64 | 128 | 256), &|| {
+            format!("an attention head of {}", layer.head_size)
+        })?;
+        require(layer.heads <= 16 * layer.kv_heads, &|| "more than 16 query heads to a key head".into())?;
+        let indexer_fits = layer
+            .indexer
+            .as_ref()
+            .is_none_or(|indexer| indexer.heads <= 8 && matches!(indexer.head_size, 32 | 64 | 128 | 256));
+        require(indexer_fits, &|| "an indexer of these sizes".into())?;
+    }
+    for net in model.delta_net_layers() {
+        require(matches!(net.head_size, 32 | 64 | 128) && net.taps <= 8, &|| "a DeltaNet of these sizes".into())?;
+    }
+    for layer in &model.layers {
+        if let FeedForward::Experts(experts) = &layer.feed {
+            let count = experts.router.rows();
+            require(experts.used < 32 && count <= 1024, &|| format!("choosing {} of {count} experts", experts.used))?;
+        }
+    }
+    let ngram_fits = |ngram: &pronghorn_model::Ngram| {
+        ngram.taps > 1 && ngram.size() <= super::ngram::ID_WORDS && ngram.head_ranges.len() <= 64
+    };
+    require(model.ngram().is_none_or(ngram_fits), &|| "an n-gram embedding of these sizes".into())
+}

@@ -1,0 +1,154 @@
+//! Tests that look inside the backend. Those that need a GPU are ignored unless asked for.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use pronghorn_gguf::{Format, Gguf};
+use pronghorn_model::{Backend, Batch, Limits, Model, Output, PAGE_TOKENS, Sequence};
+use pronghorn_synth::{Recipe, Shape};
+
+use crate::compile::{Compiler, FILES};
+use crate::launch::{Region, Variant};
+use crate::program::Blueprint;
+use crate::{Card, CudaBackend, Gpu, TablePlace, plan};
+
+const LIMITS: Limits = Limits { slots: 1, pages: 3, batch_tokens: 192, batch_outputs: 1, context: 192 };
+
+fn card(capability: usize) -> Card {
+    let shared_bytes = if capability == 90 { 227 << 10 } else { Card::PORTABLE_SHARED_BYTES };
+    Card {
+        name: String::new(),
+        capability,
+        multiprocessors: 132,
+        shared_bytes,
+        bandwidth: 0.0,
+        dependent_launch: capability >= 90,
+    }
+}
+
+fn fixture() -> Model {
+    Model::load(&Gguf::open("../cli/tests/fixtures/qwen4exp.gguf").unwrap()).unwrap()
+}
+
+fn small_model(format: Format) -> Model {
+    let (mut shape, file) = (Shape::small_dense(), tempfile::NamedTempFile::new().unwrap());
+    shape.set_format(format);
+    shape.write(file.path(), Recipe::default()).unwrap();
+    Model::load(&Gguf::open(file.path()).unwrap()).unwrap()
+}
+
+fn compile(card: &Card, variants: &[Variant]) {
+    let mut compiler = Compiler::new(card, 13).expect("preflight.sh installs NVRTC");
+    compiler.cache = Some("../../target/kernels".into());
+    let cubins = compiler.cubins(&variants.iter().collect::<Vec<_>>()).unwrap_or_else(|error| panic!("{error}"));
+    assert!(cubins.iter().all(|cubin| cubin.starts_with(b"\x7fELF")));
+}
+
+/// The first variant of each kind of launch.
+fn one_of_each(blueprint: &Blueprint) -> Vec<Variant> {
+    let mut seen = HashSet::new();
+    let launches = blueprint.programs.iter().flat_map(|program| &program.launches);
+    let variants = launches.filter(|launch| seen.insert(launch.label)).map(|launch| launch.variant.clone());
+    variants.chain(blueprint.variants().into_iter().filter(|variant| variant.kernel == "pack")).collect()
+}
+
+#[test]
+fn every_kernel_compiles_for_every_supported_architecture() {
+    for card in [80, 90, 120].map(card) {
+        let variants = one_of_each(&Blueprint::new(&fixture(), &LIMITS, &card).unwrap());
+        for kernel in FILES.iter().filter_map(|file| file.0.strip_suffix(".cu")) {
+            assert!(variants.iter().any(|variant| variant.kernel == kernel), "{kernel} is never launched");
+        }
+        compile(&card, &variants);
+    }
+}
+
+#[test]
+fn every_format_compiles() {
+    let variants = Format::ALL.iter().flat_map(|&format| {
+        let blueprint = Blueprint::new(&small_model(format), &LIMITS, &card(90)).unwrap();
+        let product = blueprint.programs[0].launches.iter().find(|launch| launch.variant.kernel == "matmul").unwrap();
+        [product.variant.clone(), crate::upload::pack(format, [0; 3], false, 0, 0).variant]
+    });
+    compile(&card(90), &variants.collect::<Vec<_>>());
+}
+
+#[test]
+fn every_launch_fits_the_smallest_card() {
+    let limits = Limits { slots: 256, batch_tokens: 2048, batch_outputs: 256, ..LIMITS };
+    for model in Format::ALL.iter().map(|&format| small_model(format)).chain([fixture()]) {
+        let blueprint = Blueprint::new(&model, &limits, &card(86)).unwrap();
+        for launch in blueprint.programs.iter().flat_map(|program| &program.launches) {
+            assert!(
+                launch.geometry.shared_bytes <= Card::PORTABLE_SHARED_BYTES && launch.geometry.threads <= 1024,
+                "{launch:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn the_ngram_table_is_planned_at_its_size_in_the_file_and_only_where_it_lives() {
+    let model = fixture();
+    let [device, host] =
+        [TablePlace::Device, TablePlace::Host].map(|place| plan(&card(90), &model, &LIMITS, place).unwrap());
+    assert_eq!(device.ngram_table, model.ngram().unwrap().table.total_bytes().next_multiple_of(256));
+    assert_eq!(host.total(), device.total() - device.ngram_table);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_ngram_table_lives_where_asked_as_the_file_has_it() {
+    let model = Arc::new(fixture());
+    let stored = model.ngram().unwrap().table.bytes(0);
+    for place in [TablePlace::Device, TablePlace::Host] {
+        let mut backend = CudaBackend::new(Gpu::open().unwrap(), model.clone(), LIMITS, place).unwrap();
+        let pinned =
+            backend.memory.on_host.get_mut(&Region::NgramTable).map(|pinned| pinned.bytes()[..stored.len()].to_vec());
+        assert_eq!(pinned.is_some(), place == TablePlace::Host);
+        let held = pinned
+            .unwrap_or_else(|| backend.gpu.read(backend.memory.address(Region::NgramTable), stored.len()).unwrap());
+        assert!(held == stored);
+    }
+}
+
+/// A masked key is still multiplied, and NaN survives a weight of zero, so this tells a gather from a mask.
+#[test]
+#[ignore = "needs a GPU"]
+fn sparse_attention_never_reads_an_unchosen_key() {
+    const OLD: usize = 150;
+    let model = Arc::new(fixture());
+    let attention = model.attention_layers().last().unwrap();
+    let (budget, row_bytes) = (attention.indexer.as_ref().unwrap().budget, 2 * attention.head_size);
+    let tokens: Vec<u32> = (0..192).map(|index| index * 37 % 290).collect();
+    let mut backend = CudaBackend::new(Gpu::open().unwrap(), model.clone(), LIMITS, TablePlace::Device).unwrap();
+    let feed = |backend: &mut CudaBackend, position: usize, count: usize| {
+        let sequence = Sequence { tokens: &tokens[position..][..count], position, slot: 0, pages: &[0, 1, 2] };
+        backend.step(&Batch { sequences: vec![sequence], outputs: vec![Output::greedy(0, count - 1)] }).unwrap();
+        backend.logits(0).unwrap()
+    };
+    // One token, as in decoding, and a piece of a prompt.
+    for count in [1, 3] {
+        feed(&mut backend, 0, OLD);
+        let before = backend.snapshot(0).unwrap();
+        let clean = feed(&mut backend, OLD, count);
+        // The last layer's lists are still in the scratch memory. With these pages, a place is a position.
+        let chosen: Vec<u32> =
+            backend.gpu.read(backend.memory.address(Region::Scratch("chosen")), count * (budget + 1)).unwrap();
+        let cache = backend.blueprint.layout.caches.values().last().unwrap().clone();
+        let mut rerun_with_poison = |positions: &[usize]| {
+            for (position, head) in
+                positions.iter().flat_map(|position| (0..2 * attention.kv_heads).map(move |head| (position, head)))
+            {
+                let page = cache.start + position / PAGE_TOKENS * (cache.len() / LIMITS.pages);
+                let row = page + (head * PAGE_TOKENS + position % PAGE_TOKENS) * row_bytes;
+                backend.gpu.write(backend.memory.address(Region::Cache) + row as u64, &vec![0xff; row_bytes]).unwrap();
+            }
+            backend.restore(0, &before).unwrap();
+            feed(&mut backend, OLD, count)
+        };
+        let unchosen: Vec<usize> = (0..OLD).filter(|&position| !chosen.contains(&(position as u32 / 4 * 4))).collect();
+        assert!(unchosen.len() > 50 && rerun_with_poison(&unchosen) == clean);
+        assert!(rerun_with_poison(&[chosen[(count - 1) * (budget + 1)] as usize]).iter().all(|logit| logit.is_nan()));
+    }
+}

@@ -1,0 +1,94 @@
+//! Brings the weights to the card. Pieces go through two pinned buffers in turn, so that all cores fill one from the
+//! file while the card takes the other and packs it into tiles.
+
+use pronghorn_gguf::Format;
+use pronghorn_model::Matrix;
+use rayon::prelude::*;
+
+use crate::Result;
+use crate::driver::{Buffer, Gpu, Pinned};
+use crate::formats::Tiling;
+use crate::launch::Launch;
+use crate::layout::{Upload, packed_bytes};
+use crate::loaded::Kernels;
+
+const PIECE_BYTES: usize = 32 << 20;
+
+/// Packs `matrices` matrices, or some rows of one, that lie at `from` as the file has them.
+pub fn pack(format: Format, [columns, rows, matrices]: [usize; 3], by_streams: bool, from: u64, to: u64) -> Launch {
+    let tiling = Tiling::of(format);
+    let units = 2 * rows.div_ceil(32) * columns.div_ceil(tiling.unit_columns());
+    Launch::new("pack", [units, matrices], tiling.unit_columns() / 2)
+        .constants([("HEAD", tiling.head), ("BODY", tiling.body), ("TABLE", tiling.table)])
+        .define("Format", format.name())
+        .argument("rows", rows)
+        .argument("columns", columns)
+        .argument("by_streams", usize::from(by_streams))
+        .argument("file", from)
+        .argument("tiles", to)
+}
+
+pub fn copy_on_all_cores(to: &mut [u8], from: &[u8]) {
+    to.par_chunks_mut(1 << 19).zip(from.par_chunks(1 << 19)).for_each(|(to, from)| to.copy_from_slice(from));
+}
+
+pub struct Uploader<'a> {
+    gpu: &'a Gpu,
+    host: [Pinned; 2],
+    staging: Buffer,
+    capacity: usize,
+}
+
+impl<'a> Uploader<'a> {
+    pub fn new(gpu: &'a Gpu, uploads: &[(usize, Upload)]) -> Result<Self> {
+        let indivisible = uploads.iter().map(|(_, upload)| match upload {
+            Upload::Tiles { matrix, by_streams } => matrix.row_bytes() * if *by_streams { matrix.rows() } else { 32 },
+            Upload::Bytes(_) => 0,
+        });
+        let capacity = indivisible.fold(PIECE_BYTES, usize::max);
+        Ok(Self { gpu, host: [gpu.pin(capacity)?, gpu.pin(capacity)?], staging: gpu.allocate(capacity)?, capacity })
+    }
+
+    /// Queues a copy of `slices`, which are of one length, end to end.
+    fn send(&mut self, to: u64, slices: &[&[u8]]) -> Result<()> {
+        let length = slices[0].len();
+        self.host[0].bytes().par_chunks_mut(length).zip(slices).for_each(|(to, from)| copy_on_all_cores(to, from));
+        self.gpu.finish()?;
+        self.gpu.send(to, &self.host[0], length * slices.len())?;
+        self.host.swap(0, 1);
+        Ok(())
+    }
+
+    pub fn bytes(&mut self, to: u64, bytes: &[u8]) -> Result<()> {
+        (to..)
+            .step_by(self.capacity)
+            .zip(bytes.chunks(self.capacity))
+            .try_for_each(|(to, piece)| self.send(to, &[piece]))
+    }
+
+    pub fn tiles(&mut self, kernels: &Kernels, mut to: u64, matrix: &Matrix, by_streams: bool) -> Result<()> {
+        let (format, columns, row_bytes) = (matrix.format(), matrix.columns(), matrix.row_bytes());
+        let whole: Vec<&[u8]> = (0..matrix.count()).map(|index| matrix.bytes(index)).collect();
+        let pieces: Vec<Vec<&[u8]>> = match self.capacity / whole[0].len() {
+            0 => {
+                let step = self.capacity / (32 * row_bytes) * 32 * row_bytes;
+                whole.iter().flat_map(|bytes| bytes.chunks(step)).map(|rows| vec![rows]).collect()
+            }
+            together => whole.chunks(together).map(<[_]>::to_vec).collect(),
+        };
+        for piece in pieces {
+            let rows = piece[0].len() / row_bytes;
+            self.send(self.staging.address, &piece)?;
+            let launch = pack(format, [columns, rows, piece.len()], by_streams, self.staging.address, to);
+            kernels.launch(self.gpu, &launch, &|_| 0, false)?;
+            to += (piece.len() * packed_bytes(format, rows, columns)) as u64;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Uploader<'_> {
+    fn drop(&mut self) {
+        self.gpu.finish().ok();
+    }
+}
