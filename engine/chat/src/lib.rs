@@ -5,10 +5,12 @@ mod merge;
 mod split;
 mod stream;
 mod template;
+mod thinking;
 mod tokenizer;
 
 pub use conversation::{Chat, Conversation, Message, Prompt, Role};
 pub use stream::TextStream;
+pub use thinking::{Parted, Thinking};
 pub use tokenizer::Tokenizer;
 
 #[derive(Debug, thiserror::Error)]

@@ -39,7 +39,9 @@ pub struct DeviceFlags {
     pub ngram_table: Option<TablePlace>,
     /// The most tokens in one step [2048 on a GPU, 256 on a CPU]
     #[arg(long, alias = "ub", value_name = "N", value_parser = count(1 << 15), env = "LLAMA_ARG_UBATCH")]
-    pub ubatch_size: Option<usize>,
+    ubatch_size: Option<usize>,
+    #[arg(skip)]
+    pub batch_bound: Option<usize>,
     /// MiB of the device's memory to leave free
     #[arg(long, alias = "fitt", value_name = "MIB", default_value = "1024", env = "LLAMA_ARG_FIT_TARGET")]
     fit_target: u32,
@@ -111,7 +113,7 @@ impl DeviceFlags {
             default_pool: context * workload.slots.unwrap_or(default_slots),
             default_slots,
             context,
-            batch_tokens: self.ubatch_size.unwrap_or(default_batch),
+            batch_tokens: self.ubatch_size.unwrap_or(default_batch).min(self.batch_bound.unwrap_or(usize::MAX)),
         }
     }
 

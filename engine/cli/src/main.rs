@@ -10,6 +10,7 @@ mod flags;
 mod hub;
 mod spelling;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -27,7 +28,7 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse_from(spelling::normalise(Cli::command(), std::env::args_os()));
+    let cli = Cli::parse_from(spelling::normalise(Cli::command(), with_command(std::env::args_os().collect())));
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
         .with_max_level(if cli.verbose { tracing::Level::DEBUG } else { tracing::Level::INFO })
@@ -43,6 +44,20 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// A command line written for llama-server names no command, and may be empty if its variables say everything.
+fn with_command(mut words: Vec<OsString>) -> Vec<OsString> {
+    let first =
+        words.iter().skip(1).map(|word| word.to_string_lossy()).find(|word| !matches!(&**word, "-v" | "--verbose"));
+    let serves = match first.as_deref() {
+        None => ["LLAMA_ARG_MODEL", "LLAMA_ARG_HF_REPO"].iter().any(|name| std::env::var_os(name).is_some()),
+        Some(word) => word.starts_with('-') && !matches!(word, "-h" | "--help" | "-V" | "--version"),
+    };
+    if serves {
+        words.insert(words.len().min(1), "serve".into());
+    }
+    words
 }
 
 /// Whether the error is only a closed stdout, as in `pronghorn ... | head`. An error given context is a real one.

@@ -4,11 +4,10 @@ mod common;
 
 use std::fs;
 use std::io::Write;
-use std::path::Path;
 use std::process::{Command, Stdio};
 
-use common::Fixture;
-use pronghorn_gguf::{Format, Gguf, Metadata, TensorEntry};
+use common::{Fixture, edit};
+use pronghorn_gguf::{Format, Metadata, TensorEntry};
 
 const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -22,24 +21,6 @@ fn pronghorn(line: &str, more: &[&str], stdin: &str) -> Result<String, String> {
     let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert!(!errors.contains("panicked"), "{errors}");
     if output.status.success() { Ok(out) } else { Err(errors) }
-}
-
-/// Writes a changed copy of a fixture. Tensors that it did not have are zero.
-fn edit(name: &str, out: &Path, change: impl FnOnce(&mut Metadata, &mut Vec<TensorEntry>)) {
-    let file = Gguf::open(common::path(name)).unwrap();
-    let mut metadata = file.metadata().clone();
-    let entry = |tensor: &pronghorn_gguf::Tensor| TensorEntry {
-        name: tensor.name().into(),
-        dims: tensor.dims().into(),
-        format: tensor.format(),
-    };
-    let mut tensors = file.tensors().iter().map(entry).collect();
-    change(&mut metadata, &mut tensors);
-    let fill = |index: usize, _, bytes: &mut [u8]| match file.tensor(&tensors[index].name) {
-        Some(tensor) => bytes.copy_from_slice(&tensor.bytes()[..bytes.len()]),
-        None => bytes.fill(0),
-    };
-    pronghorn_gguf::write(out, &metadata, &tensors, fill).unwrap();
 }
 
 fn vector(name: &str) -> TensorEntry {

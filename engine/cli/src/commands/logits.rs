@@ -23,7 +23,7 @@ pub struct Logits {
     /// Receives little-endian f32, positions x vocabulary
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// Feed at most this many tokens at a time
+    /// Feed the positions that are written at most this many at a time
     #[arg(long, value_name = "N", default_value = "512", value_parser = count(1 << 30))]
     chunk: usize,
     /// Write only the last N positions

@@ -5,6 +5,7 @@ mod inspect;
 mod logits;
 mod run;
 mod selftest;
+mod serve;
 mod synth;
 mod tokenize;
 
@@ -15,6 +16,8 @@ use clap::Subcommand;
 pub enum Command {
     /// Answer a prompt, or chat
     Run(run::Run),
+    /// Serve HTTP clients as llama-server does; also what flags with no command do
+    Serve(serve::Serve),
     /// Measure prefill and decode speed at several concurrencies
     Bench(bench::Bench),
     /// Write the logits of a list of tokens
@@ -35,6 +38,7 @@ impl Command {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Run(command) => command.run(),
+            Self::Serve(command) => command.run(),
             Self::Bench(command) => command.run(),
             Self::Logits(command) => command.run(),
             Self::Tokenize(command) => command.run(),

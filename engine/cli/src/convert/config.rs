@@ -47,7 +47,7 @@ impl Config {
         ensure!(json["quantization_config"].is_null(), "a quantised checkpoint cannot be converted");
         let config: Self = serde_json::from_value(json).with_context(|| path.display().to_string())?;
         ensure!(
-            config.head_size() > 0 && config.head_size() % 2 == 0,
+            config.head_size() > 0 && config.head_size().is_multiple_of(2),
             "a head cannot have size {}",
             config.head_size()
         );

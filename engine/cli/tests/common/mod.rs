@@ -2,9 +2,12 @@
 
 #![allow(dead_code)] // Each test program uses a part.
 
-use std::ops::Range;
+pub mod server;
 
-use pronghorn_gguf::Gguf;
+use std::ops::Range;
+use std::path::Path;
+
+use pronghorn_gguf::{Gguf, Metadata, TensorEntry};
 use pronghorn_model::{Backend, Batch, Limits, Model, Output, Sequence};
 
 pub const LIMITS: Limits = Limits { slots: 3, pages: 9, batch_tokens: 192, batch_outputs: 192, context: 192 };
@@ -92,4 +95,22 @@ impl Fixture {
         }
         worst
     }
+}
+
+/// Writes a changed copy of a fixture. Tensors that it did not have are zero.
+pub fn edit(name: &str, out: &Path, change: impl FnOnce(&mut Metadata, &mut Vec<TensorEntry>)) {
+    let file = Gguf::open(path(name)).unwrap();
+    let mut metadata = file.metadata().clone();
+    let entry = |tensor: &pronghorn_gguf::Tensor| TensorEntry {
+        name: tensor.name().into(),
+        dims: tensor.dims().into(),
+        format: tensor.format(),
+    };
+    let mut tensors = file.tensors().iter().map(entry).collect();
+    change(&mut metadata, &mut tensors);
+    let fill = |index: usize, _, bytes: &mut [u8]| match file.tensor(&tensors[index].name) {
+        Some(tensor) => bytes.copy_from_slice(&tensor.bytes()[..bytes.len()]),
+        None => bytes.fill(0),
+    };
+    pronghorn_gguf::write(out, &metadata, &tensors, fill).unwrap();
 }

@@ -1,0 +1,195 @@
+//! The one internal request, and the stream of pieces that answers it.
+
+mod plan;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::http::StatusCode;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use pronghorn_chat::{Parted, TextStream, Thinking};
+use pronghorn_model::Draw;
+use pronghorn_runtime::{Event, Finish};
+use serde_json::{Value, json};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+pub use plan::{MAX_ANSWERS, Plan};
+
+use crate::Service;
+use crate::engine::{Client, Order};
+use crate::error::{ApiError, Result};
+
+/// The next part of one answer. A whole answer is its pieces joined.
+#[derive(Default)]
+pub struct Piece {
+    /// Prompt by prompt, and within a prompt choice by choice.
+    pub index: usize,
+    pub text: Parted,
+    /// If the prompt is scored, its tokens after the first. They come with the first piece.
+    pub scored: Vec<Draw>,
+    pub draws: Vec<Draw>,
+    pub end: Option<End>,
+}
+
+pub struct End {
+    pub reason: Reason,
+    pub usage: Usage,
+}
+
+#[derive(PartialEq, Eq)]
+pub enum Reason {
+    Ending,
+    Length,
+    StopString(String),
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub prompt: usize,
+    pub cached: usize,
+    pub generated: usize,
+    prompt_seconds: f64,
+    generating_seconds: f64,
+}
+
+impl Piece {
+    pub fn append(&mut self, next: Self) {
+        self.index = next.index;
+        self.text.reasoning += &next.text.reasoning;
+        self.text.content += &next.text.content;
+        self.scored.extend(next.scored);
+        self.draws.extend(next.draws);
+        self.end = next.end;
+    }
+
+    /// In OpenAI's words.
+    pub fn finish_reason(&self) -> Option<&'static str> {
+        self.end.as_ref().map(|end| if end.reason == Reason::Length { "length" } else { "stop" })
+    }
+}
+
+impl Usage {
+    /// A prompt counts once, however many answers it has.
+    pub fn add(&mut self, answer: &Self, counts_prompt: bool) {
+        if counts_prompt {
+            self.prompt += answer.prompt;
+            self.cached += answer.cached;
+        }
+        self.generated += answer.generated;
+        self.prompt_seconds = self.prompt_seconds.max(answer.prompt_seconds);
+        self.generating_seconds = self.generating_seconds.max(answer.generating_seconds);
+    }
+
+    pub fn counts(&self) -> Value {
+        json!({
+            "prompt_tokens": self.prompt,
+            "completion_tokens": self.generated,
+            "total_tokens": self.prompt + self.generated,
+            "prompt_tokens_details": {"cached_tokens": self.cached},
+        })
+    }
+
+    /// The first token comes with the prompt, so the rate of generation is over the others.
+    pub fn timings(&self) -> Value {
+        let rate = |tokens: usize, seconds: f64| if seconds > 0.0 { tokens as f64 / seconds } else { 0.0 };
+        json!({
+            "cache_n": self.cached,
+            "prompt_n": self.prompt - self.cached,
+            "prompt_ms": 1000.0 * self.prompt_seconds,
+            "prompt_per_second": rate(self.prompt - self.cached, self.prompt_seconds),
+            "predicted_n": self.generated,
+            "predicted_ms": 1000.0 * self.generating_seconds,
+            "predicted_per_second": rate(self.generated.saturating_sub(1), self.generating_seconds),
+        })
+    }
+}
+
+/// Dropping it cancels whatever is unfinished.
+pub type Pieces = BoxStream<'static, Result<Piece>>;
+
+impl Plan {
+    pub fn start(self, service: &Arc<Service>) -> Result<Pieces> {
+        let room = service.limits.slots + service.offer.queue;
+        crate::error::require(self.requests.len() <= room, format!("n and prompt ask for more than {room} answers"))?;
+        let full = || {
+            ApiError::new(StatusCode::TOO_MANY_REQUESTS, "unavailable_error", "the queue is full; try again shortly")
+        };
+        let places = self.requests.iter().map(|_| service.places.clone().try_acquire_owned().map_err(|_| full()));
+        let places = places.collect::<Result<Vec<_>>>()?;
+        let answers = self.requests.into_iter().zip(places).enumerate().map(|(index, (request, _place))| {
+            let (events, receiver) = unbounded_channel();
+            let answer = Answer {
+                service: service.clone(),
+                index,
+                events: receiver,
+                text: TextStream::new(self.stops.clone()),
+                thinking: self.thinking.clone(),
+                usage: Usage { prompt: request.prompt.len(), ..Usage::default() },
+                max_tokens: request.max_tokens.min(service.limits.context - request.prompt.len()),
+                clock: Instant::now(),
+            };
+            service.orders.send(Order::Start(request.into(), Client { events, _place })).ok();
+            let pieces = stream::unfold(Some(answer), async |answer| {
+                let mut answer = answer?;
+                let piece = answer.next().await;
+                let goes_on = piece.as_ref().is_ok_and(|piece| piece.end.is_none());
+                Some((piece, goes_on.then_some(answer)))
+            });
+            pieces.boxed()
+        });
+        Ok(stream::select_all(answers).boxed())
+    }
+}
+
+struct Answer {
+    service: Arc<Service>,
+    index: usize,
+    events: UnboundedReceiver<Result<Event>>,
+    text: TextStream,
+    thinking: Thinking,
+    usage: Usage,
+    max_tokens: usize,
+    /// Since the prompt was started, and then since the first token.
+    clock: Instant,
+}
+
+impl Answer {
+    /// A piece for each token. The last token's piece also has the end.
+    async fn next(&mut self) -> Result<Piece> {
+        let (mut piece, mut text) = (Piece { index: self.index, ..Piece::default() }, String::new());
+        let tokenizer = &self.service.offer.tokenizer;
+        let reason = loop {
+            match self.events.recv().await.ok_or_else(|| ApiError::unavailable("the server is shutting down"))?? {
+                Event::Started { cached } => (self.usage.cached, self.clock) = (cached, Instant::now()),
+                Event::PromptToken(draw) => piece.scored.push(draw),
+                Event::Finished(Finish::Ending) => break Some(Reason::Ending),
+                Event::Finished(Finish::Length) => break Some(Reason::Length),
+                Event::Token(draw) => {
+                    if self.usage.generated == 0 {
+                        self.usage.prompt_seconds =
+                            std::mem::replace(&mut self.clock, Instant::now()).elapsed().as_secs_f64();
+                    }
+                    self.usage.generated += 1;
+                    let is_ending = tokenizer.endings().contains(&draw.token);
+                    text = self.text.push(if is_ending { &[] } else { tokenizer.piece(draw.token) });
+                    piece.draws.push(draw);
+                    if let Some(stop) = self.text.stopped_by() {
+                        break Some(Reason::StopString(stop.into()));
+                    } else if !is_ending && self.usage.generated < self.max_tokens {
+                        break None;
+                    }
+                }
+            }
+        };
+        if let Some(reason) = reason {
+            text += &self.text.finish();
+            let Usage { prompt, cached, generated, .. } = self.usage;
+            *(if generated > 0 { &mut self.usage.generating_seconds } else { &mut self.usage.prompt_seconds }) =
+                self.clock.elapsed().as_secs_f64();
+            tracing::debug!("answered {prompt} tokens ({cached} cached) with {generated}");
+            piece.end = Some(End { reason, usage: self.usage });
+        }
+        piece.text = self.thinking.push(&text, piece.end.is_some());
+        Ok(piece)
+    }
+}
