@@ -82,7 +82,7 @@ FLASH = {
     "indexer_budget": 32,
     "indexer_compress_ratio": 4,
 }
-MODELS = {
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("llama", DENSE | {"num_attention_heads": 8, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", DENSE),
     "qwen3moe": ("qwen3_moe", DENSE | EXPERTS | {"norm_topk_prob": True}),

@@ -17,7 +17,9 @@ mod step;
 
 use std::sync::Arc;
 
-use pronghorn_model::{Backend, BackendError, Batch, Draw, KernelTime, Limits, MemoryPlan, Model, draw, forward};
+use pronghorn_model::{
+    Backend, BackendError, Batch, Draw, KernelTime, Limits, MemoryPlan, Model, Snapshot, draw, forward,
+};
 
 use matmul::Multiplier;
 use state::State;
@@ -94,15 +96,13 @@ impl Backend for CpuBackend {
         row.map(<[f32]>::to_vec).ok_or_else(|| BackendError::Invalid(format!("no output {output}")))
     }
 
-    fn snapshot(&mut self, slot: usize) -> Result<Vec<u8>, BackendError> {
-        Ok(bytemuck::cast_slice(self.slot(slot)?).to_vec())
+    fn snapshot(&mut self, slot: usize) -> Result<Snapshot, BackendError> {
+        Ok(Snapshot::new(self.slot(slot)?.to_vec()))
     }
 
-    fn restore(&mut self, slot: usize, snapshot: &[u8]) -> Result<(), BackendError> {
-        if snapshot.len() != self.snapshot_bytes() {
-            return Err(BackendError::Invalid("the snapshot is not of this model".into()));
-        }
-        bytemuck::cast_slice_mut(self.slot(slot)?).copy_from_slice(snapshot);
+    fn restore(&mut self, slot: usize, snapshot: &Snapshot) -> Result<(), BackendError> {
+        let slot = self.slot(slot)?;
+        slot.copy_from_slice(snapshot.contents::<Vec<f32>>(|saved| saved.len() == slot.len())?);
         Ok(())
     }
 

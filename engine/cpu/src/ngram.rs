@@ -32,14 +32,29 @@ impl Step<'_> {
             rms_norm(&mut query, width, &ngram.query_norm, epsilon);
             let mut gated = value.repeat(streams);
             for ((gated, key), query) in gated.chunks_mut(width).zip(key.chunks(width)).zip(query.chunks(width)) {
-                let agreement = dot(key, query) / (width as f32).sqrt();
-                let root = agreement.abs().max(1e-6).sqrt().copysign(agreement);
-                scale(gated, sigmoid(if agreement == 0.0 { 0.0 } else { root }));
+                scale(gated, gate(dot(key, query) / (width as f32).sqrt()));
             }
             add_scaled(residual, 1.0, &gated);
             rms_norm(&mut gated, width, &ngram.convolution_norm, epsilon);
             let history = &mut self.state.slots[token.sequence.slot][part.start + remembered..part.end];
             add_scaled(residual, 1.0, &convolve(history, &gated, &ngram.convolution, ngram.size()));
+        }
+    }
+}
+
+fn gate(agreement: f32) -> f32 {
+    sigmoid(if agreement == 0.0 { 0.0 } else { agreement.abs().max(1e-6).sqrt().copysign(agreement) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// No fixture comes this close to zero.
+    #[test]
+    fn the_gate_clamps_before_the_root() {
+        for (agreement, root) in [(1e-12, 1e-3), (-1e-12, -1e-3), (0.0, 0.0), (-4.0, -2.0)] {
+            assert!((gate(agreement) - sigmoid(root)).abs() < 1e-6);
         }
     }
 }

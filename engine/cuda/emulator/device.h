@@ -113,6 +113,7 @@ static void copy_async(void* to, const void* from, bool present = true) {
     running_block->thread->copies.push_back({to, present ? from : nullptr, running_block->thread->committed});
 }
 
+static void copy_async_if(bool wanted, void* to, const void* from, bool present) { wanted ? copy_async(to, from, present) : void(); }
 static void commit_copies() { running_block->thread->committed++; }
 
 template <int PENDING>
@@ -123,6 +124,13 @@ static void await_copies() {
         return due;
     });
 }
+
+inline void prepare_barrier(u64*) {}
+inline void publish_barriers() {}
+inline void expect_bytes(u64*, u32) {}
+template <bool ONCE> void copy_bulk(void* to, const void* from, u32 bytes, u64*) { memcpy(to, from, bytes); }
+inline void await_bulk(u64*, u32) {}
+inline void prefetch_bulk(const void*, u32) {}
 
 static u8* dynamic_shared() { return running_block->shared; }
 inline void await_previous_kernel() {}

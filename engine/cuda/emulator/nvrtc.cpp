@@ -24,8 +24,10 @@ int nvrtcCreateProgram(Program** program, const char* source, const char*, int c
     return 0;
 }
 
-int nvrtcCompileProgram(Program* program, int, const char**) {
-    return system(("cd " + program->folder.string() + " && " COMPILE " -fno-gnu-unique -I. kernel.cpp -o out 2>log").c_str());
+int nvrtcCompileProgram(Program* program, int count, const char** options) {
+    std::string command = "cd " + program->folder.string() + " && " COMPILE " -fno-gnu-unique -I. kernel.cpp -o out 2>log";
+    for (int i = 0; i < count; i++) command += options[i][1] == 'D' ? std::string(" ") + options[i] : "";
+    return system(command.c_str());
 }
 
 int nvrtcGetCUBINSize(Program* program, size_t* size) { return *size = 8 + program->read("out").size(), 0; }

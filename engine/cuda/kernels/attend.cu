@@ -8,8 +8,11 @@
 
 constexpr int GROUP = HEADS / KV_HEADS, WARPS = THREADS / 32;
 constexpr int ROWS = WIDE ? 16 * WARPS : 16, STAGE_KEYS = WIDE ? WARP_KEYS : WARP_KEYS * WARPS;
-// The padding puts neighbouring rows in different banks.
-constexpr int PIECES = HEAD_SIZE / 8, ROW_BYTES = 16 * PIECES + 16, STAGE_BYTES = 2 * STAGE_KEYS * ROW_BYTES;
+constexpr int PIECES = HEAD_SIZE / 8, ROW_BYTES = 16 * PIECES, STAGE_BYTES = 2 * STAGE_KEYS * ROW_BYTES;
+
+// Where a 16-byte piece lies in shared memory. Pieces move only within their 128 bytes, which keeps the copies whole,
+// and so that the same piece of eight rows is in different banks.
+DEVICE u32 offset_of(u32 row, u32 piece) { return row * ROW_BYTES + 16 * (piece ^ (row % 8 & PIECES - 1)); }
 
 // A warp's running softmax. Index r is for its rows g and g + 8.
 struct Running {
@@ -21,9 +24,9 @@ struct Running {
         const int lane = threadIdx.x % 32;
         float scores[WARP_KEYS / 8][4] = {};
         UNROLL for (int k = 0; k < HEAD_SIZE / 16; k++) {
-            const uint4 q = load_matrices<false>(queries + lane % 16 * ROW_BYTES + k * 32 + lane / 16 * 16);
+            const uint4 q = load_matrices<false>(queries + k / 4 * 128 + offset_of(lane % 16, k % 4 * 2 + lane / 16));
             UNROLL for (int n = 0; n < WARP_KEYS / 16; n++) {
-                const uint4 b = load_matrices<false>(keys + (n * 16 + lane / 16 * 8 + lane % 8) * ROW_BYTES + k * 32 + lane % 16 / 8 * 16);
+                const uint4 b = load_matrices<false>(keys + n * 16 * ROW_BYTES + k / 4 * 128 + offset_of(lane / 16 * 8 + lane % 8, k % 4 * 2 + lane % 16 / 8));
                 mma(scores[2 * n], q.x, q.y, q.z, q.w, b.x, b.y);
                 mma(scores[2 * n + 1], q.x, q.y, q.z, q.w, b.z, b.w);
             }
@@ -49,7 +52,7 @@ struct Running {
             const float *a = scores[2 * n], *b = scores[2 * n + 1];
             const u32 p[4] = {halves(a[0], a[1]), halves(a[2], a[3]), halves(b[0], b[1]), halves(b[2], b[3])};
             UNROLL for (int d = 0; d < HEAD_SIZE / 16; d++) {
-                const uint4 v = load_matrices<true>(values + (n * 16 + lane % 16) * ROW_BYTES + d * 32 + lane / 16 * 16);
+                const uint4 v = load_matrices<true>(values + n * 16 * ROW_BYTES + d / 4 * 128 + offset_of(lane % 16, d % 4 * 2 + lane / 16));
                 mma(sums[2 * d], p[0], p[1], p[2], p[3], v.x, v.y);
                 mma(sums[2 * d + 1], p[0], p[1], p[2], p[3], v.z, v.w);
             }
@@ -92,8 +95,7 @@ KERNEL(attend) {
     const KeyRun run = WIDE ? KeyRun{} : step->find(step->key_runs, blockIdx.x);
     const QueryTile tile = WIDE ? step->find(step->query_tiles, blockIdx.x) : QueryTile{run.token, run.parts > 0, 0};
     const Token token = step->at(step->tokens, tile.token);
-    begin(args.stamp);
-    if (tile.count == 0) return;
+    if (tile.count == 0) return begin(args.stamp);
 
     // Keys are numbered by position, or under sparse attention by their order on the list.
     const bool sparse = !WIDE && is_sparse(token.position);
@@ -107,12 +109,7 @@ KERNEL(attend) {
     const int rounds = divide_up(max(end - start, 0), STAGE_KEYS);
 
     u8 *queries = dynamic_shared(), *stages = queries + ROWS * ROW_BYTES;
-    for (int i = threadIdx.x; i < ROWS * PIECES; i += THREADS) {
-        const int row = tile.row + min(i / PIECES, rows - 1), head = blockIdx.y * GROUP + row % GROUP;
-        const u16* query = (const u16*)args.queries + ((tile.token + row / GROUP) * HEADS + head) * HEAD_SIZE;
-        copy_async(queries + i / PIECES * ROW_BYTES + i % PIECES * 16, query + i % PIECES * 8);
-    }
-    auto load = [&](int round) {
+    auto load = [&](int round, auto wanted) {
         constexpr int STRIDE_KEYS = THREADS / PIECES, EACH = STAGE_KEYS / STRIDE_KEYS;
         const int first = start + round * STAGE_KEYS, piece = threadIdx.x % PIECES, mine = threadIdx.x / PIECES;
         if (round < rounds) {
@@ -126,22 +123,42 @@ KERNEL(attend) {
             }
             UNROLL for (int i = 0; i < EACH; i++) {
                 const int key = mine + i * STRIDE_KEYS;
-                u8* to = stages + round % STAGES * STAGE_BYTES + key * ROW_BYTES + piece * 16;
+                if (!wanted(first + key)) continue;
+                u8* to = stages + round % STAGES * STAGE_BYTES + offset_of(key, piece);
                 const u16* from = key_at(args.cache, places[i], blockIdx.y) + piece * 8;
                 copy_async(to, from, first + key < end);
                 copy_async(to + STAGE_KEYS * ROW_BYTES, from + KEYS_SIZE, first + key < end);
             }
         }
-        commit_copies();
     };
-    UNROLL for (int round = 0; round < STAGES - 1; round++) load(round);
+    // In decoding, all keys but the token's own were written by earlier steps, and need not wait.
+    const u32 newest = place_of(step, token, token.position);
+    const bool early = DECODE && !sparse;
+    _Pragma("unroll 1") for (int round = 0; early && round < STAGES - 1; round++) load(round, [&](int key) { return key != token.position; });
+    begin(args.stamp);
+    for (int i = threadIdx.x; i < ROWS * PIECES; i += THREADS) {
+        const int row = tile.row + min(i / PIECES, rows - 1), head = blockIdx.y * GROUP + row % GROUP;
+        const u16* query = (const u16*)args.queries + ((tile.token + row / GROUP) * HEADS + head) * HEAD_SIZE;
+        copy_async(queries + offset_of(i / PIECES, i % PIECES), query + i % PIECES * 8);
+    }
+    _Pragma("unroll 1") for (int round = 0; round < STAGES - 1; round++) {
+        if (!early) {
+            load(round, [](int) { return true; });
+        } else if (const u32 key = token.position - start - round * STAGE_KEYS; key < STAGE_KEYS && round < rounds && threadIdx.x < 2 * PIECES) {
+            const int side = threadIdx.x / PIECES, piece = threadIdx.x % PIECES;
+            const u16* from = key_at(args.cache, newest, blockIdx.y) + side * KEYS_SIZE + piece * 8;
+            copy_async(stages + round * STAGE_BYTES + offset_of(side * STAGE_KEYS + key, piece), from);
+        }
+        commit_copies();
+    }
 
     Running running;
     const int first_row = tile.row + (WIDE ? 16 * warp : 0) + g, key_offset = WIDE ? 0 : warp * WARP_KEYS;
     for (int round = 0; round < rounds; round++) {
         await_copies<STAGES - 2>();
         __syncthreads();
-        load(round + STAGES - 1);
+        load(round + STAGES - 1, [](int) { return true; });
+        commit_copies();
         const int first = start + round * STAGE_KEYS + key_offset;
         int visible[2];
         UNROLL for (int r = 0; r < 2; r++) visible[r] = (WIDE ? token.position + (first_row + 8 * r) / GROUP + 1 : end) - first;

@@ -61,9 +61,10 @@ DEVICE void update(Shared& shared, int token, float4 (&state)[2][QUADS]) {
 KERNEL(delta_net) {
     Shared& shared = *(Shared*)dynamic_shared();
     const Step* step = args.step;
-    const Sequence sequence = step->find(step->sequences, blockIdx.y);
+    Sequence sequence = step->find(step->sequences, blockIdx.y);
     const int head = blockIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     if (sequence.count == 0) return begin(args.stamp);
+    if (CHUNK == 1) sequence.count = 1;  // Known here, it takes the loops out of decoding.
     auto column_of = [&](int channel) {
         const int part = channel / SIZE;
         return (part * KEY_HEADS + (part == 2 ? head : head % KEY_HEADS)) * SIZE + channel % SIZE;

@@ -25,7 +25,11 @@ constexpr bool SAME<A, A> = true;
 // By tile, by eight tokens, and then as `mma` has them.
 using Sums = float[2][OCTETS][4];
 
-// Adds the product of COLUMNS columns. `activations` points at this lane's first 16 bytes.
+// Where the 16-byte `piece` of a token's activations lies in its row of a stage. Pieces move only within their 128
+// bytes, which keeps the copies whole, and so that the eight lanes that read together use all the banks.
+DEVICE u32 piece_offset(u32 piece, u32 token) { return 16 * (piece ^ (piece >> 3 & 1) ^ (token & 1) << 1); }
+
+// Adds the product of COLUMNS columns. `activations` points at them in this lane's first token.
 template <class A, class B, int COLUMNS, int ROW_BYTES>
 DEVICE void accumulate(Sums& sums, const u8* tiles, const u8* tables, const u8* activations, int tokens) {
     const int row = threadIdx.x % 32 / 4 * 2;
@@ -35,6 +39,7 @@ DEVICE void accumulate(Sums& sums, const u8* tiles, const u8* tables, const u8* 
         const Run<A> first[2] = {Run<A>::load(tiles, row, run), Run<A>::load(tiles, row + 1, run)};
         const Run<B> second[2] = {Run<B>::load(second_tile, row, run), Run<B>::load(second_tile, row + 1, run)};
         UNROLL for (int eighth = 0; eighth < 4; eighth++) {
+            const u32 offset = piece_offset(threadIdx.x % 4 * 4 + eighth, threadIdx.x / 4);
             u32 w[2][2][4];
             UNROLL for (int r = 0; r < 2; r++) {
                 first[r].decode(eighth, tables, w[0][r]);
@@ -43,7 +48,7 @@ DEVICE void accumulate(Sums& sums, const u8* tiles, const u8* tables, const u8* 
             UNROLL for (int octet = 0; octet < OCTETS; octet++) {
                 // Checked seldom, since every branch keeps the compiler from overlapping loads and products.
                 if (octet > 0 && octet % 4 == 0 && 8 * octet >= tokens) break;
-                const uint4 x = *(const uint4*)(activations + octet * 8 * ROW_BYTES + half * 256 + eighth * 64);
+                const uint4 x = *(const uint4*)(activations + octet * 8 * ROW_BYTES + half * 256 + offset);
                 UNROLL for (int t = 0; t < 2; t++) mma(sums[t][octet], w[t][0][0], w[t][1][0], w[t][0][1], w[t][1][1], x.x, x.y);
                 UNROLL for (int t = 0; t < 2; t++) mma(sums[t][octet], w[t][0][2], w[t][1][2], w[t][0][3], w[t][1][3], x.z, x.w);
             }
@@ -105,114 +110,162 @@ DEVICE void copy_together(u8* to, const u8* from, int worker) {
     }
 }
 
+// What a block keeps beside its stages.
+struct Common {
+    u64 barriers[THREADS / 32][MOST_STAGES];
+    int entries[TOKENS];
+    u32 input_rows[TOKENS];  // In elements from the start of the input.
+};
+
 // STAGES - 1 rounds of loads are in flight while one is multiplied; with one stage they take turns.
-template <class A, class B, bool ROUTED, int STAGES>
-DEVICE void multiply(const Args& args, int segment, int block, int* entries) {
+// If PREFETCH, the rounds after those are asked into the L2 cache at the start.
+template <class A, class B, bool ROUTED, int STAGES, bool PREFETCH>
+DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     constexpr int COLUMNS = A::HEAD || B::HEAD ? 256 : 128;
     constexpr int A_BYTES = TILE_BYTES<A, COLUMNS>, B_BYTES = TILE_BYTES<B, COLUMNS>;
     constexpr int TABLE_BYTES = A::TABLE + (SAME<A, B> ? 0 : B::TABLE), WEIGHT_BYTES = THREADS / 32 * (A_BYTES + B_BYTES);
-    // The padding puts neighbouring tokens in different banks.
-    constexpr int ROW_PIECES = K_WARPS * COLUMNS / 8, ROW_BYTES = 16 * ROW_PIECES + 64;
-    constexpr int STAGE_BYTES = WEIGHT_BYTES + TOKENS * ROW_BYTES, AHEAD = STAGES > 1 ? STAGES - 1 : 1;
+    // A stage is the activations, and then each warp's weights.
+    constexpr int ROW_PIECES = K_WARPS * COLUMNS / 8, ROW_BYTES = 16 * ROW_PIECES, WEIGHTS_AT = TOKENS * ROW_BYTES;
+    constexpr int STAGE_BYTES = divide_up(WEIGHTS_AT + WEIGHT_BYTES, 128) * 128, AHEAD = STAGES > 1 ? STAGES - 1 : 1;
     // The router has just run, so even the weights' addresses must wait for it.
     constexpr bool WAITS_FIRST = ROUTED && FINISH == SWIGLU;
 
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, k_warp = warp % K_WARPS;
-    const int pairs = args.pairs[segment].number(), row_blocks = divide_up(pairs, ROW_WARPS);
-    const int columns = args.columns[segment].number(), units = divide_up(columns, COLUMNS);
+    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, k_warp = warp % K_WARPS;
+    const u32 pairs = args.pairs[segment].number(), row_blocks = (pairs + ROW_WARPS - 1) / ROW_WARPS;
+    const u32 columns = args.columns[segment].number(), units = (columns + COLUMNS - 1) / COLUMNS;
     u8 *tables = dynamic_shared(), *stages = tables + TABLE_BYTES;
-    if constexpr (WAITS_FIRST) begin(args.stamp);
+    auto load_tables = [&] {
+        copy_together<A::TABLE, THREADS>(tables, args.first_table[segment], threadIdx.x);
+        copy_together<TABLE_BYTES - A::TABLE, THREADS>(tables + A::TABLE, args.second_table[segment], threadIdx.x);
+    };
+#if HOPPER
+    if (lane < STAGES) prepare_barrier(&common.barriers[warp][lane]), publish_barriers();
+    __syncwarp();
+#endif
 
-    int row_block, expert = 0, part = 0, first, tokens;
+    u32 row_block, expert = 0, part = 0, first;
+    int tokens, entry = 0;
     if constexpr (ROUTED) {
         // counters[0] is the number of groups, and counters[1 + e] the number of expert e's tokens.
         const int *counters = args.counters, group = block / row_blocks;
+        row_block = block % row_blocks;
+        // With many tokens some blocks have no group, and most start long after the router has ended.
+        if constexpr (TOKENS <= 2) load_tables();
+        if constexpr (WAITS_FIRST) begin(args.stamp);
         const int2 found = ((const int2*)args.groups)[group];
-        const bool exists = group < counters[0];
-        row_block = block % row_blocks, expert = found.x, first = found.y, tokens = exists;
+        expert = found.x, first = found.y, tokens = group < counters[0];
     } else {
-        const int groups = args.token_groups.number();
+        const u32 groups = args.token_groups.number();
         first = block % groups * TOKENS, part = block / groups % PARTS, row_block = block / groups / PARTS;
-        tokens = min(TOKENS, *(const int*)args.tokens - first);
+        tokens = min(TOKENS, *(const int*)args.tokens - (int)first);
     }
     if (tokens <= 0) {
         if constexpr (!WAITS_FIRST) begin(args.stamp);
-        return;
+        return commit_copies(), await_copies<0>();
+    }
+    if constexpr (ROUTED) {
+        entry = ((const int*)args.members)[expert * args.member_stride.number() + first + threadIdx.x % TOKENS];
+        tokens = min(TOKENS, ((const int*)args.counters)[1 + expert] - (int)first);
+    } else {
+        entry = (first + threadIdx.x) * FAN + (EXPERTS ? FAN - 1 : part);
     }
 
-    const int pair = row_block * ROW_WARPS + warp / K_WARPS;
-    const int first_unit = units * part / PARTS, end_unit = units * (part + 1) / PARTS;
-    const int rounds = divide_up(end_unit - first_unit, K_WARPS);
-    const u64 tile = ((u64)expert * pairs + pair) * (FINISH == SWIGLU ? 1 : 2) * units;
-    const u8* first_tile = (const u8*)args.first[segment] + tile * A_BYTES;
-    const u8* second_tile = FINISH == SWIGLU ? (const u8*)args.second[segment] + tile * B_BYTES : first_tile + units * A_BYTES;
-    auto unit_of = [&](int round) { return first_unit + round * K_WARPS + k_warp; };
-    auto has_work = [&](int round) { return pair < pairs && unit_of(round) < end_unit; };
-    auto stage_of = [&](int round) { return stages + round % STAGES * STAGE_BYTES; };
+    const u32 pair = row_block * ROW_WARPS + warp / K_WARPS;
+    const u32 first_unit = units * part / PARTS, end_unit = units * (part + 1) / PARTS;
+    const u32 rounds = (end_unit - first_unit + K_WARPS - 1) / K_WARPS;
+    const u32 own_rounds = pair < pairs ? (end_unit - first_unit + K_WARPS - 1 - k_warp) / K_WARPS : 0;
+    const u64 unit = ((u64)expert * pairs + pair) * (FINISH == SWIGLU ? 1 : 2) * units + first_unit + k_warp;
+    const u8* first_tile = (const u8*)args.first[segment] + unit * A_BYTES;
+    const u8* second_tile = FINISH == SWIGLU ? (const u8*)args.second[segment] + unit * B_BYTES : first_tile + units * A_BYTES;
+    auto input_row = [&](u32 entry) { return (FINISH == DOWN && EXPERTS ? entry : entry / FAN) * args.input_stride.number(); };
+    auto stage_of = [&](u32 round) { return stages + round % STAGES * STAGE_BYTES; };
 
-    auto load_weights = [&](int round) {
-        if (!has_work(round)) return;
-        u8* to = stage_of(round) + warp * (A_BYTES + B_BYTES);
-        copy_together<A_BYTES, 32>(to, first_tile + unit_of(round) * A_BYTES, lane);
-        copy_together<B_BYTES, 32>(to + A_BYTES, second_tile + unit_of(round) * B_BYTES, lane);
+    auto load_weights = [&](u32 round) {
+        if (round >= own_rounds) return;
+        u8* to = stage_of(round) + WEIGHTS_AT + warp * (A_BYTES + B_BYTES);
+        const u8 *a = first_tile + round * (K_WARPS * A_BYTES), *b = second_tile + round * (K_WARPS * B_BYTES);
+#if HOPPER
+        if (u64* barrier = &common.barriers[warp][round % STAGES]; lane == 0) {
+            expect_bytes(barrier, A_BYTES + B_BYTES);
+            copy_bulk<ONCE>(to, a, A_BYTES, barrier), copy_bulk<ONCE>(to + A_BYTES, b, B_BYTES, barrier);
+        }
+#else
+        copy_together<A_BYTES, 32>(to, a, lane), copy_together<B_BYTES, 32>(to + A_BYTES, b, lane);
+#endif
     };
-    auto load_activations = [&](int round) {
-        const int start = (first_unit + round * K_WARPS) * COLUMNS;
-        for (int i = threadIdx.x; round < rounds && i < tokens * ROW_PIECES; i += THREADS) {
-            const int token = i / ROW_PIECES, piece = i % ROW_PIECES, column = start + 8 * piece;
-            const u32 row = FINISH == DOWN && EXPERTS ? entries[token] : (u32)entries[token] / FAN;
-            const u16* from = (const u16*)args.input + (u64)row * args.input_stride.number();
-            // Each 128 columns are stored eighth by eighth, so that four lanes read neighbouring pieces.
-            u8* to = stage_of(round) + WEIGHT_BYTES + token * ROW_BYTES + (piece / 16 * 16 + piece % 4 * 4 + piece % 16 / 4) * 16;
-            copy_async(to, from + (column < columns ? column : 0), column < columns);
+    // Every thread copies the same 16 bytes of each TOKEN_STEP-th token.
+    constexpr int TOKEN_STEP = THREADS / ROW_PIECES, EACH = divide_up(TOKENS, TOKEN_STEP);
+    const u32 piece = threadIdx.x % ROW_PIECES, first_token = threadIdx.x / ROW_PIECES;
+    auto load_activations = [&](u32 round) {
+        const u32 column = (first_unit + round * K_WARPS) * COLUMNS + 8 * piece;
+        const u16* from = (const u16*)args.input + (column < columns ? column : 0);
+        u32 rows[EACH];
+        UNROLL for (int i = 0; i < EACH; i++) {
+            const u32 token = first_token + i * TOKEN_STEP;
+            rows[i] = ROUTED ? common.input_rows[token % TOKENS] : input_row((first + token) * FAN + FAN - 1);
+        }
+        UNROLL for (int i = 0; i < EACH; i++) {
+            const int token = first_token + i * TOKEN_STEP;
+            u8* to = stage_of(round) + token * ROW_BYTES + piece_offset(piece, token);
+            copy_async_if(round < rounds && token < tokens, to, from + rows[i], column < columns);
         }
         commit_copies();
     };
 
-    copy_together<A::TABLE, THREADS>(tables, args.first_table[segment], threadIdx.x);
-    copy_together<TABLE_BYTES - A::TABLE, THREADS>(tables + A::TABLE, args.second_table[segment], threadIdx.x);
-    UNROLL for (int round = 0; round < AHEAD; round++) load_weights(round);
-    if constexpr (ROUTED) {
-        const int* members = (const int*)args.members + expert * args.member_stride.number() + first;
-        for (int i = threadIdx.x; i < TOKENS; i += THREADS) entries[i] = members[i];
-        tokens = min(TOKENS, ((const int*)args.counters)[1 + expert] - first);
-    } else {
-        for (int i = threadIdx.x; i < TOKENS; i += THREADS) entries[i] = (first + i) * FAN + (EXPERTS ? FAN - 1 : part);
+    // Small loads queue behind a thread's own large ones, unless those are bulk copies.
+    constexpr int EARLY = WAITS_FIRST && !HOPPER ? 1 : AHEAD;
+    if constexpr (!ROUTED || TOKENS > 2) load_tables();
+    UNROLL for (int round = 0; round < EARLY; round++) load_weights(round);
+#if HOPPER
+    for (u32 round = AHEAD + lane; PREFETCH && round < own_rounds; round += 32) {
+        prefetch_bulk(first_tile + round * (K_WARPS * A_BYTES), A_BYTES), prefetch_bulk(second_tile + round * (K_WARPS * B_BYTES), B_BYTES);
+    }
+#endif
+    static_assert(TOKENS <= THREADS);
+    if (threadIdx.x < TOKENS) {
+        common.entries[threadIdx.x] = entry;
+        common.input_rows[threadIdx.x] = input_row(entry);
     }
     __syncthreads();
     if constexpr (!WAITS_FIRST) begin(args.stamp);
-    UNROLL for (int round = 0; round < AHEAD; round++) load_activations(round);
+    UNROLL for (int round = 0; round < AHEAD; round++) {
+        if (round >= EARLY) load_weights(round);
+        load_activations(round);
+    }
 
     Sums sums = {};
-    for (int round = 0; round < rounds; round++) {
+    for (u32 round = 0; round < rounds; round++) {
         await_copies<AHEAD - 1>();
         __syncthreads();
         if constexpr (STAGES > 1) load_weights(round + AHEAD), load_activations(round + AHEAD);
-        if (has_work(round)) {
+        if (round < own_rounds) {
+#if HOPPER
+            await_bulk(&common.barriers[warp][round % STAGES], round / STAGES % 2);
+#endif
             const u8* stage = stage_of(round);
-            const u8* activations = stage + WEIGHT_BYTES + lane / 4 % TOKENS * ROW_BYTES + k_warp * COLUMNS * 2 + lane % 4 * 16;
-            accumulate<A, B, COLUMNS, ROW_BYTES>(sums, stage + warp * (A_BYTES + B_BYTES), tables, activations, tokens);
+            const u8* activations = stage + lane / 4 % TOKENS * ROW_BYTES + k_warp * COLUMNS * 2;
+            accumulate<A, B, COLUMNS, ROW_BYTES>(sums, stage + WEIGHTS_AT + warp * (A_BYTES + B_BYTES), tables, activations, tokens);
         }
         if constexpr (STAGES == 1) __syncthreads(), load_weights(round + 1), load_activations(round + 1);
     }
     add_across_warps(sums, k_warp);
-    if (k_warp == 0 && pair < pairs) finish(args, sums, segment, pair, entries, tokens);
+    if (k_warp == 0 && pair < pairs) finish(args, sums, segment, pair, common.entries, tokens);
 }
 
-template <class A, class B, bool ROUTED, int STAGES>
+template <class A, class B, bool ROUTED, int STAGES, bool PREFETCH>
 struct Kind {
-    static DEVICE void run(const Args& args, int segment, int block, int* entries) {
-        multiply<A, B, ROUTED, STAGES>(args, segment, block, entries);
+    static DEVICE void run(const Args& args, int segment, int block, Common& common) {
+        multiply<A, B, ROUTED, STAGES, PREFETCH>(args, segment, block, common);
     }
 };
 
 template <class... Kinds>
 DEVICE void dispatch(const Args& args) {
-    __shared__ int entries[TOKENS];
+    __shared__ Common common;
     int segment = 0, index = 0;
     UNROLL for (int next = 1; next < SEGMENTS; next++) segment += blockIdx.x >= args.first_block[next].number();
     const int kind = args.kind[segment].number(), block = blockIdx.x - args.first_block[segment].number();
-    ((sizeof...(Kinds) == 1 || kind == index++ ? Kinds::run(args, segment, block, entries) : void()), ...);
+    ((sizeof...(Kinds) == 1 || kind == index++ ? Kinds::run(args, segment, block, common) : void()), ...);
 }
 
 KERNEL(matmul) { dispatch<KINDS>(args); }

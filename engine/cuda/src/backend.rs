@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use pronghorn_model::{Backend, BackendError, Batch, Draw, KernelTime, Limits, Model};
+use pronghorn_model::{Backend, BackendError, Batch, Draw, KernelTime, Limits, Model, Snapshot};
 
 use crate::description::{Description, DeviceDraw};
 use crate::driver::{Gpu, Graph, Pinned};
 use crate::launch::Region;
 use crate::loaded::{Kernels, Memory};
 use crate::program::{Blueprint, LOGITS, Purpose, STAMPS};
+use crate::snapshots::Snapshots;
 use crate::{Result, TablePlace};
 
 pub struct CudaBackend {
@@ -19,6 +20,7 @@ pub struct CudaBackend {
     graphs: Vec<Graph>,
     description: Description,
     outbox: Pinned,
+    snapshots: Snapshots,
     outputs: usize,
     profile: Option<Vec<KernelTime>>,
     pub(crate) memory: Memory,
@@ -53,6 +55,7 @@ impl CudaBackend {
             graphs,
             description,
             outbox,
+            snapshots: Snapshots::default(),
             outputs: 0,
             profile: None,
             memory,
@@ -137,15 +140,12 @@ impl Backend for CudaBackend {
         Ok(self.gpu.read(self.memory.address(LOGITS) + offset as u64, self.model.vocabulary)?)
     }
 
-    fn snapshot(&mut self, slot: usize) -> std::result::Result<Vec<u8>, BackendError> {
-        Ok(self.gpu.read(self.slot(slot)?, self.snapshot_bytes())?)
+    fn snapshot(&mut self, slot: usize) -> std::result::Result<Snapshot, BackendError> {
+        Ok(self.snapshots.save(&self.gpu, self.slot(slot)?, self.snapshot_bytes())?)
     }
 
-    fn restore(&mut self, slot: usize, snapshot: &[u8]) -> std::result::Result<(), BackendError> {
-        if snapshot.len() != self.snapshot_bytes() {
-            return Err(BackendError::Invalid("the snapshot is not of this model".into()));
-        }
-        Ok(self.gpu.write(self.slot(slot)?, snapshot)?)
+    fn restore(&mut self, slot: usize, snapshot: &Snapshot) -> std::result::Result<(), BackendError> {
+        self.snapshots.restore(&self.gpu, self.slot(slot)?, self.snapshot_bytes(), snapshot)
     }
 
     fn snapshot_bytes(&self) -> usize {

@@ -60,7 +60,7 @@ impl Compiler {
             format!("--gpu-architecture=sm_{}{}", card.capability, if card.capability == 90 { "a" } else { "" }),
             "--std=c++20".into(),
             "--device-as-default-execution-space".into(),
-            format!("-DDEPENDENT_LAUNCH={}", u8::from(card.dependent_launch)),
+            format!("-DHOPPER={}", u8::from(card.hopper)),
         ];
         let caches = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
         let cache =

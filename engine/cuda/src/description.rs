@@ -5,7 +5,7 @@ use pronghorn_model::{Batch, Choice, Limits, MAX_EDITS, MAX_TOP_LOGPROBS, Model,
 use crate::Card;
 
 /// The most runs into which one token's keys are cut.
-pub const MOST_PARTS: usize = 64;
+const MOST_PARTS: usize = 64;
 /// The (token, head) rows in a tile of a prompt's attention.
 pub const TILE_ROWS: usize = 64;
 
@@ -30,6 +30,8 @@ pub struct DeviceDraw {
 pub struct Division {
     /// Query heads for each KV head.
     pub group: usize,
+    /// The keys that a block takes in at a time.
+    pub stage_keys: usize,
     /// The runs of keys that fill the card.
     pub runs: usize,
     /// The shortest context at which some layer is sparse.
@@ -40,13 +42,15 @@ pub struct Division {
 
 impl Division {
     pub fn new(model: &Model, card: &Card) -> Self {
-        let (heads, kv_heads) = model.attention_layers().next().map_or((1, 1), |layer| (layer.heads, layer.kv_heads));
+        let (heads, kv_heads, size) =
+            model.attention_layers().next().map_or((1, 1, 0), |layer| (layer.heads, layer.kv_heads, layer.head_size));
         let dense_until = || {
             let indexers = model.attention_layers().map(|layer| layer.indexer.as_ref());
             indexers.map(|indexer| indexer.map_or(usize::MAX, |indexer| (indexer.budget + 1) * indexer.block_tokens))
         };
         Self {
             group: heads / kv_heads,
+            stage_keys: if size > 128 { 32 } else { 64 },
             runs: (2 * card.multiprocessors / kv_heads).max(1),
             sparse_from: dense_until().min().unwrap_or(usize::MAX),
             most_keys: dense_until().max().unwrap_or(0),
@@ -72,9 +76,9 @@ impl Division {
     /// Gives each token one run, and shares what is left of `self.runs` in proportion to their keys. No more than
     /// that are made, since one block too many would have the card to itself at the end.
     fn parts(&self, keys: &[usize]) -> Vec<usize> {
-        let pages: Vec<usize> = keys.iter().map(|keys| keys.div_ceil(PAGE_TOKENS)).collect();
-        let parts = |each: usize| pages.iter().map(move |pages| pages.div_ceil(each).min(MOST_PARTS));
-        let (mut low, mut high) = (1, pages.iter().copied().max().unwrap_or(1));
+        let stages: Vec<usize> = keys.iter().map(|keys| keys.div_ceil(self.stage_keys)).collect();
+        let parts = |each: usize| stages.iter().map(move |stages| stages.div_ceil(each).min(MOST_PARTS));
+        let (mut low, mut high) = (1, stages.iter().copied().max().unwrap_or(1));
         while low < high {
             let middle = low.midpoint(high);
             (low, high) = if parts(middle).sum::<usize>() <= self.runs { (low, middle) } else { (middle + 1, high) };

@@ -1,6 +1,5 @@
 //! The sizes of each format's tiles (kernels/tile.cuh), and the tables that some decode through.
 
-use half::f16;
 use pronghorn_gguf::Format::{self, *};
 use pronghorn_gguf::codebooks;
 
@@ -25,11 +24,11 @@ impl Tiling {
             Q6_K => (2, 26, 0),
             IQ1_S => (2, 6, 8192),
             IQ1_M => (2, 7, 8192),
-            IQ2_XXS => (2, 8, 4096),
-            IQ2_XS => (2, 9, 8192),
-            IQ2_S => (2, 10, 16384),
-            IQ3_XXS => (2, 12, 2048),
-            IQ3_S => (2, 14, 4096),
+            IQ2_XXS => (2, 8, 2048),
+            IQ2_XS => (2, 9, 4096),
+            IQ2_S => (2, 10, 8192),
+            IQ3_XXS => (2, 12, 1024),
+            IQ3_S => (2, 14, 2048),
             IQ4_XS => (2, 17, 0),
         };
         Self { head, body, table }
@@ -51,15 +50,15 @@ pub fn as_packed(format: Format) -> Format {
 }
 
 pub fn table(format: Format) -> Vec<u8> {
-    let halves = |levels: &[i8]| levels.iter().flat_map(|&level| f16::from(level).to_le_bytes()).collect();
+    let bytes = |levels: &[i8]| bytemuck::cast_slice(levels).to_vec();
     let nibbles = |levels: &[i8; 8]| (0..8).map(|k| ((levels[k] + 1) as u32) << (k / 2 * 4 + k % 2 * 16)).sum::<u32>();
     match format {
         IQ1_S | IQ1_M => codebooks::IQ1.iter().flat_map(|levels| nibbles(levels).to_le_bytes()).collect(),
-        IQ2_XXS => halves(codebooks::IQ2_XXS.as_flattened()),
-        IQ2_XS => halves(codebooks::IQ2_XS.as_flattened()),
-        IQ2_S => halves(codebooks::IQ2_S.as_flattened()),
-        IQ3_XXS => halves(codebooks::IQ3_XXS.as_flattened()),
-        IQ3_S => halves(codebooks::IQ3_S.as_flattened()),
+        IQ2_XXS => bytes(codebooks::IQ2_XXS.as_flattened()),
+        IQ2_XS => bytes(codebooks::IQ2_XS.as_flattened()),
+        IQ2_S => bytes(codebooks::IQ2_S.as_flattened()),
+        IQ3_XXS => bytes(codebooks::IQ3_XXS.as_flattened()),
+        IQ3_S => bytes(codebooks::IQ3_S.as_flattened()),
         _ => Vec::new(),
     }
 }

@@ -106,7 +106,7 @@ impl Launch {
     pub fn new(kernel: &'static str, blocks: [usize; 2], threads: usize) -> Self {
         Self {
             label: kernel,
-            variant: Variant { kernel, constants: vec![("THREADS", threads)], ..Variant::default() },
+            variant: Variant { kernel, constants: vec![("RESIDENT", 1), ("THREADS", threads)], ..Variant::default() },
             geometry: Geometry { blocks, threads, shared_bytes: 0 },
             arguments: Vec::new(),
             traffic: Traffic::default(),
@@ -119,6 +119,12 @@ impl Launch {
 
     pub fn traffic(self, traffic: Traffic) -> Self {
         Self { traffic, ..self }
+    }
+
+    /// Limits the registers so that this many blocks fit a multiprocessor.
+    pub fn resident(mut self, blocks: usize) -> Self {
+        self.variant.constants[0].1 = blocks;
+        self
     }
 
     pub fn shared(mut self, bytes: usize) -> Self {

@@ -10,6 +10,7 @@ mod layout;
 mod loaded;
 mod nvrtc;
 mod program;
+mod snapshots;
 #[cfg(test)]
 mod tests;
 mod upload;
@@ -56,8 +57,8 @@ pub struct Card {
     pub shared_bytes: usize,
     /// Bytes a second, by the memory's specification.
     pub bandwidth: f64,
-    /// Whether a kernel may start before the one before it has ended.
-    pub dependent_launch: bool,
+    /// Whether to use Hopper's bulk copies, and to start a kernel before the one before it has ended.
+    pub hopper: bool,
 }
 
 impl Card {

@@ -22,7 +22,7 @@ fn card(capability: usize) -> Card {
         multiprocessors: 132,
         shared_bytes,
         bandwidth: 0.0,
-        dependent_launch: capability >= 90,
+        hopper: capability == 90,
     }
 }
 

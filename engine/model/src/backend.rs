@@ -1,5 +1,6 @@
 //! What the runtime asks of a device.
 
+use std::any::Any;
 use std::fmt;
 
 use crate::{Batch, Draw};
@@ -82,6 +83,23 @@ pub enum BackendError {
     Device(String),
 }
 
+/// A slot's state, in host memory of the backend's choosing. Dropping one lets the next reuse that memory.
+pub struct Snapshot(Box<dyn Any>);
+
+impl Snapshot {
+    pub fn new(contents: impl Any) -> Self {
+        Self(Box::new(contents))
+    }
+
+    /// `fits` says whether contents of the right type are of the right model.
+    pub fn contents<T: Any>(&self, fits: impl FnOnce(&&T) -> bool) -> Result<&T, BackendError> {
+        self.0
+            .downcast_ref()
+            .filter(fits)
+            .ok_or_else(|| BackendError::Invalid("the snapshot is not of this backend".into()))
+    }
+}
+
 pub trait Backend {
     fn limits(&self) -> Limits;
 
@@ -92,8 +110,8 @@ pub trait Backend {
     fn logits(&mut self, output: usize) -> Result<Vec<f32>, BackendError>;
 
     /// Everything that a sequence carries beside its pages. Only this backend can restore it.
-    fn snapshot(&mut self, slot: usize) -> Result<Vec<u8>, BackendError>;
-    fn restore(&mut self, slot: usize, snapshot: &[u8]) -> Result<(), BackendError>;
+    fn snapshot(&mut self, slot: usize) -> Result<Snapshot, BackendError>;
+    fn restore(&mut self, slot: usize, snapshot: &Snapshot) -> Result<(), BackendError>;
     fn snapshot_bytes(&self) -> usize;
 
     fn copy_page(&mut self, from: u32, to: u32) -> Result<(), BackendError>;

@@ -9,7 +9,7 @@ mod matrix;
 mod sampling;
 mod traffic;
 
-pub use backend::{Backend, BackendError, KernelTime, Limits, MemoryPlan, PAGE_TOKENS, Size};
+pub use backend::{Backend, BackendError, KernelTime, Limits, MemoryPlan, PAGE_TOKENS, Size, Snapshot};
 pub use batch::{Batch, Choice, Draw, MAX_EDITS, MAX_TOP_LOGPROBS, Output, Sequence};
 pub use forward::{Blocks, forward};
 pub use layers::{

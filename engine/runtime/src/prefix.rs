@@ -4,7 +4,7 @@
 //! sequence that made it may go on appending there, and every other copies it. Attention's cache can be cut anywhere,
 //! but recurrent state cannot, so an entry with a snapshot serves only prompts that contain all of it.
 
-use pronghorn_model::PAGE_TOKENS;
+use pronghorn_model::{PAGE_TOKENS, Snapshot};
 
 use crate::pages::{Holder, Pages};
 
@@ -14,7 +14,7 @@ const MAX_ENTRIES: usize = 1024;
 pub struct Entry {
     pub tokens: Vec<u32>,
     pub pages: Vec<u32>,
-    pub snapshot: Option<Vec<u8>>,
+    pub snapshot: Option<Snapshot>,
 }
 
 #[derive(Default)]

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use pronghorn_gguf::Random;
-use pronghorn_model::{Backend, BackendError, Batch, Choice, Draw, KernelTime, Limits, PAGE_TOKENS};
+use pronghorn_model::{Backend, BackendError, Batch, Choice, Draw, KernelTime, Limits, PAGE_TOKENS, Snapshot};
 use pronghorn_runtime::{Event, Request, RequestId, Sampler, Scheduler, Settings};
 
 const VOCABULARY: usize = 1000;
@@ -72,12 +72,12 @@ impl Backend for Pretend {
         unreachable!("the scheduler does not read logits")
     }
 
-    fn snapshot(&mut self, slot: usize) -> Result<Vec<u8>, BackendError> {
-        Ok(self.slots[slot].to_le_bytes().into())
+    fn snapshot(&mut self, slot: usize) -> Result<Snapshot, BackendError> {
+        Ok(Snapshot::new(self.slots[slot]))
     }
 
-    fn restore(&mut self, slot: usize, snapshot: &[u8]) -> Result<(), BackendError> {
-        self.slots[slot] = u64::from_le_bytes(snapshot.try_into().unwrap());
+    fn restore(&mut self, slot: usize, snapshot: &Snapshot) -> Result<(), BackendError> {
+        self.slots[slot] = *snapshot.contents(|_| true)?;
         Ok(())
     }
 

@@ -72,7 +72,7 @@ fn work(
 mod tests {
     use std::sync::Arc;
 
-    use pronghorn_model::{Backend, Batch, Draw, KernelTime, Limits};
+    use pronghorn_model::{Backend, Batch, Draw, KernelTime, Limits, Snapshot};
     use pronghorn_runtime::{Sampler, Settings};
 
     use super::*;
@@ -93,10 +93,10 @@ mod tests {
         fn logits(&mut self, _: usize) -> Result<Vec<f32>, BackendError> {
             fault()
         }
-        fn snapshot(&mut self, _: usize) -> Result<Vec<u8>, BackendError> {
+        fn snapshot(&mut self, _: usize) -> Result<Snapshot, BackendError> {
             fault()
         }
-        fn restore(&mut self, _: usize, _: &[u8]) -> Result<(), BackendError> {
+        fn restore(&mut self, _: usize, _: &Snapshot) -> Result<(), BackendError> {
             fault()
         }
         fn snapshot_bytes(&self) -> usize {

@@ -49,32 +49,33 @@ struct IQ1_M {
 // Seven stored signs, and the eighth that makes their number even.
 DEVICE u32 even_signs(u32 bits) { return (bits & 127) | (__popc(bits & 127) & 1) << 7; }
 
-// `magnitudes` are eight f16. One multiply moves two of the eight `signs` to the tops of the two halves.
-DEVICE void with_signs(uint4 magnitudes, u32 signs, u32 scale, u32 (&out)[4]) {
-    u32 pairs[4] = {magnitudes.x, magnitudes.y, magnitudes.z, magnitudes.w};
-    UNROLL for (int i = 0; i < 4; i++) out[i] = mul2(pairs[i], scale) ^ (signs * (0x40008000u >> 2 * i) & 0x80008000);
+// `magnitudes` are eight bytes: wider entries cost more in bank conflicts than they save. The 1024 that comes with each
+// cancels exactly in the fused multiply. Another multiply moves two of the eight `signs` to the tops of the halves.
+DEVICE void with_signs(uint2 magnitudes, u32 signs, u32 scale, u32 (&out)[4]) {
+    const u32 offset = mul2(scale, BASE | 0x80008000);
+    UNROLL for (int i = 0; i < 4; i++) {
+        const u32 pair = pick_bytes(i < 2 ? magnitudes.x : magnitudes.y, 0x64, i % 2 ? 0x4342 : 0x4140);
+        out[i] = fma2(pair, scale, offset) ^ (signs * (0x40008000u >> 2 * i) & 0x80008000);
+    }
 }
 
-DEVICE uint4 two_codewords(const u8* table, u32 first, u32 second) {
-    uint2 a = ((const uint2*)table)[first], b = ((const uint2*)table)[second];
-    return {a.x, a.y, b.x, b.y};
-}
+DEVICE uint2 two_codewords(const u8* table, u32 first, u32 second) { return {((const u32*)table)[first], ((const u32*)table)[second]}; }
 
 struct IQ2_XXS {
-    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 66, HEAD = 2, BODY = 8, TABLE = 4096;
+    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 66, HEAD = 2, BODY = 8, TABLE = 2048;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
         body[0] = read32(block + 2 + 8 * run), body[1] = read32(block + 6 + 8 * run), head[0] = read16(block);
     }
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
-        uint4 magnitudes = ((const uint4*)table)[body[0] >> 8 * eighth & 255];
+        uint2 magnitudes = ((const uint2*)table)[body[0] >> 8 * eighth & 255];
         with_signs(magnitudes, even_signs(body[1] >> 7 * eighth), odd_scale(head, body[1] >> 28, 8), out);
     }
 };
 
 struct IQ2_XS {
-    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 74, HEAD = 2, BODY = 9, TABLE = 8192;
+    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 74, HEAD = 2, BODY = 9, TABLE = 4096;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
         body[0] = read32(block + 2 + 8 * run), body[1] = read32(block + 6 + 8 * run), body[2] = block[66 + run];
@@ -83,12 +84,12 @@ struct IQ2_XS {
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
         u32 code = body[eighth / 2] >> eighth % 2 * 16, scale = odd_scale(head, body[2] >> eighth / 2 * 4 & 15, 8);
-        with_signs(((const uint4*)table)[code & 511], even_signs(code >> 9), scale, out);
+        with_signs(((const uint2*)table)[code & 511], even_signs(code >> 9), scale, out);
     }
 };
 
 struct IQ2_S {
-    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 82, HEAD = 2, BODY = 10, TABLE = 16384;
+    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 82, HEAD = 2, BODY = 10, TABLE = 8192;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
         body[0] = read32(block + 2 + 4 * run), body[1] = read32(block + 34 + 4 * run);
@@ -98,12 +99,12 @@ struct IQ2_S {
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
         u32 index = (body[0] >> 8 * eighth & 255) | (body[2] >> 2 * eighth & 3) << 8;
         u32 scale = odd_scale(head, body[2] >> (8 + eighth / 2 * 4) & 15, 8);
-        with_signs(((const uint4*)table)[index], body[1] >> 8 * eighth & 255, scale, out);
+        with_signs(((const uint2*)table)[index], body[1] >> 8 * eighth & 255, scale, out);
     }
 };
 
 struct IQ3_XXS {
-    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 98, HEAD = 2, BODY = 12, TABLE = 2048;
+    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 98, HEAD = 2, BODY = 12, TABLE = 1024;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
         body[0] = read32(block + 2 + 8 * run), body[1] = read32(block + 6 + 8 * run);
@@ -112,13 +113,13 @@ struct IQ3_XXS {
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
         u32 indices = body[eighth / 2] >> eighth % 2 * 16;
-        uint4 magnitudes = two_codewords(table, indices & 255, indices >> 8 & 255);
+        uint2 magnitudes = two_codewords(table, indices & 255, indices >> 8 & 255);
         with_signs(magnitudes, even_signs(body[2] >> 7 * eighth), odd_scale(head, body[2] >> 28, 4), out);
     }
 };
 
 struct IQ3_S {
-    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 110, HEAD = 2, BODY = 14, TABLE = 4096;
+    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 110, HEAD = 2, BODY = 14, TABLE = 2048;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
         body[0] = read32(block + 2 + 8 * run), body[1] = read32(block + 6 + 8 * run);
@@ -128,7 +129,7 @@ struct IQ3_S {
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
         u32 low = body[eighth / 2] >> eighth % 2 * 16, high = body[3] >> 2 * eighth;
-        uint4 magnitudes = two_codewords(table, (low & 255) | (high & 1) << 8, (low >> 8 & 255) | (high & 2) << 7);
+        uint2 magnitudes = two_codewords(table, (low & 255) | (high & 1) << 8, (low >> 8 & 255) | (high & 2) << 7);
         with_signs(magnitudes, body[2] >> 8 * eighth & 255, odd_scale(head, body[3] >> 8, 1), out);
     }
 };

@@ -52,7 +52,7 @@ impl Gpu {
             sharedMemBytes: geometry.shared_bytes as u32,
             hStream: self.stream,
             attrs: &mut attribute,
-            numAttrs: u32::from(early && self.card.dependent_launch),
+            numAttrs: u32::from(early && self.card.hopper),
         };
         let mut parameters = [arguments.as_ptr().cast_mut().cast()];
         call!(cuLaunchKernelEx(&config, function.function, parameters.as_mut_ptr(), null_mut()))

@@ -47,6 +47,13 @@ impl Gpu {
         call!(cuMemcpyHtoDAsync_v2(to, from.pointer.cast(), bytes, self.stream))
     }
 
+    /// Queues a copy into the first `bytes` of `to`.
+    pub(crate) fn fetch(&self, to: &mut Pinned, from: u64, bytes: usize) -> Result<()> {
+        assert!(bytes <= to.length);
+        call!(cuMemcpyDtoHAsync_v2(to.pointer.cast(), from, bytes, self.stream))
+    }
+
+    #[cfg(test)]
     pub(crate) fn write(&self, to: u64, from: &[u8]) -> Result<()> {
         call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.stream)).and_then(|()| self.finish())
     }

@@ -73,7 +73,7 @@ impl Gpu {
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             bandwidth: (250 * kilohertz * attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?) as f64,
-            dependent_launch: capability >= 90,
+            hopper: capability == 90,
         };
         if capability < 80 {
             return Err(Error::Unsupported(format!("{}, which is older than Ampere,", card.name)));
@@ -92,7 +92,7 @@ impl Gpu {
     /// Keeps to the instructions and limits that every supported card has.
     pub fn make_portable(&mut self) {
         self.card.shared_bytes = self.card.shared_bytes.min(Card::PORTABLE_SHARED_BYTES);
-        self.card.dependent_launch = false;
+        self.card.hopper = false;
     }
 
     pub fn free_bytes(&self) -> Result<usize> {

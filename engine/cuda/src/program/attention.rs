@@ -5,7 +5,7 @@ use pronghorn_model::{Attention, Indexer, PAGE_TOKENS};
 use super::matmul::Projected;
 use super::residual::PROJECTIONS;
 use super::{Purpose, Writer};
-use crate::description::{MOST_PARTS, TILE_ROWS};
+use crate::description::TILE_ROWS;
 use crate::launch::{Argument, Launch, Traffic};
 
 /// What the kernels of one layer share.
@@ -102,11 +102,11 @@ impl Writer<'_> {
         let Attention { heads, kv_heads, head_size, .. } = *layer.attention;
         let [lone, runs, tiles] = self.division.bounds(self.rows(), self.sequences());
         let partials = self.layout.scratch("partials", 4 * runs * heads * (head_size + 2));
-        let (row_bytes, stage_keys) = (2 * head_size + 16, if head_size > 128 { 32 } else { 64 });
+        let (row_bytes, stage_keys) = (2 * head_size, self.division.stage_keys);
         let stage_bytes = 2 * stage_keys * row_bytes;
         if self.program.purpose == Purpose::Mixed {
             let launch = (layer.launch("attend", [tiles, kv_heads], 2 * TILE_ROWS).label("attend prompts"))
-                .constants([("WIDE", 1), ("WARP_KEYS", stage_keys), ("STAGES", 2)])
+                .constants([("WIDE", 1), ("DECODE", 0), ("WARP_KEYS", stage_keys), ("STAGES", 2)])
                 .shared(TILE_ROWS * row_bytes + 2 * stage_bytes)
                 .argument("partials", partials);
             self.push(launch);
@@ -114,14 +114,20 @@ impl Writer<'_> {
         // Two blocks share a multiprocessor where its memory allows.
         let stages = ((self.card.shared_bytes / 2 - 1024).saturating_sub(16 * row_bytes) / stage_bytes).clamp(2, 4);
         let launch = (layer.launch("attend", [runs, kv_heads], 2 * stage_keys))
-            .constants([("WIDE", 0), ("WARP_KEYS", 16), ("STAGES", stages)])
+            .constants([
+                ("WIDE", 0),
+                ("DECODE", (self.program.purpose == Purpose::Decode).into()),
+                ("WARP_KEYS", 16),
+                ("STAGES", stages),
+            ])
             .shared(16 * row_bytes + stages * stage_bytes)
             .traffic(Traffic { per_key: 4 * kv_heads * head_size, ..Traffic::default() })
             .argument("partials", partials);
         self.push(launch);
         let cut = lone.min(self.division.runs / 2).max(1);
-        let launch = (layer.launch("combine", [cut, heads * head_size / 32], if cut > 4 { 64 } else { 128 }))
-            .constants([("MOST_PARTS", MOST_PARTS)])
+        let pairs = (16 * cut.next_power_of_two()).min(256);
+        let launch = (layer.launch("combine", [cut, (heads * head_size / 2).div_ceil(pairs)], 256))
+            .constants([("PAIRS", pairs)])
             .argument("partials", partials);
         self.push(launch);
     }

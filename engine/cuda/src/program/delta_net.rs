@@ -17,6 +17,7 @@ impl Writer<'_> {
         let output = self.per_row("attended", 2 * value_heads * size);
         let launch = Launch::new("delta_net", [value_heads, self.sequences()], 2 * size)
             .label("delta net")
+            .resident(if chunk == 1 { 2 } else { 1 })
             .traffic(Traffic { per_sequence: 2 * state_bytes, ..Traffic::default() })
             .shared(4 * (3 * size * (2 * chunk + 2 * taps - 1) + chunk * (size + 2)))
             .constants([("SIZE", size), ("KEY_HEADS", key_heads), ("VALUE_HEADS", value_heads), ("TAPS", taps)])

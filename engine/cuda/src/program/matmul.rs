@@ -3,7 +3,7 @@
 use pronghorn_model::Matrix;
 
 use super::Writer;
-use super::shape::Shape;
+use super::shape::{MOST_STAGES, Problem, most_warps};
 use crate::formats::as_packed;
 use crate::launch::{Argument, Launch, Region, Traffic};
 use crate::layout::packed_bytes;
@@ -130,15 +130,17 @@ impl Writer<'_> {
         output_stride: usize,
     ) -> usize {
         let Product { finish, ref operands, routing, .. } = product;
-        let shape = Shape::choose(&product, self.rows(), self.card);
+        let problem = Problem::new(&product, self.rows());
+        let shape = *self.shapes.entry(problem.clone()).or_insert_with(|| problem.solve(self.card));
         let fan = routing.map_or(shape.parts, |routing| routing.fan);
         let token_groups = self.rows().div_ceil(shape.tokens);
 
         let (mut kinds, mut kind_of, mut first_blocks) = (Vec::new(), Vec::new(), vec![0]);
         let mut traffic = Traffic::default();
-        for operand in operands {
+        for (operand, work) in operands.iter().zip(&problem.works) {
             let [a, b] = operand.both().map(|matrix| as_packed(matrix.format()));
-            let kind = format!("Kind<{a}, {b}, {}, {}>", operand.routed, shape.stages(operand));
+            let kind =
+                format!("Kind<{a}, {b}, {}, {}, {}>", operand.routed, shape.stages(work), shape.prefetches(work));
             kind_of.push(kinds.iter().position(|known| *known == kind).unwrap_or_else(|| {
                 kinds.push(kind);
                 kinds.len() - 1
@@ -162,8 +164,9 @@ impl Writer<'_> {
         let output = self.layout.reserve(output, self.rows() * fan * output_stride * value_bytes);
         let mut launch = Launch::new("matmul", [first_blocks[operands.len()], 1], 32 * shape.row_warps * shape.k_warps)
             .label(label)
+            .resident(most_warps(shape.tokens) / (shape.row_warps * shape.k_warps))
             .traffic(traffic)
-            .shared(shape.shared_bytes(operands))
+            .shared(shape.shared_bytes(&problem.works))
             .constants([
                 ("TOKENS", shape.tokens),
                 ("ROW_WARPS", shape.row_warps),
@@ -171,6 +174,10 @@ impl Writer<'_> {
                 ("PARTS", shape.parts),
             ])
             .constants([("FAN", fan), ("EXPERTS", routing.is_some().into()), ("SEGMENTS", operands.len())])
+            .constants([
+                ("MOST_STAGES", MOST_STAGES),
+                ("ONCE", (self.rows() <= shape.tokens || shape.tokens <= 16).into()),
+            ])
             .define("FINISH", name)
             .define("KINDS", kinds.join(", "))
             .array("kind", kind_of)

@@ -12,6 +12,7 @@ mod residual;
 mod shape;
 mod support;
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 
 use pronghorn_model::{
@@ -24,6 +25,7 @@ use crate::formats::as_packed;
 use crate::launch::{Argument, Launch, Region};
 use crate::layout::Layout;
 use crate::{Card, Result};
+use shape::{Problem, Shape};
 
 pub const LOGITS: Region = Region::Scratch("logits");
 /// The time at which each launch of the step began, and then the end: the body's, then from `head_stamps` the head's.
@@ -69,12 +71,21 @@ impl Blueprint {
             .chain(doubling(1, limits.batch_outputs.max(1)).map(|rows| (Purpose::Head, rows)));
 
         let (mut layout, division) = (Layout::default(), Division::new(model, card));
-        let mut programs: Vec<Program> = Vec::new();
+        let (mut programs, mut shapes) = (Vec::<Program>::new(), HashMap::new());
         for (purpose, rows) in sizes {
             let bodies = programs.iter().filter(|body| purpose == Purpose::Head && body.purpose != Purpose::Head);
             let first_stamp = bodies.map(|body| body.launches.len()).max().unwrap_or(0);
             let program = Program { purpose, rows, launches: Vec::new(), pending_parts: 0, first_stamp };
-            let mut writer = Writer { model, limits, card, division, layout: &mut layout, program, counters: 0 };
+            let mut writer = Writer {
+                model,
+                limits,
+                card,
+                division,
+                layout: &mut layout,
+                shapes: &mut shapes,
+                program,
+                counters: 0,
+            };
             let Ok(()) = if purpose == Purpose::Head {
                 writer.head(&model.output_entry, &model.output)
             } else {
@@ -100,6 +111,7 @@ struct Writer<'a> {
     card: &'a Card,
     division: Division,
     layout: &'a mut Layout,
+    shapes: &'a mut HashMap<Problem, Shape>,
     program: Program,
     /// How many have been handed out.
     counters: usize,

@@ -1,8 +1,24 @@
 //! How a product is divided among blocks and warps.
+//!
+//! A product of few tokens takes microseconds, so what matters is that its blocks cover the multiprocessors evenly and
+//! are all resident at once. Every division is tried against a rough model of the time. The choice depends only on
+//! the sizes and the card, never on a measurement, so the same input always gives the same output.
 
 use super::matmul::{Operand, Product};
 use crate::Card;
 use crate::formats::{Tiling, as_packed};
+
+pub const MOST_STAGES: usize = 7;
+/// A block's shared memory beside its stages, and what the driver keeps for it.
+const OTHER_SHARED_BYTES: usize = 3072;
+/// With this many warps for each multiprocessor the waves overlap, which the model ignores, and a plain division wins.
+const PLENTY_OF_WARPS: usize = 48;
+
+// The model's constants, in cycles of one multiprocessor.
+const WEIGHT_BYTES_A_CYCLE: f64 = 12.5;
+const ACTIVATION_BYTES_A_CYCLE: f64 = 32.0;
+const WAVE_OVERHEAD: f64 = 6000.0;
+const MEMORY_LATENCY: f64 = 1500.0;
 
 /// The constants of the same names in kernels/matmul.cu.
 #[derive(Clone, Copy, Debug)]
@@ -11,8 +27,23 @@ pub struct Shape {
     pub row_warps: usize,
     pub k_warps: usize,
     pub parts: usize,
-    /// The shared memory that a block's stages should keep within.
+    /// The blocks that share a multiprocessor.
+    pub resident: usize,
+    /// The shared memory that this leaves for a block's tables and stages.
     budget: usize,
+}
+
+/// What the choice of a shape depends on, for one operand.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Work {
+    pairs: usize,
+    /// Groups of tokens, as many as are likely.
+    groups: usize,
+    units: usize,
+    unit_columns: usize,
+    /// Of a pair of tiles.
+    unit_bytes: usize,
+    table_bytes: usize,
 }
 
 /// The rows of activations that a block takes, if there are `rows` for each matrix.
@@ -20,86 +51,128 @@ pub fn block_tokens(rows: usize) -> usize {
     if rows <= 2 { 2 } else { rows.next_power_of_two().clamp(8, 64) }
 }
 
-impl Operand<'_> {
-    fn tilings(&self) -> [Tiling; 2] {
-        self.both().map(|matrix| Tiling::of(matrix.format()))
+/// The warps on a multiprocessor, as the registers that the kernel needs allow.
+pub fn most_warps(tokens: usize) -> usize {
+    match tokens {
+        ..=8 => 24,
+        16 => 16,
+        32 => 12,
+        _ => 8,
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Problem {
+    pub works: Vec<Work>,
+    tokens: usize,
+    may_cut: bool,
+}
+
+impl Problem {
+    pub fn new(product: &Product, rows: usize) -> Self {
+        let tokens = product.routing.map_or(block_tokens(rows), |routing| routing.group_tokens);
+        let work = |operand: &Operand| {
+            let formats = operand.both().map(|matrix| as_packed(matrix.format()));
+            let [a, b] = formats.map(Tiling::of);
+            let unit_columns = a.unit_columns().max(b.unit_columns());
+            let groups = product.routing.filter(|_| operand.routed).map_or(rows.div_ceil(tokens), |routing| {
+                ((routing.share_used(rows) * routing.experts as f64).round() as usize).max(rows * routing.used / tokens)
+            });
+            Work {
+                pairs: operand.pairs(),
+                groups,
+                units: operand.first.columns().div_ceil(unit_columns),
+                unit_columns,
+                unit_bytes: a.tile_bytes(unit_columns) + b.tile_bytes(unit_columns),
+                table_bytes: a.table + if formats[0] == formats[1] { 0 } else { b.table },
+            }
+        };
+        Self { works: product.operands.iter().map(work).collect(), tokens, may_cut: product.may_cut }
     }
 
-    /// What a warp takes in one round.
-    fn round_columns(&self) -> usize {
-        self.tilings().map(Tiling::unit_columns).into_iter().max().unwrap_or(128)
+    pub fn solve(&self, card: &Card) -> Shape {
+        let warps: usize = self.works.iter().map(|work| work.pairs * work.groups).sum();
+        let main = self.works.iter().max_by_key(|work| work.pairs * work.groups).unwrap_or(&self.works[0]);
+        let plentiful = warps >= PLENTY_OF_WARPS * card.multiprocessors;
+        let most_parts = if self.may_cut && !plentiful { main.units.min(16) } else { 1 };
+        let mut best: Option<(f64, Shape)> = None;
+        for (row_warps, k_warps) in (1..=8).flat_map(|rows| (1..=16 / rows).map(move |k| (rows, k))) {
+            for (parts, resident) in (1..=most_parts).flat_map(|parts| (1..=8).map(move |resident| (parts, resident))) {
+                let budget = ((card.shared_bytes + 1024) / resident).saturating_sub(OTHER_SHARED_BYTES);
+                let shape = Shape { tokens: self.tokens, row_warps, k_warps, parts, resident, budget };
+                let possible = resident * row_warps * k_warps <= most_warps(self.tokens)
+                    && 32 * row_warps * k_warps >= self.tokens
+                    && k_warps <= main.units.div_ceil(parts)
+                    && shape.shared_bytes(&self.works) <= budget;
+                if possible && shape.stages(main) > 1 {
+                    let steady = plentiful && k_warps == 1 && row_warps == if self.tokens <= 8 { 4 } else { 8 };
+                    let cycles = self.cycles(&shape, main, card) * if steady { 0.5 } else { 1.0 };
+                    best = best.filter(|best| best.0 <= cycles).or(Some((cycles, shape)));
+                }
+            }
+        }
+        best.expect("two warps with two stages fit every supported card").1
     }
 
-    fn units(&self) -> usize {
-        self.first.columns().div_ceil(self.round_columns())
-    }
-
-    fn table_bytes(&self) -> usize {
-        let ([a, b], [first, second]) = (self.both().map(|matrix| as_packed(matrix.format())), self.tilings());
-        first.table + if a == b { 0 } else { second.table }
+    fn cycles(&self, shape: &Shape, main: &Work, card: &Card) -> f64 {
+        let blocks: usize =
+            self.works.iter().map(|work| work.pairs.div_ceil(shape.row_warps) * work.groups * shape.parts).sum();
+        let warps = (shape.row_warps * shape.k_warps) as f64;
+        let waiting = |work: &Work| match shape.stages(work) {
+            stages if stages > shape.rounds(work) => 0.0,
+            stages => MEMORY_LATENCY / (stages as f64 - 0.5),
+        };
+        let wave = |blocks: usize| {
+            let together = blocks.div_ceil(card.multiprocessors) as f64;
+            let spread = blocks as f64 / card.multiprocessors as f64;
+            let time = |work: &Work| {
+                let instructions = work.unit_columns as f64 * (2.2 + 0.09 * self.tokens.max(8) as f64) + 100.0;
+                // There are four schedulers, and one warp alone issues less than every other cycle.
+                let computing = instructions * (2.2f64).hypot((together * warps / 4.0).ceil());
+                let activations =
+                    together * (2 * self.tokens * shape.k_warps * work.unit_columns) as f64 / ACTIVATION_BYTES_A_CYCLE;
+                shape.rounds(work) as f64 * (computing + activations).hypot(waiting(work))
+            };
+            let weights =
+                spread * (shape.row_warps * main.units * main.unit_bytes / shape.parts) as f64 / WEIGHT_BYTES_A_CYCLE;
+            if blocks == 0 {
+                0.0
+            } else {
+                WAVE_OVERHEAD + self.works.iter().map(time).fold(0.0, f64::max).hypot(weights)
+            }
+        };
+        let at_once = shape.resident * card.multiprocessors;
+        // Parts are written and read again, and warps that share columns must add up their sums.
+        let adding = (60 + 8 * self.tokens) * (shape.parts - 1) + (20 + 4 * self.tokens) * (shape.k_warps - 1);
+        (blocks / at_once) as f64 * wave(at_once) + wave(blocks % at_once) + adding as f64
     }
 }
 
 impl Shape {
-    pub fn choose(product: &Product, rows: usize, card: &Card) -> Self {
-        let tokens = product.routing.map_or(block_tokens(rows), |routing| routing.group_tokens);
-        let warps_of = |operand: &Operand| match product.routing.filter(|_| operand.routed) {
-            Some(routing) => {
-                let groups = (routing.share_used(rows) * routing.experts as f64) as usize;
-                operand.pairs() * groups.max(rows * routing.used / tokens)
-            }
-            None => operand.pairs() * rows.div_ceil(tokens),
-        };
-        let warps: usize = product.operands.iter().map(warps_of).sum();
-        let main = product.operands.iter().max_by_key(|operand| warps_of(operand)).unwrap_or(&product.operands[0]);
-
-        // Columns are shared out only as far as is needed to keep every multiprocessor supplied with warps.
-        let (wanted, most_k_warps, fewest_row_warps) = match tokens {
-            ..=8 => (12, 10, 1),
-            16 => (8, 4, 2),
-            32 => (8, 4, 2),
-            _ => (4, 2, 8),
-        };
-        let sharers = (wanted * card.multiprocessors).div_ceil(warps).min(main.units());
-        let blocks = warps.div_ceil(fewest_row_warps);
-        let parts =
-            if product.may_cut { (card.multiprocessors / blocks).clamp(1, sharers.div_ceil(2)).min(16) } else { 1 };
-        let units = main.units().div_ceil(parts);
-        let limit = card.shared_bytes - 1024;
-        let shapes = (1..=sharers.div_ceil(parts).min(most_k_warps)).rev().map(|most| {
-            let k_warps = units.div_ceil(units.div_ceil(most));
-            let row_warps = (4 / k_warps).max(fewest_row_warps);
-            // A grid that is all resident at once may use whatever memory that leaves it.
-            let resident = (warps.div_ceil(row_warps) * parts).div_ceil(card.multiprocessors).clamp(2, 4);
-            let mut shape = Self { tokens, row_warps, k_warps, parts, budget: card.shared_bytes / resident - 1024 };
-            shape.budget =
-                shape.budget.max(main.table_bytes() + shape.rounds(main).min(2) * shape.stage_bytes(main)).min(limit);
-            shape
-        });
-        let fits = |shape: &Self| shape.shared_bytes(&product.operands) <= limit && shape.stages(main) > 1;
-        let smallest = Self { tokens, row_warps: 2, k_warps: 1, parts, budget: limit };
-        shapes.into_iter().find(fits).unwrap_or(smallest)
+    fn rounds(&self, work: &Work) -> usize {
+        work.units.div_ceil(self.parts).div_ceil(self.k_warps)
     }
 
-    fn rounds(&self, operand: &Operand) -> usize {
-        operand.units().div_ceil(self.parts).div_ceil(self.k_warps)
-    }
-
-    fn stage_bytes(&self, operand: &Operand) -> usize {
-        let columns = operand.round_columns();
-        let weights: usize = operand.tilings().iter().map(|tiling| tiling.tile_bytes(columns)).sum();
-        self.row_warps * self.k_warps * weights + self.tokens * (2 * self.k_warps * columns + 64)
+    fn stage_bytes(&self, work: &Work) -> usize {
+        (self.k_warps * (self.row_warps * work.unit_bytes + 2 * self.tokens * work.unit_columns)).next_multiple_of(128)
     }
 
     /// One more than the rounds means that all are loaded at the start, and the last stage is never used.
-    pub fn stages(&self, operand: &Operand) -> usize {
-        let room = (self.budget.saturating_sub(operand.table_bytes()) / self.stage_bytes(operand)).max(1);
-        if self.rounds(operand) <= room.min(6) { self.rounds(operand) + 1 } else { room.min(6) }
+    pub fn stages(&self, work: &Work) -> usize {
+        let room = (self.budget.saturating_sub(work.table_bytes) / self.stage_bytes(work)).clamp(1, MOST_STAGES - 1);
+        if self.rounds(work) <= room { self.rounds(work) + 1 } else { room }
     }
 
-    pub fn shared_bytes(&self, operands: &[Operand]) -> usize {
-        let stages = |operand| self.stages(operand).min(self.rounds(operand)) * self.stage_bytes(operand);
+    /// A minor matrix of a wider format gets few stages, and would keep the whole launch waiting on memory.
+    pub fn prefetches(&self, work: &Work) -> bool {
+        work.groups == 1
+            && self.stages(work) <= self.rounds(work)
+            && work.pairs * work.units * work.unit_bytes < 3 << 20
+    }
+
+    pub fn shared_bytes(&self, works: &[Work]) -> usize {
+        let stages = |work| self.stages(work).min(self.rounds(work)) * self.stage_bytes(work);
         let sums = if self.k_warps > 1 { 1024 * self.tokens.div_ceil(8) * self.row_warps * self.k_warps } else { 0 };
-        operands.iter().map(|operand| operand.table_bytes() + stages(operand)).fold(sums, usize::max)
+        works.iter().map(|work| work.table_bytes + stages(work)).fold(sums, usize::max)
     }
 }
