@@ -29,6 +29,7 @@ export LD_LIBRARY_PATH="$nvrtc${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 step "llama.cpp source" python3 oracles/llama_cpp.py fetch
 
 step rustfmt cargo fmt --all --check
+step clang-format bash -c "git ls-files -z '*.cu' '*.cuh' '*.h' '*.cpp' | xargs -0 clang-format --dry-run -Werror"
 step clippy cargo clippy --workspace --all-targets --locked -- -D warnings
 step "ruff format" ruff format --check --quiet
 step "ruff check" ruff check --quiet

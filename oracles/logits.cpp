@@ -14,7 +14,7 @@
 
 namespace {
 
-constexpr const char *USAGE = "usage: llama-logits -m FILE --tokens FILE --out FILE [--chunk N] [--last N] [-t N]";
+constexpr const char* USAGE = "usage: llama-logits -m FILE --tokens FILE --out FILE [--chunk N] [--last N] [-t N]";
 
 struct Options {
     std::string model, tokens, out;
@@ -23,13 +23,13 @@ struct Options {
     size_t threads = std::max(1u, std::thread::hardware_concurrency());
 };
 
-size_t positive(const std::string &flag, const std::string &value) {
+size_t positive(const std::string& flag, const std::string& value) {
     bool digits = !value.empty() && value.size() < 10 && value.find_first_not_of("0123456789") == std::string::npos;
     if (!digits || std::stoul(value) == 0) throw std::runtime_error(flag + " takes a positive number, not " + value);
     return std::stoul(value);
 }
 
-Options parse(int argc, char **argv) {
+Options parse(int argc, char** argv) {
     Options options;
     for (int i = 1; i < argc; i += 2) {
         if (i + 1 == argc) throw std::runtime_error(USAGE);
@@ -46,7 +46,7 @@ Options parse(int argc, char **argv) {
     return options;
 }
 
-std::vector<llama_token> read_tokens(const std::string &path) {
+std::vector<llama_token> read_tokens(const std::string& path) {
     std::ifstream file(path);
     if (!file) throw std::runtime_error("cannot read " + path);
     std::vector<llama_token> tokens;
@@ -55,7 +55,7 @@ std::vector<llama_token> read_tokens(const std::string &path) {
     return tokens;
 }
 
-llama_model_ptr load(const std::string &path) {
+llama_model_ptr load(const std::string& path) {
     llama_model_params params = llama_model_default_params();
     params.n_gpu_layers = -1;
     params.lazy_mode = LLAMA_LAZY_MODE_OFF;
@@ -64,20 +64,22 @@ llama_model_ptr load(const std::string &path) {
     return model;
 }
 
-llama_context_ptr open_context(llama_model *model, size_t positions, size_t chunk, size_t threads) {
+llama_context_ptr open_context(llama_model* model, size_t positions, size_t chunk, size_t threads) {
     llama_context_params params = llama_context_default_params();
     params.n_ctx = positions + 256;
     params.n_batch = params.n_ubatch = std::max<size_t>(chunk, 64);
     params.n_seq_max = 1;
     params.n_threads = params.n_threads_batch = threads;
     // The CPU's flash attention sums in f16, which makes it the poorer reference.
-    params.flash_attn_type = llama_supports_gpu_offload() ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    params.flash_attn_type =
+        llama_supports_gpu_offload() ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
     llama_context_ptr context(llama_init_from_model(model, params));
-    if (!context) throw std::runtime_error("llama.cpp cannot make a context of " + std::to_string(positions) + " tokens");
+    if (!context)
+        throw std::runtime_error("llama.cpp cannot make a context of " + std::to_string(positions) + " tokens");
     return context;
 }
 
-void write_logits(const Options &options) {
+void write_logits(const Options& options) {
     std::vector<llama_token> tokens = read_tokens(options.tokens);
     llama_model_ptr model = load(options.model);
     size_t vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model.get()));
@@ -104,29 +106,30 @@ void write_logits(const Options &options) {
             throw std::runtime_error("llama.cpp failed at position " + std::to_string(start));
         }
         for (size_t i = std::max(start, first_kept); i < end; i++) {
-            const float *row = llama_get_logits_ith(context.get(), i - start);
-            out.write(reinterpret_cast<const char *>(row), vocabulary * sizeof(float));
+            const float* row = llama_get_logits_ith(context.get(), i - start);
+            out.write(reinterpret_cast<const char*>(row), vocabulary * sizeof(float));
         }
     }
     out.close();
-    if (!out || std::rename(partial.c_str(), options.out.c_str()) != 0) throw std::runtime_error("cannot write " + options.out);
+    if (!out || std::rename(partial.c_str(), options.out.c_str()) != 0)
+        throw std::runtime_error("cannot write " + options.out);
     std::fprintf(stderr, "%zu positions x %zu logits, on the %s\n", tokens.size() - first_kept, vocabulary,
                  llama_supports_gpu_offload() ? "GPU" : "CPU");
 }
 
-void log_problems(ggml_log_level level, const char *text, void *) {
+void log_problems(ggml_log_level level, const char* text, void*) {
     if (level == GGML_LOG_LEVEL_WARN || level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
 }
 
 }  // namespace
 
-int main(int argc, char **argv) {
+int main(int argc, char** argv) {
     try {
         Options options = parse(argc, argv);
         llama_log_set(log_problems, nullptr);
         llama_backend_init();
         write_logits(options);
-    } catch (const std::exception &error) {
+    } catch (const std::exception& error) {
         std::fprintf(stderr, "error: %s\n", error.what());
         return 1;
     }

@@ -104,3 +104,36 @@ fn attend_group(
     }
     results
 }
+
+#[cfg(test)]
+mod tests {
+    use pronghorn_gguf::Gguf;
+    use pronghorn_model::{Backend, Batch, Limits, Model, Output, Sequence};
+
+    use crate::{CpuBackend, CpuOptions};
+
+    /// A masked key is still multiplied, and NaN survives a weight of zero, so this tells a gather from a mask.
+    #[test]
+    fn sparse_attention_reads_only_its_budget_of_blocks() {
+        const OLD: usize = 120;
+        let model = Model::load(&Gguf::open("../cli/tests/fixtures/qwen4exp.gguf").unwrap()).unwrap();
+        let budget = model.attention_layers().last().unwrap().indexer.as_ref().unwrap().budget;
+        let limits = Limits { slots: 1, pages: 2, batch_tokens: OLD, batch_outputs: 1, context: 128 };
+        let mut backend = CpuBackend::new(model.into(), limits, CpuOptions::default()).unwrap();
+        let tokens: Vec<u32> = (0..=OLD as u32).map(|index| index * 37 % 290).collect();
+        let feed = |backend: &mut CpuBackend, position, tokens| {
+            let sequences = vec![Sequence { tokens, position, slot: 0, pages: &[0, 1] }];
+            backend.step(&Batch { sequences, outputs: vec![Output::greedy(0, 0)] }).unwrap();
+            backend.logits(0).unwrap()
+        };
+        let read = (0..OLD / 4).filter(|block| {
+            feed(&mut backend, 0, &tokens[..OLD]);
+            let cache = backend.state.caches.last_mut().unwrap();
+            for paged in [&mut cache.keys, &mut cache.values] {
+                (4 * block..4 * block + 4).for_each(|position| paged.write(&[0, 1], position, &[f32::NAN; 128]));
+            }
+            feed(&mut backend, OLD, &tokens[OLD..])[0].is_nan()
+        });
+        assert_eq!(read.count(), budget);
+    }
+}

@@ -11,11 +11,21 @@ using u8 = uint8_t;
 using u16 = uint16_t;
 using u32 = uint32_t;
 using u64 = unsigned long long;
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
-struct alignas(8) int2 { int x, y; };
-struct alignas(8) uint2 { u32 x, y; };
-struct alignas(16) uint4 { u32 x, y, z, w; };
+struct alignas(8) float2 {
+    float x, y;
+};
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+struct alignas(8) int2 {
+    int x, y;
+};
+struct alignas(8) uint2 {
+    u32 x, y;
+};
+struct alignas(16) uint4 {
+    u32 x, y, z, w;
+};
 
 static Block* running_block;
 #define threadIdx (running_block->thread->index)
@@ -24,14 +34,20 @@ static Block* running_block;
 #define gridDim (running_block->grid)
 #define __shared__ static
 #define DEVICE inline
-#define KERNEL(name)                                                                                     \
-    static void body(const Args& args);                                                                  \
+#define KERNEL(name)                                                                                          \
+    static void body(const Args& args);                                                                       \
     extern "C" void name(Block* block, const void* args) { running_block = block, body(*(const Args*)args); } \
-    extern "C" const size_t argument_bytes = sizeof(Args);                                               \
+    extern "C" const size_t argument_bytes = sizeof(Args);                                                    \
     static void body(const Args& args)
 
-template <class A, class B> constexpr auto min(A a, B b) { return std::min<std::common_type_t<A, B>>(a, b); }
-template <class A, class B> constexpr auto max(A a, B b) { return std::max<std::common_type_t<A, B>>(a, b); }
+template <class A, class B>
+constexpr auto min(A a, B b) {
+    return std::min<std::common_type_t<A, B>>(a, b);
+}
+template <class A, class B>
+constexpr auto max(A a, B b) {
+    return std::max<std::common_type_t<A, B>>(a, b);
+}
 #define __expf expf
 #define __sinf sinf
 #define __cosf cosf
@@ -40,8 +56,14 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
 inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }
-template <class T> T __ldcg(const T* at) { return *at; }
-template <class T, class U> T atomicAdd(T* at, U more) { return (*at += more) - more; }
+template <class T>
+T __ldcg(const T* at) {
+    return *at;
+}
+template <class T, class U>
+T atomicAdd(T* at, U more) {
+    return (*at += more) - more;
+}
 inline void __threadfence() {}
 static void __syncthreads() { running_block->sync_block(); }
 static void __syncwarp() { running_block->sync_warp(); }
@@ -55,9 +77,18 @@ static auto exchange(const T& value) {
     return [=](int lane) -> const T& { return *(const T*)mail[lane]; };
 }
 
-template <class T> static T __shfl_sync(u32, T value, int lane) { return exchange(value)(lane); }
-template <class T> static T __shfl_xor_sync(u32, T value, int mask) { return exchange(value)(threadIdx.x % 32 ^ mask); }
-template <class T> static T __shfl_up_sync(u32, T value, int step) { return exchange(value)(max(int(threadIdx.x % 32) - step, 0)); }
+template <class T>
+static T __shfl_sync(u32, T value, int lane) {
+    return exchange(value)(lane);
+}
+template <class T>
+static T __shfl_xor_sync(u32, T value, int mask) {
+    return exchange(value)(threadIdx.x % 32 ^ mask);
+}
+template <class T>
+static T __shfl_up_sync(u32, T value, int step) {
+    return exchange(value)(max(int(threadIdx.x % 32) - step, 0));
+}
 
 static u32 __reduce_max_sync(u32, u32 value) {
     auto of = exchange(value);
@@ -68,8 +99,12 @@ static u32 __reduce_max_sync(u32, u32 value) {
 static u32 __reduce_min_sync(u32 mask, u32 value) { return ~__reduce_max_sync(mask, ~value); }
 
 inline float from_half(u16 bits) { return std::bit_cast<_Float16>(bits); }
-inline u32 rounded(float low, float high) { return std::bit_cast<u16>((_Float16)low) | (u32)std::bit_cast<u16>((_Float16)high) << 16; }
-inline u32 halves(float low, float high) { return rounded(std::clamp(low, -65504.f, 65504.f), std::clamp(high, -65504.f, 65504.f)); }
+inline u32 rounded(float low, float high) {
+    return std::bit_cast<u16>((_Float16)low) | (u32)std::bit_cast<u16>((_Float16)high) << 16;
+}
+inline u32 halves(float low, float high) {
+    return rounded(std::clamp(low, -65504.f, 65504.f), std::clamp(high, -65504.f, 65504.f));
+}
 
 inline u32 fma2(u32 a, u32 b, u32 c) {
     auto half = [&](int shift) { return from_half(a >> shift) * from_half(b >> shift) + from_half(c >> shift); };
@@ -87,7 +122,9 @@ inline u32 pick_bytes(u32 a, u32 b, u32 selector) {
 }
 
 [[gnu::noinline]] static void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-    struct Operands { u32 a[2][2], b[2]; };
+    struct Operands {
+        u32 a[2][2], b[2];
+    };
     const auto of = exchange(Operands{{{a0, a2}, {a1, a3}}, {b0, b1}});
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     for (int i = 0; i < 4; i++) {
@@ -113,7 +150,9 @@ static void copy_async(void* to, const void* from, bool present = true) {
     running_block->thread->copies.push_back({to, present ? from : nullptr, running_block->thread->committed});
 }
 
-static void copy_async_if(bool wanted, void* to, const void* from, bool present) { wanted ? copy_async(to, from, present) : void(); }
+static void copy_async_if(bool wanted, void* to, const void* from, bool present) {
+    wanted ? copy_async(to, from, present) : void();
+}
 static void commit_copies() { running_block->thread->committed++; }
 
 template <int PENDING>
@@ -128,7 +167,10 @@ static void await_copies() {
 inline void prepare_barrier(u64*) {}
 inline void publish_barriers() {}
 inline void expect_bytes(u64*, u32) {}
-template <bool ONCE> void copy_bulk(void* to, const void* from, u32 bytes, u64*) { memcpy(to, from, bytes); }
+template <bool ONCE>
+void copy_bulk(void* to, const void* from, u32 bytes, u64*) {
+    memcpy(to, from, bytes);
+}
 inline void await_bulk(u64*, u32) {}
 inline void prefetch_bulk(const void*, u32) {}
 

@@ -122,14 +122,18 @@ void run(const Launch& launch) {
 
 }  // namespace
 
-#define NOTHING(name) int name() { return 0; }
+#define NOTHING(name) \
+    int name() { return 0; }
 
 extern "C" {
-NOTHING(cuInit) NOTHING(cuDeviceGet) NOTHING(cuDevicePrimaryCtxRetain) NOTHING(cuCtxSetCurrent) NOTHING(cuStreamCreate)
-NOTHING(cuStreamDestroy_v2) NOTHING(cuStreamSynchronize) NOTHING(cuFuncGetAttribute) NOTHING(cuFuncSetAttribute)
-NOTHING(cuGraphDestroy) NOTHING(cuGraphUpload) NOTHING(cuModuleUnload)
+NOTHING(cuInit)
+NOTHING(cuDeviceGet) NOTHING(cuDevicePrimaryCtxRetain) NOTHING(cuCtxSetCurrent) NOTHING(cuStreamCreate)
+    NOTHING(cuStreamDestroy_v2) NOTHING(cuStreamSynchronize) NOTHING(cuFuncGetAttribute) NOTHING(cuFuncSetAttribute)
+        NOTHING(cuGraphDestroy) NOTHING(cuGraphUpload) NOTHING(cuModuleUnload)
 
-int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
+            int cuDriverGetVersion(int* version) {
+    return *version = 13000, 0;
+}
 int cuDeviceGetName(char* name) { return strcpy(name, "the emulator"), 0; }
 int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = MEMORY, 0; }
 
@@ -158,12 +162,15 @@ int cuModuleLoadData(void** module, const size_t* image) {
 }
 
 int cuModuleGetFunction(Function** function, void* module, const char* name) {
-    *function = new Function{(void (*)(Block*, const void*))dlsym(module, name), *(size_t*)dlsym(module, "argument_bytes")};
+    *function =
+        new Function{(void (*)(Block*, const void*))dlsym(module, name), *(size_t*)dlsym(module, "argument_bytes")};
     return 0;
 }
 
 int cuLaunchKernelEx(const Config* config, const Function* function, const char** parameters) {
-    if (config->grid.x * config->grid.y == 0 || config->size.x % 32 || config->size.x > 1024 || config->shared_bytes > SHARED) return 1;
+    if (config->grid.x * config->grid.y == 0 || config->size.x % 32 || config->size.x > 1024 ||
+        config->shared_bytes > SHARED)
+        return 1;
     const Launch launch = {*function, *config, {parameters[0], function->argument_bytes}};
     return recording ? recording->push_back(launch) : run(launch), 0;
 }

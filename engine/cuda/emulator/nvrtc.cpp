@@ -9,13 +9,16 @@
 struct Program {
     std::filesystem::path folder;
 
-    std::string read(const char* name) const { return (std::stringstream() << std::ifstream(folder / name).rdbuf()).str(); }
+    std::string read(const char* name) const {
+        return (std::stringstream() << std::ifstream(folder / name).rdbuf()).str();
+    }
 };
 
 extern "C" {
 int nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 0; }
 
-int nvrtcCreateProgram(Program** program, const char* source, const char*, int count, const char** headers, const char** names) {
+int nvrtcCreateProgram(Program** program, const char* source, const char*, int count, const char** headers,
+                       const char** names) {
     std::string pattern = std::filesystem::temp_directory_path() / "kernel-XXXXXX";
     const auto folder = (*program = new Program{mkdtemp(pattern.data())})->folder;
     std::filesystem::create_directory(folder / "formats");
@@ -25,7 +28,8 @@ int nvrtcCreateProgram(Program** program, const char* source, const char*, int c
 }
 
 int nvrtcCompileProgram(Program* program, int count, const char** options) {
-    std::string command = "cd " + program->folder.string() + " && " COMPILE " -fno-gnu-unique -I. kernel.cpp -o out 2>log";
+    std::string command =
+        "cd " + program->folder.string() + " && " COMPILE " -fno-gnu-unique -I. kernel.cpp -o out 2>log";
     for (int i = 0; i < count; i++) command += options[i][1] == 'D' ? std::string(" ") + options[i] : "";
     return system(command.c_str());
 }
@@ -40,5 +44,7 @@ int nvrtcGetCUBIN(Program* program, char* out) {
 
 int nvrtcGetProgramLogSize(Program* program, size_t* size) { return *size = program->read("log").size(), 0; }
 int nvrtcGetProgramLog(Program* program, char* out) { return program->read("log").copy(out, -1), 0; }
-int nvrtcDestroyProgram(Program** program) { return std::filesystem::remove_all((*program)->folder), delete *program, 0; }
+int nvrtcDestroyProgram(Program** program) {
+    return std::filesystem::remove_all((*program)->folder), delete *program, 0;
+}
 }

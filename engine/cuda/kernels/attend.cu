@@ -26,7 +26,8 @@ struct Running {
         UNROLL for (int k = 0; k < HEAD_SIZE / 16; k++) {
             const uint4 q = load_matrices<false>(queries + k / 4 * 128 + offset_of(lane % 16, k % 4 * 2 + lane / 16));
             UNROLL for (int n = 0; n < WARP_KEYS / 16; n++) {
-                const uint4 b = load_matrices<false>(keys + n * 16 * ROW_BYTES + k / 4 * 128 + offset_of(lane / 16 * 8 + lane % 8, k % 4 * 2 + lane % 16 / 8));
+                const uint4 b = load_matrices<false>(keys + n * 16 * ROW_BYTES + k / 4 * 128 +
+                                                     offset_of(lane / 16 * 8 + lane % 8, k % 4 * 2 + lane % 16 / 8));
                 mma(scores[2 * n], q.x, q.y, q.z, q.w, b.x, b.y);
                 mma(scores[2 * n + 1], q.x, q.y, q.z, q.w, b.z, b.w);
             }
@@ -52,7 +53,8 @@ struct Running {
             const float *a = scores[2 * n], *b = scores[2 * n + 1];
             const u32 p[4] = {halves(a[0], a[1]), halves(a[2], a[3]), halves(b[0], b[1]), halves(b[2], b[3])};
             UNROLL for (int d = 0; d < HEAD_SIZE / 16; d++) {
-                const uint4 v = load_matrices<true>(values + n * 16 * ROW_BYTES + d / 4 * 128 + offset_of(lane % 16, d % 4 * 2 + lane / 16));
+                const uint4 v = load_matrices<true>(values + n * 16 * ROW_BYTES + d / 4 * 128 +
+                                                    offset_of(lane % 16, d % 4 * 2 + lane / 16));
                 mma(sums[2 * d], p[0], p[1], p[2], p[3], v.x, v.y);
                 mma(sums[2 * d + 1], p[0], p[1], p[2], p[3], v.z, v.w);
             }
@@ -62,12 +64,13 @@ struct Running {
 
 // Joins the warps' results for one token, and stores them as final or, if its keys are cut, as partial.
 DEVICE void merge_warps(const Args& args, const Running& running, const KeyRun& run) {
-    float(*partials)[GROUP][PARTIAL_SIZE] = (float(*)[GROUP][PARTIAL_SIZE])dynamic_shared();
+    float (*partials)[GROUP][PARTIAL_SIZE] = (float (*)[GROUP][PARTIAL_SIZE])dynamic_shared();
     __syncthreads();
     UNROLL for (int r = 0; r < 2; r++) {
         if (threadIdx.x % 32 / 4 + 8 * r >= GROUP) break;
         float2* out = (float2*)partials[threadIdx.x / 32][threadIdx.x % 32 / 4 + 8 * r];
-        UNROLL for (int d = 0; d < HEAD_SIZE / 8; d++) out[4 * d + threadIdx.x % 4] = {running.sums[d][2 * r], running.sums[d][2 * r + 1]};
+        UNROLL for (int d = 0; d < HEAD_SIZE / 8; d++)
+            out[4 * d + threadIdx.x % 4] = {running.sums[d][2 * r], running.sums[d][2 * r + 1]};
         if (threadIdx.x % 4 == 0) out[HEAD_SIZE / 2] = {running.most[r], running.total[r]};
     }
     __syncthreads();
@@ -134,7 +137,8 @@ KERNEL(attend) {
     // In decoding, all keys but the token's own were written by earlier steps, and need not wait.
     const u32 newest = place_of(step, token, token.position);
     const bool early = DECODE && !sparse;
-    _Pragma("unroll 1") for (int round = 0; early && round < STAGES - 1; round++) load(round, [&](int key) { return key != token.position; });
+    _Pragma("unroll 1") for (int round = 0; early && round < STAGES - 1; round++)
+        load(round, [&](int key) { return key != token.position; });
     begin(args.stamp);
     for (int i = threadIdx.x; i < ROWS * PIECES; i += THREADS) {
         const int row = tile.row + min(i / PIECES, rows - 1), head = blockIdx.y * GROUP + row % GROUP;
@@ -144,7 +148,8 @@ KERNEL(attend) {
     _Pragma("unroll 1") for (int round = 0; round < STAGES - 1; round++) {
         if (!early) {
             load(round, [](int) { return true; });
-        } else if (const u32 key = token.position - start - round * STAGE_KEYS; key < STAGE_KEYS && round < rounds && threadIdx.x < 2 * PIECES) {
+        } else if (const u32 key = token.position - start - round * STAGE_KEYS;
+                   key < STAGE_KEYS && round < rounds && threadIdx.x < 2 * PIECES) {
             const int side = threadIdx.x / PIECES, piece = threadIdx.x % PIECES;
             const u16* from = key_at(args.cache, newest, blockIdx.y) + side * KEYS_SIZE + piece * 8;
             copy_async(stages + round * STAGE_BYTES + offset_of(side * STAGE_KEYS + key, piece), from);
@@ -161,7 +166,8 @@ KERNEL(attend) {
         commit_copies();
         const int first = start + round * STAGE_KEYS + key_offset;
         int visible[2];
-        UNROLL for (int r = 0; r < 2; r++) visible[r] = (WIDE ? token.position + (first_row + 8 * r) / GROUP + 1 : end) - first;
+        UNROLL for (int r = 0; r < 2; r++) visible[r] =
+            (WIDE ? token.position + (first_row + 8 * r) / GROUP + 1 : end) - first;
         const u8* keys = stages + round % STAGES * STAGE_BYTES + key_offset * ROW_BYTES;
         running.absorb(queries + (WIDE ? 16 * warp : 0) * ROW_BYTES, keys, keys + STAGE_KEYS * ROW_BYTES, visible);
     }
@@ -175,7 +181,8 @@ KERNEL(attend) {
             const float factor = 1 / running.total[r];
             UNROLL for (int d = 0; d < HEAD_SIZE / 8; d++) {
                 const float* sums = running.sums[d] + 2 * r;
-                store_attended(args, tile.token + row / GROUP, head, 8 * d + threadIdx.x % 4 * 2, sums[0] * factor, sums[1] * factor);
+                store_attended(args, tile.token + row / GROUP, head, 8 * d + threadIdx.x % 4 * 2, sums[0] * factor,
+                               sums[1] * factor);
             }
         }
     } else {

@@ -17,7 +17,8 @@ DEVICE u16* key_at(u16* cache, u32 place, int kv_head) {
 }
 
 DEVICE u16* index_key_at(u16* cache, u32 place) {
-    return cache + (u64)(place / PAGE_TOKENS) * PAGE_SIZE + 2 * KEYS_SIZE + place % PAGE_TOKENS / BLOCK_TOKENS * INDEX_SIZE;
+    return cache + (u64)(place / PAGE_TOKENS) * PAGE_SIZE + 2 * KEYS_SIZE +
+           place % PAGE_TOKENS / BLOCK_TOKENS * INDEX_SIZE;
 }
 
 // Whether a token has more whole blocks before it than the indexer may keep.

@@ -14,9 +14,11 @@ DEVICE void score(const Args& args, const Token& token, int row, int candidates,
     UNROLL for (int i = 0; i < PIECES && g < INDEX_HEADS; i++) {
         query[i] = ((const uint4*)args.index_queries)[(row * INDEX_HEADS + g) * INDEX_SIZE / 8 + 4 * i + t];
     }
-    for (int first = 16 * (blockIdx.x * WARPS + threadIdx.x / 32); first < candidates; first += 16 * gridDim.x * WARPS) {
+    for (int first = 16 * (blockIdx.x * WARPS + threadIdx.x / 32); first < candidates;
+         first += 16 * gridDim.x * WARPS) {
         auto key = [&](int block) {
-            return (const uint4*)index_key_at(args.cache, place_of(args.step, token, min(block, candidates - 1) * BLOCK_TOKENS));
+            return (const uint4*)index_key_at(args.cache,
+                                              place_of(args.step, token, min(block, candidates - 1) * BLOCK_TOKENS));
         };
         const uint4 *upper = key(first + g), *lower = key(first + g + 8);
         float dots[4] = {};
@@ -49,7 +51,8 @@ DEVICE void list_best(const Args& args, const Token& token, int candidates, cons
         if (threadIdx.x % 32 == 31) warp_totals[i][threadIdx.x / 32] = before[i] + counts[i];
     }
     __syncthreads();
-    for (int warp = 0; warp < threadIdx.x / 32; warp++) before[0] += warp_totals[0][warp], before[1] += warp_totals[1][warp];
+    for (int warp = 0; warp < threadIdx.x / 32; warp++)
+        before[0] += warp_totals[0][warp], before[1] += warp_totals[1][warp];
     u32 next = before[0] + min(before[1], threshold.wanted_at_key);
     for (int block = start; block < end; block++) {
         const u32 key = __ldcg(scores + block);

@@ -29,7 +29,8 @@ KERNEL(combine) {
             values[i] = part < cut.parts ? *(const float2*)(partial + column) : float2{};
             factors[i] = part < cut.parts ? *(const float2*)(partial + HEAD_SIZE) : float2{-1e30f, 0};
         }
-        UNROLL for (int i = 0; i < AT_ONCE; i++) sum = join(sum, {values[i].x, values[i].y, factors[i].y, factors[i].x});
+        UNROLL for (int i = 0; i < AT_ONCE; i++) sum =
+            join(sum, {values[i].x, values[i].y, factors[i].y, factors[i].x});
     }
     if constexpr (GROUPS > 1) {
         sums[threadIdx.x / PAIRS][pair] = sum;

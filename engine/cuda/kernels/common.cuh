@@ -11,7 +11,9 @@ constexpr int PAGE_TOKENS = 64;
 struct Any {
     u64 bits;
     template <class T>
-    DEVICE operator T*() const { return (T*)bits; }
+    DEVICE operator T*() const {
+        return (T*)bits;
+    }
     DEVICE int number() const { return (int)bits; }
     DEVICE float real() const { return __uint_as_float((u32)bits); }
 };
@@ -50,12 +52,16 @@ DEVICE float unordered(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7ff
 
 struct Sum {
     template <class T>
-    DEVICE T operator()(T a, T b) const { return a + b; }
+    DEVICE T operator()(T a, T b) const {
+        return a + b;
+    }
 };
 
 struct Max {
     template <class T>
-    DEVICE T operator()(T a, T b) const { return a > b ? a : b; }
+    DEVICE T operator()(T a, T b) const {
+        return a > b ? a : b;
+    }
 };
 
 // Over each group of LANES neighbours. All of them get the result.

@@ -1,8 +1,9 @@
-// Gated DeltaNet from projections to gated output. A block is one value head (x) of one sequence (y); its state stays in
-// registers while it goes through the sequence's tokens, CHUNK at a time.
+// Gated DeltaNet from projections to gated output. A block is one value head (x) of one sequence (y); its state stays
+// in registers while it goes through the sequence's tokens, CHUNK at a time.
 //
 // A head's part of the slot is its state, in the order in which the threads hold it, and then the last TAPS - 1 inputs
-// of the convolution for its query, key and value. Heads that share a key head each keep a copy, so none waits for another.
+// of the convolution for its query, key and value. Heads that share a key head each keep a copy, so none waits for
+// another.
 #include "step.cuh"
 
 // Four neighbouring threads share two columns of the state, each with a quarter of the keys.
@@ -17,7 +18,9 @@ struct Shared {
     float2 decay_and_beta[CHUNK];
 };
 
-DEVICE float dot(float4 a, float4 b, float sum) { return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum)))); }
+DEVICE float dot(float4 a, float4 b, float sum) {
+    return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum))));
+}
 
 DEVICE void convolve(Shared& shared, int done, int count, float epsilon) {
     for (int item = threadIdx.x / 32; item < 3 * count; item += WARPS) {
@@ -26,7 +29,8 @@ DEVICE void convolve(Shared& shared, int done, int count, float epsilon) {
         UNROLL for (int i = 0; i < EACH; i++) {
             const int channel = part * SIZE + i * 32 + threadIdx.x % 32;
             float sum = 0;
-            UNROLL for (int tap = 0; tap < TAPS; tap++) sum += shared.weights[tap][channel] * shared.inputs[(done + token + tap) % RING][channel];
+            UNROLL for (int tap = 0; tap < TAPS; tap++) sum +=
+                shared.weights[tap][channel] * shared.inputs[(done + token + tap) % RING][channel];
             values[i] = silu(sum);
             squares += values[i] * values[i];
         }
@@ -44,17 +48,20 @@ DEVICE void update(Shared& shared, int token, float4 (&state)[2][QUADS]) {
         UNROLL for (int c = 0; c < 2; c++) recalled[c][i % 2] = dot(state[c][i], key[4 * i], recalled[c][i % 2]);
     }
     UNROLL for (int c = 0; c < 2; c++) {
-        delta[c] = beta * (shared.mixed[token][2][column + c] - decay * warp_reduce<4>(recalled[c][0] + recalled[c][1], Sum()));
+        delta[c] = beta * (shared.mixed[token][2][column + c] -
+                           decay * warp_reduce<4>(recalled[c][0] + recalled[c][1], Sum()));
     }
     UNROLL for (int i = 0; i < QUADS; i++) {
         const float4 k = key[4 * i], q = query[4 * i];
         UNROLL for (int c = 0; c < 2; c++) {
             float4& s = state[c][i];
-            s = {s.x * decay + k.x * delta[c], s.y * decay + k.y * delta[c], s.z * decay + k.z * delta[c], s.w * decay + k.w * delta[c]};
+            s = {s.x * decay + k.x * delta[c], s.y * decay + k.y * delta[c], s.z * decay + k.z * delta[c],
+                 s.w * decay + k.w * delta[c]};
             result[c][i % 2] = dot(s, q, result[c][i % 2]);
         }
     }
-    const float2 both = {warp_reduce<4>(result[0][0] + result[0][1], Sum()), warp_reduce<4>(result[1][0] + result[1][1], Sum())};
+    const float2 both = {warp_reduce<4>(result[0][0] + result[0][1], Sum()),
+                         warp_reduce<4>(result[1][0] + result[1][1], Sum())};
     if (threadIdx.x % 4 == 0) *(float2*)&shared.results[token][column] = both;
 }
 
@@ -73,7 +80,8 @@ KERNEL(delta_net) {
     float4* stored = (float4*)((float*)((u8*)args.state + sequence.slot * args.slot_bytes.bits) + head * HEAD_FLOATS);
     float4 *history = stored + SIZE * SIZE / 4, state[2][QUADS];
     UNROLL for (int i = 0; i < 2 * QUADS; i++) state[i % 2][i / 2] = stored[i * THREADS + threadIdx.x];
-    for (int i = threadIdx.x; i < (TAPS - 1) * CHANNELS / 4; i += THREADS) copy_async((float4*)shared.inputs + i, history + i);
+    for (int i = threadIdx.x; i < (TAPS - 1) * CHANNELS / 4; i += THREADS)
+        copy_async((float4*)shared.inputs + i, history + i);
     UNROLL for (int i = threadIdx.x; i < TAPS * CHANNELS; i += THREADS) {
         shared.weights[i % TAPS][i / TAPS] = ((const float*)args.convolution)[column_of(i / TAPS) * TAPS + i % TAPS];
     }
@@ -88,10 +96,12 @@ KERNEL(delta_net) {
         const int count = min(CHUNK, sequence.count - done);
         for (int i = threadIdx.x; i < count * (CHANNELS / 4); i += THREADS) {
             const int token = done + i / (CHANNELS / 4), channel = i % (CHANNELS / 4) * 4;
-            copy_async(&shared.inputs[(token + TAPS - 1) % RING][channel], row(token) + QKV_COLUMN + column_of(channel));
+            copy_async(&shared.inputs[(token + TAPS - 1) % RING][channel],
+                       row(token) + QKV_COLUMN + column_of(channel));
         }
         commit_copies();
-        if ((int)threadIdx.x < count) alpha = row(done + threadIdx.x)[ALPHA_COLUMN + head], beta = row(done + threadIdx.x)[BETA_COLUMN + head];
+        if ((int)threadIdx.x < count)
+            alpha = row(done + threadIdx.x)[ALPHA_COLUMN + head], beta = row(done + threadIdx.x)[BETA_COLUMN + head];
     };
     load(0);
     for (int done = 0; done < sequence.count; done += CHUNK) {
@@ -117,7 +127,8 @@ KERNEL(delta_net) {
             const int token = turn * WARPS + warp;
             if (token >= count) break;
             float values[EACH], squares = 0;
-            UNROLL for (int i = 0; i < EACH; i++) values[i] = shared.results[token][i * 32 + lane], squares += values[i] * values[i];
+            UNROLL for (int i = 0; i < EACH; i++) values[i] = shared.results[token][i * 32 + lane],
+                                                  squares += values[i] * values[i];
             const float factor = rsqrtf(warp_reduce(squares, Sum()) / SIZE + args.epsilon.real());
             u16* out = (u16*)args.output + ((sequence.first + done + token) * VALUE_HEADS + head) * SIZE;
             UNROLL for (int i = 0; i < EACH; i++) {

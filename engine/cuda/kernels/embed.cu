@@ -20,7 +20,8 @@ KERNEL(embed) {
             u32 pairs[4];
             weights.decode(eighth, args.table, pairs);
             UNROLL for (int stream = 0; stream < STREAMS; stream++) {
-                float4* out = (float4*)args.residual + ((blockIdx.x * STREAMS + stream) * WIDTH + run * 32 + eighth * 8) / 4;
+                float4* out =
+                    (float4*)args.residual + ((blockIdx.x * STREAMS + stream) * WIDTH + run * 32 + eighth * 8) / 4;
                 out[0] = {low_half(pairs[0]), high_half(pairs[0]), low_half(pairs[1]), high_half(pairs[1])};
                 out[1] = {low_half(pairs[2]), high_half(pairs[2]), low_half(pairs[3]), high_half(pairs[3])};
             }

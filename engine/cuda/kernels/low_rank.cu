@@ -8,7 +8,8 @@ KERNEL(low_rank) {
     if (token >= tokens || column >= RANK + (SHARES ? STREAMS : 0)) return;
 
     float sum = 0;
-    UNROLL for (int part = 0; part < PARTS; part++) sum += ((const float*)args.projections)[(token * PARTS + part) * STRIDE + column];
+    UNROLL for (int part = 0; part < PARTS; part++) sum +=
+        ((const float*)args.projections)[(token * PARTS + part) * STRIDE + column];
     if (column < RANK) {
         ((u16*)args.low)[token * RANK + column] = (u16)halves(silu(sum / STREAMS), 0);
     } else {

@@ -8,10 +8,10 @@
 #include "tile.cuh"
 
 enum Finish {
-    STORE,     // f32
-    SWIGLU,    // f16 silu(gate) × up, scaled down so that outliers fit
-    DOWN,      // f32 scaled back up, and by the entry's weight if there are experts
-    MIX,       // f16 mean over four streams of σ(result) × normed
+    STORE,  // f32
+    SWIGLU,  // f16 silu(gate) × up, scaled down so that outliers fit
+    DOWN,  // f32 scaled back up, and by the entry's weight if there are experts
+    MIX,  // f16 mean over four streams of σ(result) × normed
 };
 
 constexpr float HIDDEN_SCALE = 16;
@@ -49,8 +49,10 @@ DEVICE void accumulate(Sums& sums, const u8* tiles, const u8* tables, const u8* 
                 // Checked seldom, since every branch keeps the compiler from overlapping loads and products.
                 if (octet > 0 && octet % 4 == 0 && 8 * octet >= tokens) break;
                 const uint4 x = *(const uint4*)(activations + octet * 8 * ROW_BYTES + half * 256 + offset);
-                UNROLL for (int t = 0; t < 2; t++) mma(sums[t][octet], w[t][0][0], w[t][1][0], w[t][0][1], w[t][1][1], x.x, x.y);
-                UNROLL for (int t = 0; t < 2; t++) mma(sums[t][octet], w[t][0][2], w[t][1][2], w[t][0][3], w[t][1][3], x.z, x.w);
+                UNROLL for (int t = 0; t < 2; t++)
+                    mma(sums[t][octet], w[t][0][0], w[t][1][0], w[t][0][1], w[t][1][1], x.x, x.y);
+                UNROLL for (int t = 0; t < 2; t++)
+                    mma(sums[t][octet], w[t][0][2], w[t][1][2], w[t][0][3], w[t][1][3], x.z, x.w);
             }
         }
     }
@@ -94,8 +96,10 @@ DEVICE void finish(const Args& args, const Sums& sums, int segment, int pair, co
                               sigmoid(c) * from_half(normed[2 * stride]) + sigmoid(d) * from_half(normed[3 * stride]);
             ((u16*)args.output)[entry * stride + pair * 8 + g] = (u16)halves(sum / 4, 0);
         } else {
-            const float factor = FINISH == STORE ? 1 : HIDDEN_SCALE * (EXPERTS ? ((const float*)args.factors)[entry] : 1);
-            float2* out = (float2*)((float*)args.output + entry * stride + args.first_output[segment].number() + pair * 32);
+            const float factor =
+                FINISH == STORE ? 1 : HIDDEN_SCALE * (EXPERTS ? ((const float*)args.factors)[entry] : 1);
+            float2* out =
+                (float2*)((float*)args.output + entry * stride + args.first_output[segment].number() + pair * 32);
             out[g] = {a * factor, b * factor};
             out[g + 8] = {c * factor, d * factor};
         }
@@ -123,7 +127,8 @@ template <class A, class B, bool ROUTED, int STAGES, bool PREFETCH>
 DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     constexpr int COLUMNS = A::HEAD || B::HEAD ? 256 : 128;
     constexpr int A_BYTES = TILE_BYTES<A, COLUMNS>, B_BYTES = TILE_BYTES<B, COLUMNS>;
-    constexpr int TABLE_BYTES = A::TABLE + (SAME<A, B> ? 0 : B::TABLE), WEIGHT_BYTES = THREADS / 32 * (A_BYTES + B_BYTES);
+    constexpr int TABLE_BYTES = A::TABLE + (SAME<A, B> ? 0 : B::TABLE),
+                  WEIGHT_BYTES = THREADS / 32 * (A_BYTES + B_BYTES);
     // A stage is the activations, and then each warp's weights.
     constexpr int ROW_PIECES = K_WARPS * COLUMNS / 8, ROW_BYTES = 16 * ROW_PIECES, WEIGHTS_AT = TOKENS * ROW_BYTES;
     constexpr int STAGE_BYTES = divide_up(WEIGHTS_AT + WEIGHT_BYTES, 128) * 128, AHEAD = STAGES > 1 ? STAGES - 1 : 1;
@@ -176,8 +181,11 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     const u32 own_rounds = pair < pairs ? (end_unit - first_unit + K_WARPS - 1 - k_warp) / K_WARPS : 0;
     const u64 unit = ((u64)expert * pairs + pair) * (FINISH == SWIGLU ? 1 : 2) * units + first_unit + k_warp;
     const u8* first_tile = (const u8*)args.first[segment] + unit * A_BYTES;
-    const u8* second_tile = FINISH == SWIGLU ? (const u8*)args.second[segment] + unit * B_BYTES : first_tile + units * A_BYTES;
-    auto input_row = [&](u32 entry) { return (FINISH == DOWN && EXPERTS ? entry : entry / FAN) * args.input_stride.number(); };
+    const u8* second_tile =
+        FINISH == SWIGLU ? (const u8*)args.second[segment] + unit * B_BYTES : first_tile + units * A_BYTES;
+    auto input_row = [&](u32 entry) {
+        return (FINISH == DOWN && EXPERTS ? entry : entry / FAN) * args.input_stride.number();
+    };
     auto stage_of = [&](u32 round) { return stages + round % STAGES * STAGE_BYTES; };
 
     auto load_weights = [&](u32 round) {
@@ -218,7 +226,8 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     UNROLL for (int round = 0; round < EARLY; round++) load_weights(round);
 #if HOPPER
     for (u32 round = AHEAD + lane; PREFETCH && round < own_rounds; round += 32) {
-        prefetch_bulk(first_tile + round * (K_WARPS * A_BYTES), A_BYTES), prefetch_bulk(second_tile + round * (K_WARPS * B_BYTES), B_BYTES);
+        prefetch_bulk(first_tile + round * (K_WARPS * A_BYTES), A_BYTES),
+            prefetch_bulk(second_tile + round * (K_WARPS * B_BYTES), B_BYTES);
     }
 #endif
     static_assert(TOKENS <= THREADS);
@@ -244,7 +253,8 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
 #endif
             const u8* stage = stage_of(round);
             const u8* activations = stage + lane / 4 % TOKENS * ROW_BYTES + k_warp * COLUMNS * 2;
-            accumulate<A, B, COLUMNS, ROW_BYTES>(sums, stage + WEIGHTS_AT + warp * (A_BYTES + B_BYTES), tables, activations, tokens);
+            accumulate<A, B, COLUMNS, ROW_BYTES>(sums, stage + WEIGHTS_AT + warp * (A_BYTES + B_BYTES), tables,
+                                                 activations, tokens);
         }
         if constexpr (STAGES == 1) __syncthreads(), load_weights(round + 1), load_activations(round + 1);
     }

@@ -13,13 +13,16 @@ KERNEL(ngram_convolve) {
     auto remembered = [&](int token) -> float& {
         return ((float*)ids)[ID_WORDS + (sequence.position + token + REACH) % REACH * CHANNELS + channel];
     };
-    auto input = [&](int token) { return ((const float*)args.projections)[(u64)(sequence.first + token) * STRIDE + channel]; };
+    auto input = [&](int token) {
+        return ((const float*)args.projections)[(u64)(sequence.first + token) * STRIDE + channel];
+    };
 
     for (int token = warp; token < sequence.count; token += THREADS / 32) {
         float sum = 0;
         UNROLL for (int tap = 0; tap < TAPS; tap++) {
             const int source = token - (TAPS - 1 - tap) * SIZE;
-            sum += ((const float*)args.convolution)[channel * TAPS + tap] * (source < 0 ? remembered(source) : input(source));
+            sum += ((const float*)args.convolution)[channel * TAPS + tap] *
+                   (source < 0 ? remembered(source) : input(source));
         }
         ((float*)args.residual)[(sequence.first + token) * CHANNELS + channel] += silu(sum);
     }

@@ -19,12 +19,14 @@ KERNEL(ngram_gather) {
         const int position = token.position - back;
         u32 id = END_OF_TEXT;
         if (!cut && position >= 0) {
-            id = position < sequence.position ? remembered[position % SIZE] : step->at(step->tokens, blockIdx.x - back).id;
+            id = position < sequence.position ? remembered[position % SIZE]
+                                              : step->at(step->tokens, blockIdx.x - back).id;
         }
         cut = id == END_OF_TEXT;
         hash ^= id * args.multipliers[back].bits;
     }
-    const u8* row = (const u8*)args.rows + (args.first_rows[blockIdx.y].bits + hash % args.row_counts[blockIdx.y].bits) * ROW_BYTES;
+    const u8* row =
+        (const u8*)args.rows + (args.first_rows[blockIdx.y].bits + hash % args.row_counts[blockIdx.y].bits) * ROW_BYTES;
     for (int i = threadIdx.x; i < ROW_BYTES; i += THREADS) stored[i] = row[i];
     __syncthreads();
 
@@ -35,7 +37,8 @@ KERNEL(ngram_gather) {
         UNROLL for (int eighth = 0; eighth < 4; eighth++) {
             u32 pairs[4];
             weights.decode(eighth, args.table, pairs);
-            UNROLL for (int i = 0; i < 4; i++) out[4 * eighth + i] = halves(low_half(pairs[i]) * scale, high_half(pairs[i]) * scale);
+            UNROLL for (int i = 0; i < 4; i++) out[4 * eighth + i] =
+                halves(low_half(pairs[i]) * scale, high_half(pairs[i]) * scale);
         }
     }
 }

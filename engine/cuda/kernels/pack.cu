@@ -8,7 +8,8 @@ KERNEL(pack) {
     const int rows = args.rows.number(), runs = args.columns.number() / 32, units = divide_up(runs, RUNS);
     const int row = blockIdx.x / units * 16 + threadIdx.x / RUNS, run = blockIdx.x % units * RUNS + threadIdx.x % RUNS;
     // The gated residual's rows are stream after stream. Here a lane's four rows are one column of the four streams.
-    const int source = args.by_streams.number() ? (row % 32 / 16 * 2 + row % 2) * (rows / 4) + row / 32 * 8 + row % 16 / 2 : row;
+    const int source =
+        args.by_streams.number() ? (row % 32 / 16 * 2 + row % 2) * (rows / 4) + row / 32 * 8 + row % 16 / 2 : row;
 
     Run<Format> packed;
     if (source < rows && run < runs) {

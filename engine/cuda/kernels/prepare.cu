@@ -27,7 +27,8 @@ DEVICE void normalise_and_rotate(const Args& args, Read read, const float* norm,
             angle = fmaf(turns, 6.8604980e-15f, fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)));
             sine = __sinf(angle), cosine = __cosf(angle);
         }
-        const u32 turned = halves(factor * (head[a] * cosine - head[b] * sine), factor * (head[a] * sine + head[b] * cosine));
+        const u32 turned =
+            halves(factor * (head[a] * cosine - head[b] * sine), factor * (head[a] * sine + head[b] * cosine));
         out[a] = (u16)turned, out[b] = turned >> 16;
     }
 }
@@ -53,7 +54,8 @@ DEVICE void pool_index_key(const Args& args, const Token& token, int row) {
         normalise_and_rotate<INDEX_SIZE>(args, mean, args.index_key_norm, start, out);
     }
     if (keeper && (finishes || token.position == end - 1)) {
-        for (int i = threadIdx.x % 32; i < INDEX_SIZE; i += 32) kept[i] = sum(end / BLOCK_TOKENS * BLOCK_TOKENS, end, i);
+        for (int i = threadIdx.x % 32; i < INDEX_SIZE; i += 32)
+            kept[i] = sum(end / BLOCK_TOKENS * BLOCK_TOKENS, end, i);
     }
 }
 #endif
@@ -71,7 +73,8 @@ KERNEL(prepare) {
     auto from = [&](int column) { return [=](int i) { return projections[column + i]; }; };
     if (head < HEADS) {
         u16* out = (u16*)args.queries + (row * HEADS + head) * HEAD_SIZE;
-        normalise_and_rotate<HEAD_SIZE>(args, from(head * HEAD_SIZE * (1 + GATED)), args.query_norm, token.position, out);
+        normalise_and_rotate<HEAD_SIZE>(args, from(head * HEAD_SIZE * (1 + GATED)), args.query_norm, token.position,
+                                        out);
     } else if (const int key = head - HEADS; key < KV_HEADS) {
         u16* out = key_at(args.cache, place, key);
         normalise_and_rotate<HEAD_SIZE>(args, from(KEY_COLUMN + key * HEAD_SIZE), args.key_norm, token.position, out);

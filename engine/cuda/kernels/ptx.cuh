@@ -7,7 +7,8 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(name) extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) name(const __grid_constant__ Args args)
+#define KERNEL(name) \
+    extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) name(const __grid_constant__ Args args)
 
 DEVICE u8* dynamic_shared() {
     extern __shared__ __align__(128) u8 bytes[];
@@ -72,24 +73,31 @@ DEVICE uint4 load_matrices(const void* row) {
     uint4 m;
     if constexpr (TRANSPOSE) {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(row)) : "memory");
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                     : "r"(shared_address(row))
+                     : "memory");
     } else {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(row)) : "memory");
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                     : "r"(shared_address(row))
+                     : "memory");
     }
     return m;
 }
 
 // Starts copying 16 bytes to shared memory. If not `present`, writes zeros and reads nothing.
 DEVICE void copy_async(void* to, const void* from, bool present = true) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(shared_address(to)), "l"(from), "r"(present ? 16 : 0) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(present ? 16 : 0)
+                 : "memory");
 }
 
 // The same, but only if `wanted`, with no branch.
 DEVICE void copy_async_if(bool wanted, void* to, const void* from, bool present) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }"
-                 :: "r"(shared_address(to)), "l"(from), "r"(present ? 16 : 0), "r"((u32)wanted) : "memory");
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(present ? 16 : 0), "r"((u32)wanted)
+                 : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -97,20 +105,21 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 // Waits until at most PENDING of this thread's committed groups are unfinished.
 template <int PENDING>
 DEVICE void await_copies() {
-    asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 #if HOPPER
 // Bulk copies to shared memory count their bytes off a barrier, whose phases alternate in parity.
 
 DEVICE void prepare_barrier(u64* barrier) {
-    asm volatile("mbarrier.init.shared.b64 [%0], 1;" :: "r"(shared_address(barrier)) : "memory");
+    asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
 }
 
 DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void expect_bytes(u64* barrier, u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(shared_address(barrier)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+                 : "memory");
 }
 
 // Bytes that are read ONCE are the first to leave the L2 cache.
@@ -119,19 +128,24 @@ DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
     u64 policy;
     if constexpr (ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                 :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy) : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+            "r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+        : "memory");
 }
 
 DEVICE void await_bulk(u64* barrier, u32 parity) {
     for (u32 done = 0; !done;) {
         asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                     : "=r"(done) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+                     : "=r"(done)
+                     : "r"(shared_address(barrier)), "r"(parity)
+                     : "memory");
     }
 }
 
 DEVICE void prefetch_bulk(const void* from, u32 bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes) : "memory");
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 #endif
 

@@ -13,7 +13,8 @@ KERNEL(route) {
     if (token >= tokens) return;
 
     for (int expert = threadIdx.x; expert < EXPERTS + SHARED; expert += THREADS) {
-        const float* logits = (const float*)args.logits + token * PARTS * STRIDE + (expert < EXPERTS ? expert : GATE_COLUMN);
+        const float* logits =
+            (const float*)args.logits + token * PARTS * STRIDE + (expert < EXPERTS ? expert : GATE_COLUMN);
         float sum = 0;
         UNROLL for (int part = 0; part < PARTS; part++) sum += logits[part * STRIDE];
         if (expert < EXPERTS) keys[expert] = ordered(sum);

@@ -1,5 +1,5 @@
-// Draws a token from a row of logits, as the host's sampler does. A block is an output. Every sum is of integers or in a
-// fixed order, so a seed always gives the same token.
+// Draws a token from a row of logits, as the host's sampler does. A block is an output. Every sum is of integers or in
+// a fixed order, so a seed always gives the same token.
 #include "radix.cuh"
 #include "step.cuh"
 
@@ -39,7 +39,9 @@ struct Candidates {
     DEVICE u64 own_best() const {
         float most = minus_infinity();
         u32 best = 0;
-        each([&](float logit, u32 token) { if (logit > most) most = logit, best = token; });
+        each([&](float logit, u32 token) {
+            if (logit > most) most = logit, best = token;
+        });
         return ranked(most, best);
     }
 
@@ -63,7 +65,9 @@ struct Candidates {
     // The sum of exp(logit - most) over those at or above the threshold.
     DEVICE float total(float most, float threshold) const {
         u64 sum = 0;
-        each([&](float logit, u32) { if (logit >= threshold) sum += (u64)(__expf(logit - most) * 0x1p40f); });
+        each([&](float logit, u32) {
+            if (logit >= threshold) sum += (u64)(__expf(logit - most) * 0x1p40f);
+        });
         return block_reduce(sum, Sum()) * 0x1p-40f;
     }
 };
@@ -90,7 +94,9 @@ DEVICE u32 choose(const float* logits, const Output& output) {
     if (output.top_p < 1) {
         const float unit = 0x1p31f / candidates.total(most, threshold);
         const auto by_weight = [&](auto add) {
-            candidates.each([&](float logit, u32) { add(ordered(logit), logit >= threshold ? (u32)(__expf(logit - most) * unit + 0.5f) : 0); });
+            candidates.each([&](float logit, u32) {
+                add(ordered(logit), logit >= threshold ? (u32)(__expf(logit - most) * unit + 0.5f) : 0);
+            });
         };
         threshold = fmaxf(threshold, unordered(find_threshold(max(1u, (u32)(output.top_p * 0x1p31f)), by_weight).key));
     }
@@ -99,7 +105,8 @@ DEVICE u32 choose(const float* logits, const Output& output) {
     const u64 seed = (u64)output.seed_high << 32 | output.seed_low;
     u64 winner = 0;
     candidates.each([&](float logit, u32 token) {
-        if (logit >= threshold) winner = Max()(winner, ranked((logit - most) / output.temperature + gumbel(seed, token), token));
+        if (logit >= threshold)
+            winner = Max()(winner, ranked((logit - most) / output.temperature + gumbel(seed, token), token));
     });
     return ~(u32)block_reduce(winner, Max());
 }
@@ -107,15 +114,20 @@ DEVICE u32 choose(const float* logits, const Output& output) {
 DEVICE void report_logprobs(const float* logits, int count, u32 token, Draw* draw) {
     Candidates candidates = {logits};
     const u64 own_best = candidates.own_best();
-    const float most = score_of(block_reduce(own_best, Max())), total = most + logf(candidates.total(most, minus_infinity()));
+    const float most = score_of(block_reduce(own_best, Max())),
+                total = most + logf(candidates.total(most, minus_infinity()));
     if (threadIdx.x == 0) draw->logprob = logits[token] - total;
     if (count > 0) candidates.narrow(count, own_best);
     u64 previous = ~0ull;
     for (int rank = 0; rank < count; rank++) {
         u64 best = 0;
-        candidates.each([&](float logit, u32 other) { if (const u64 key = ranked(logit, other); key < previous) best = Max()(best, key); });
+        candidates.each([&](float logit, u32 other) {
+            if (const u64 key = ranked(logit, other); key < previous) best = Max()(best, key);
+        });
         previous = block_reduce(best, Max());
-        if (threadIdx.x == 0) draw->top_tokens[rank] = min(~(u32)previous, VOCABULARY - 1u), draw->top_logprobs[rank] = score_of(previous) - total;
+        if (threadIdx.x == 0)
+            draw->top_tokens[rank] = min(~(u32)previous, VOCABULARY - 1u),
+            draw->top_logprobs[rank] = score_of(previous) - total;
     }
 }
 
@@ -124,7 +136,8 @@ KERNEL(sample) {
     const Output output = step->find(step->outputs, blockIdx.x);
     begin(args.stamp);
     if (blockIdx.x >= step->outputs.count) return;
-    float *logits = (float*)args.logits + (u64)blockIdx.x * STRIDE, *unedited = (float*)args.unedited + blockIdx.x * MOST_EDITS;
+    float *logits = (float*)args.logits + (u64)blockIdx.x * STRIDE,
+          *unedited = (float*)args.unedited + blockIdx.x * MOST_EDITS;
     Draw* draw = (Draw*)args.draws + blockIdx.x;
 
     u32 token = output.forced;
@@ -136,7 +149,8 @@ KERNEL(sample) {
         }
         __syncthreads();
         token = choose(logits, output);
-        for (int i = threadIdx.x; i < output.edits.count; i += THREADS) logits[step->at(output.edits, i).token] = unedited[i];
+        for (int i = threadIdx.x; i < output.edits.count; i += THREADS)
+            logits[step->at(output.edits, i).token] = unedited[i];
         __syncthreads();
     }
     if (output.logprobs >= 0) report_logprobs(logits, output.logprobs, token, draw);

@@ -56,11 +56,15 @@ struct Step {
     int pending_parts;  // Of the last block's result, which the head adds to the residual.
 
     template <class T>
-    DEVICE T at(List<T> list, int index) const { return ((const T*)((const int*)this + list.start))[index]; }
+    DEVICE T at(List<T> list, int index) const {
+        return ((const T*)((const int*)this + list.start))[index];
+    }
 
     // Zeros if the list has no such item.
     template <class T>
-    DEVICE T find(List<T> list, int index) const { return index < list.count ? at(list, index) : T{}; }
+    DEVICE T find(List<T> list, int index) const {
+        return index < list.count ? at(list, index) : T{};
+    }
 
     DEVICE int page(const Token& token, int position) const {
         return ((const int*)this)[token.pages + position / PAGE_TOKENS];

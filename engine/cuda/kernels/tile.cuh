@@ -1,8 +1,8 @@
 // The layout of weights on the card.
 //
 // A matrix is tiles of 16 rows, and a tile is units of 128 or 256 columns, each contiguous. Lane 4g + t of a warp owns
-// rows 2g and 2g + 1, and in every 128 columns the t-th run of 32, so it decodes a scale once for 32 weights. The tensor
-// cores do not mind in which order the columns come, so long as the activations come in the same.
+// rows 2g and 2g + 1, and in every 128 columns the t-th run of 32, so it decodes a scale once for 32 weights. The
+// tensor cores do not mind in which order the columns come, so long as the activations come in the same.
 //
 // A unit is the HEAD bytes of each of its rows, then for each 128 columns and each row of a lane, the lanes' BODY
 // bytes. Those are cut into pieces of 16, 8, 4, 2 and 1 bytes, each stored for all lanes together.

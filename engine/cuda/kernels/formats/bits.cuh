@@ -15,7 +15,9 @@ constexpr u32 BASE = 0x64006400;
 
 // Two integers, one in each half of `pair`, less CENTRE.
 template <int CENTRE>
-DEVICE u32 to_halves(u32 pair) { return sub2(pair | BASE, BASE + CENTRE * 0x10001); }
+DEVICE u32 to_halves(u32 pair) {
+    return sub2(pair | BASE, BASE + CENTRE * 0x10001);
+}
 
 // Bytes 2i and 2i + 1 of `word`, less 128.
 DEVICE u32 bytes_to_halves(u32 word, int i) {

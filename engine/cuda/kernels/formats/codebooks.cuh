@@ -59,7 +59,9 @@ DEVICE void with_signs(uint2 magnitudes, u32 signs, u32 scale, u32 (&out)[4]) {
     }
 }
 
-DEVICE uint2 two_codewords(const u8* table, u32 first, u32 second) { return {((const u32*)table)[first], ((const u32*)table)[second]}; }
+DEVICE uint2 two_codewords(const u8* table, u32 first, u32 second) {
+    return {((const u32*)table)[first], ((const u32*)table)[second]};
+}
 
 struct IQ2_XXS {
     static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 66, HEAD = 2, BODY = 8, TABLE = 2048;

@@ -80,7 +80,8 @@ struct Q3_K : Centred<2, 1> {
         }
         UNROLL for (int i = 0; i < 2; i++) {
             int group = 2 * run + i;
-            u32 low = block[96 + group % 8] >> (group / 8 * 4) & 15, high = block[104 + group % 4] >> (group / 4 * 2) & 3;
+            u32 low = block[96 + group % 8] >> (group / 8 * 4) & 15,
+                high = block[104 + group % 4] >> (group / 4 * 2) & 3;
             body[3] |= (low | high << 4) + 96 << 8 * i;
         }
         head[0] = read16(block + 108);
