@@ -36,5 +36,14 @@ step "ruff check" ruff check --quiet
 step mypy mypy
 step tests cargo test --workspace --locked --no-fail-fast
 
+# The tests have just built these.
+check() { "${CARGO_TARGET_DIR:-target}/debug/$1"; }
+agent_record() { cargo test --quiet --workspace --locked -- --list | check check-agent-record >target/owed.txt; }
+step "specs and records" agent_record
+step "oracle pins" check check-oracle-pins
+step "published tables" check check-model-checklist
+results+=("SKIP  GPU tests: run \`cargo test --workspace -- --ignored\` where there is a GPU")
+
 printf '%s\n' "${results[@]}"
+cat target/owed.txt
 exit $failed

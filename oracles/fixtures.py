@@ -18,7 +18,7 @@ from unittest import mock
 import tokenizers
 import torch
 import transformers
-from llama_cpp import PINS, ROOT, SOURCE
+from llama_cpp import ROOT, SOURCE, pinned
 
 sys.path[:0] = [str(SOURCE), str(SOURCE / "gguf-py")]
 import gguf
@@ -198,8 +198,8 @@ def make(name: str) -> None:
 
 
 def main() -> None:
-    if transformers.__version__ != PINS["transformers"]["version"]:
-        sys.exit(f"error: transformers is {transformers.__version__}, not the version in oracles/pins.toml")
+    if transformers.__version__ != pinned("transformers")["pin"]:
+        sys.exit(f"error: transformers is {transformers.__version__}, not the version in oracles/transformers.md")
     FOLDER.mkdir(parents=True, exist_ok=True)
     with torch.no_grad():
         for name in sys.argv[1:] or MODELS:

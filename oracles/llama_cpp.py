@@ -4,19 +4,28 @@
 import argparse
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
-import tomllib
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
 HOME = ROOT / "target" / "oracles"
 SOURCE = HOME / "llama.cpp"
-PINS = tomllib.loads((HERE / "pins.toml").read_text())
-PIN = PINS["llama_cpp"]
+
+
+def pinned(oracle: str) -> dict[str, str]:
+    """The one-line fields of an oracle's page."""
+    return dict(re.findall(r"^(\w+): (\S+)\s*$", (HERE / f"{oracle}.md").read_text(), re.MULTILINE))
+
+
+PIN = pinned("llama-cpp")
+PACKAGE, VERSION = PIN["package"].split("==")
+STEM = f"{PACKAGE.replace('-', '_')}-{VERSION}"
+FOLDER = f"{STEM}/vendor/llama.cpp"
 # Holds the digest of the archive that the source came from.
 STAMP = ".pinned"
 
@@ -32,7 +41,7 @@ CONFIGURE = [
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DGGML_CCACHE=OFF",
     # Left alone, it would report the commit of whichever repository it is unpacked in.
-    f"-DLLAMA_BUILD_COMMIT={PIN['commit']}",
+    f"-DLLAMA_BUILD_COMMIT={PIN['pin']}",
     "-DLLAMA_BUILD_NUMBER=0",
 ]
 CONFIGURE_CUDA = ["-DGGML_CUDA=ON", "-DGGML_NATIVE=OFF", "-DGGML_CUDA_NCCL=OFF"]
@@ -47,10 +56,9 @@ def succeeds(*command: str | Path) -> bool:
 
 
 def download(folder: Path) -> Path:
-    package = PIN["package"]
     pip = [sys.executable, "-m", "pip", "download", "--quiet", "--disable-pip-version-check", "--no-deps"]
-    run(*pip, "--no-binary", package, "--dest", folder, f"{package}=={PIN['version']}")
-    return folder / str(PIN["archive"])
+    run(*pip, "--no-binary", PACKAGE, "--dest", folder, PIN["package"])
+    return folder / f"{STEM}.tar.gz"
 
 
 def fetch(archive: Path | None = None) -> None:
@@ -64,9 +72,9 @@ def fetch(archive: Path | None = None) -> None:
         with archive.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         if digest != PIN["sha256"]:
-            sys.exit(f"error: {archive} has sha256 {digest}, but oracles/pins.toml says {PIN['sha256']}")
-        run("tar", "-xzf", archive, "-C", scratch, "--no-same-owner", PIN["folder"])
-        unpacked = Path(scratch) / PIN["folder"]
+            sys.exit(f"error: {archive} has sha256 {digest}, but oracles/llama-cpp.md says {PIN['sha256']}")
+        run("tar", "-xzf", archive, "-C", scratch, "--no-same-owner", FOLDER)
+        unpacked = Path(scratch) / FOLDER
         # This submodule link leads nowhere, which makes ninja reconfigure for ever.
         (unpacked / ".git").unlink()
         (unpacked / STAMP).write_text(digest)
@@ -85,7 +93,7 @@ def pack_source(out: Path) -> None:
     fetch()
     source = SOURCE.relative_to(ROOT)
     excluded = [f"--exclude={source / name}" for name in NOT_NEEDED_TO_BUILD]
-    ours = [f"{HERE.name}/{name}" for name in (Path(__file__).name, "pins.toml", "logits.cpp")]
+    ours = [f"{HERE.name}/{name}" for name in (Path(__file__).name, "llama-cpp.md", "logits.cpp")]
     compress(out, ROOT, 2, "--dereference", "--anchored", *excluded, *ours, str(source))
 
 

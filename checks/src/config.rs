@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{copycat, quiet, score};
 
@@ -13,9 +13,30 @@ pub const PATH: &str = ".agents/gates.yaml";
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Config {
+    pub pairs: Pairs,
+    pub accuracy: Accuracy,
     pub quiet: quiet::Rules,
     pub score: score::Rules,
     pub copycat: copycat::Rules,
+}
+
+/// How many pairs of legs make a run.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Pairs {
+    pub cuda: usize,
+    pub cpu: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Accuracy {
+    pub same_top: f64,
+    pub kl: f64,
+    pub warning_kl: f64,
+    pub draws: usize,
+    pub positions: usize,
+    pub top_tokens: usize,
 }
 
 impl Config {

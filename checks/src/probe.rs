@@ -20,6 +20,16 @@ impl Machine {
         Self { nvml: Nvml::init().ok() }
     }
 
+    /// The card's name and its driver's version.
+    pub fn card(&self) -> Option<String> {
+        let nvml = self.nvml.as_ref()?;
+        Some(format!("{}, driver {}", nvml.device_by_index(0).ok()?.name().ok()?, nvml.sys_driver_version().ok()?))
+    }
+
+    pub fn card_bytes_used(&self) -> Option<u64> {
+        Some(self.nvml.as_ref()?.device_by_index(0).ok()?.memory_info().ok()?.used)
+    }
+
     fn gpu(&self) -> Option<GpuState> {
         let card = self.nvml.as_ref()?.device_by_index(0).ok()?;
         let reasons = card.current_throttle_reasons().ok()?;

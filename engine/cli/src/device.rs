@@ -177,6 +177,19 @@ impl Placement {
         lines
     }
 
+    /// For the records of `gate run`.
+    fn decisions(&self) -> String {
+        let residency = match self.target {
+            Target::Cpu(_) => "mapped",
+            Target::Cuda(_, pronghorn_cuda::TablePlace::Device) => "device-quantized",
+            Target::Cuda(_, pronghorn_cuda::TablePlace::Host) => "host-quantized",
+        };
+        format!(
+            "cache-type=f16 sparse-attention=gather ngram-residency={residency} table-bytes={}",
+            self.plan.ngram_table
+        )
+    }
+
     /// The device's highest bytes a second, where that is known.
     pub fn bandwidth(&self) -> Option<f64> {
         match &self.target {
@@ -187,6 +200,7 @@ impl Placement {
 
     pub fn start(self) -> Result<Box<dyn Backend>> {
         self.describe().iter().for_each(|line| tracing::info!("{line}"));
+        tracing::debug!("in effect: {}", self.decisions());
         Ok(match self.target {
             Target::Cpu(options) => Box::new(CpuBackend::new(self.model, self.limits, options)?),
             Target::Cuda(gpu, place) => Box::new(CudaBackend::new(gpu, self.model, self.limits, place)?),

@@ -16,9 +16,11 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " ", env!("IDENTITY"));
+
 /// An LLM inference engine for GGUF files.
 #[derive(Parser)]
-#[command(name = "pronghorn", version, propagate_version = true, args_override_self = true)]
+#[command(name = "pronghorn", version = VERSION, propagate_version = true, args_override_self = true)]
 struct Cli {
     /// Log more detail
     #[arg(short, long, global = true)]

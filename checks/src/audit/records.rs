@@ -1,0 +1,157 @@
+//! Records against themselves, their specs and their history. These catch inconsistency, not forgery: trust comes from
+//! being able to run a record's commands again.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::Auditor;
+use crate::document::Finding;
+use crate::pairs::{Arm, Outcome, kept_pairs};
+use crate::project::Project;
+use crate::ratio::Verdict;
+use crate::record::{Measured, Record, SCHEMA, SMOKE};
+use crate::spec::{Axis, Device, Gate, Spec};
+
+const AGAIN: &str = "run the gate again";
+
+pub fn records(project: &Project) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for record in project.records.iter().filter(|record| record.gate.id != SMOKE) {
+        let audit = &mut Auditor { document: record, findings: &mut findings };
+        audit.require(record.schema == SCHEMA, "\"schema\"", "its schema is unknown", "use newer checks");
+        audit.require(
+            record.ours.clean,
+            "\"clean\": false",
+            "the engine's source was uncommitted",
+            "commit, build and run again",
+        );
+        legs(audit, project, record);
+        // A record that something newer has replaced need no longer fit the spec.
+        let Some((spec, gate)) = project.spec(&record.row).and_then(|spec| Some((spec, spec.gate(&record.gate.id)?)))
+        else {
+            continue;
+        };
+        if gate
+            .cells()
+            .into_iter()
+            .any(|cell| project.newest(spec, gate, cell).is_some_and(|newest| newest.path == record.path))
+        {
+            against_spec(audit, project, spec, gate, record);
+        }
+    }
+    project
+        .specs
+        .iter()
+        .for_each(|spec| debts(&mut Auditor { document: spec, findings: &mut findings }, project, spec));
+    findings
+}
+
+fn legs(audit: &mut Auditor<Record>, project: &Project, record: &Record) {
+    let kept: Vec<_> = record.legs.iter().filter(|leg| leg.discarded.is_none()).collect();
+    for noise in kept.iter().filter_map(|leg| project.config.quiet.contention(&leg.readings, &record.watched(), true)) {
+        audit.require(false, "\"legs\"", format!("a kept leg was contended: {noise}"), AGAIN);
+    }
+    let order = [Arm::Subject, Arm::Reference, Arm::Reference, Arm::Subject].into_iter().cycle();
+    audit.require(
+        kept.iter().zip(order).all(|(leg, arm)| leg.arm == arm),
+        "\"legs\"",
+        "its pairs do not alternate",
+        AGAIN,
+    );
+    let pairs = kept_pairs(&record.legs);
+    let work = |leg: &Measured| leg.samples.iter().map(|sample| (sample.cell, sample.tokens)).collect::<Vec<_>>();
+    audit.require(
+        pairs.iter().all(|(a, b)| work(a) == work(b)),
+        "\"legs\"",
+        "its arms differ in cells or token counts",
+        AGAIN,
+    );
+    let wanted = if record.device == Device::Cuda { project.config.pairs.cuda } else { project.config.pairs.cpu };
+    let enough =
+        record.outcome != Some(Outcome::Completed) || record.gate.axis == Axis::Accuracy || pairs.len() >= wanted;
+    audit.require(
+        enough,
+        "\"outcome\"",
+        format!("it is completed with too few pairs, {} of {wanted}", pairs.len()),
+        AGAIN,
+    );
+}
+
+fn against_spec(audit: &mut Auditor<Record>, project: &Project, spec: &Spec, gate: &Gate, record: &Record) {
+    let Some(oracle) = project.oracle(&gate.denominator) else { return };
+    audit.require(
+        oracle.gateable,
+        "\"denominator\"",
+        "its oracle is not gateable",
+        "run `gate smoke` and name that record as evidence",
+    );
+    let production = oracle.command(&spec.row, spec.device, gate.axis);
+    audit.require(
+        production.as_ref() == Some(&record.oracle.command),
+        "\"command\"",
+        "the oracle's command is not its production one",
+        AGAIN,
+    );
+    let same_limits = gate.axis != Axis::Accuracy || record.accuracy == project.config.accuracy;
+    audit.require(same_limits, "\"same_top\"", "it was judged by other accuracy limits", AGAIN);
+    let ours = record.legs.iter().filter(|leg| leg.arm == Arm::Subject).map(|leg| &leg.measured.decisions);
+    let reported: Vec<_> = ours.chain(record.draws.iter().map(|draw| &draw.decisions)).collect();
+    for (id, choice) in spec.resolve(gate).decisions {
+        let agrees = reported.iter().all(|decisions| decisions.get(&id) == Some(&choice));
+        audit.require(agrees, &format!("\"{id}\""), format!("decision {id} was not the spec's {choice}"), AGAIN);
+    }
+}
+
+fn debts(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec) {
+    let mut undecided = Vec::new();
+    for (gate, cell) in spec.gates.iter().flat_map(|gate| gate.cells().into_iter().map(move |cell| (gate, cell))) {
+        let open =
+            |record: &Record| record.result(gate, cell).is_none_or(|result| result.verdict == Verdict::Inconclusive);
+        undecided.extend(
+            project.newest(spec, gate, cell).filter(|record| open(record)).map(|record| (&gate.id, &record.path)),
+        );
+    }
+    undecided.dedup();
+    let owed: Vec<_> = spec.owed.iter().map(|owed| (&owed.gate, &owed.record)).collect();
+    for (gate, path) in undecided.iter().filter(|debt| !owed.contains(debt)) {
+        audit.require(
+            false,
+            &format!("id: {gate}"),
+            format!("{path} is undecided and not owed"),
+            "add it to `owed`, or run the gate again",
+        );
+    }
+    for (_, path) in owed.iter().filter(|debt| !undecided.contains(debt)) {
+        audit.require(false, path, format!("{path} is owed, but is settled"), "take it out of `owed`");
+    }
+}
+
+/// Records are never edited or removed, and logs only grow.
+pub fn history(project: &Project) -> Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    for command in [["log", "--format="], ["diff", "HEAD"]] {
+        let options = ["--numstat", "--no-renames", "--diff-filter=MD", "--", "records"];
+        let output = Command::new("git")
+            .args(command)
+            .args(options)
+            .current_dir(&project.root)
+            .output()
+            .context("cannot run git")?;
+        ensure!(output.status.success(), "git: {}", String::from_utf8_lossy(&output.stderr).trim());
+        for line in String::from_utf8_lossy(&output.stdout).lines() {
+            if let [_, removed, file] = line.splitn(3, '\t').collect::<Vec<_>>()[..]
+                && !(removed == "0" && file.ends_with(".jsonl"))
+            {
+                let problem = "it was changed after it was committed".into();
+                findings.push(Finding {
+                    file: file.into(),
+                    line: 1,
+                    problem,
+                    fix: "restore it, and add a new record instead",
+                });
+            }
+        }
+    }
+    Ok(findings)
+}

@@ -1,0 +1,102 @@
+//! A spec against itself, the oracles and the compiled tests.
+
+use std::collections::HashSet;
+
+use super::Auditor;
+use crate::document::Finding;
+use crate::project::Project;
+use crate::ratio::Verdict;
+use crate::spec::{Axis, Gate, Spec, State};
+
+/// `tests` are the names in the compiled test list.
+pub fn specs(project: &Project, tests: &HashSet<&str>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for spec in &project.specs {
+        let audit = &mut Auditor { document: spec, findings: &mut findings };
+        audit.require(spec.row == spec.stem(), "row:", "the row is not the file's name", "make them the same");
+        names(audit, project, spec);
+        let done = spec.waves.iter().filter(|wave| wave.done).map(|wave| &wave.test);
+        for test in done.chain(spec.decisions.iter().map(|decision| &decision.test)) {
+            audit.require(
+                tests.contains(test.as_str()),
+                test,
+                format!("there is no test {test}"),
+                "name one that is compiled",
+            );
+        }
+        spec.gates.iter().for_each(|each| gate(audit, project, spec, each));
+
+        audit.require(
+            spec.state != State::Blocked || spec.why.is_some(),
+            "state:",
+            "it is blocked with no reason",
+            "add `why`",
+        );
+        let finished = spec.waves.iter().all(|wave| wave.done)
+            && spec.gates.iter().all(|gate| project.verdict(spec, gate) == Some(Verdict::Pass))
+            && spec.owed.is_empty();
+        let problem = "it is done, with an unfinished wave, an unpassed gate or an owed run";
+        audit.require(spec.state != State::Done || finished, "state:", problem, "set it to active");
+    }
+    findings
+}
+
+fn names(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec) {
+    let (waves, gates) = (spec.waves.iter().map(|wave| &wave.id), spec.gates.iter().map(|gate| &gate.id));
+    let others = spec.levers.iter().map(|lever| &lever.id).chain(spec.decisions.iter().map(|decision| &decision.id));
+    let mut seen = HashSet::new();
+    for id in waves.clone().chain(gates).chain(others) {
+        audit.require(seen.insert(id), &format!("id: {id}"), format!("{id} is a duplicate id"), "rename one");
+    }
+    let mut known =
+        |holds, id: &str| audit.require(holds, id, format!("{id} is a dangling name"), "name something that exists");
+    let is_wave = |id: &String| waves.clone().any(|wave| wave == id);
+    for gate in &spec.gates {
+        gate.after.iter().for_each(|id| known(is_wave(id) || spec.gate(id).is_some(), id));
+        gate.next.iter().for_each(|id| known(spec.levers.iter().any(|lever| lever.id == *id), id));
+        gate.decisions.keys().for_each(|id| known(spec.decisions.iter().any(|decision| decision.id == *id), id));
+    }
+    spec.guards.iter().chain(&spec.anchor).for_each(|row| known(project.spec(row).is_some(), row));
+    spec.owed.iter().for_each(|owed| known(spec.gate(&owed.gate).is_some(), &owed.gate));
+    for lever in &spec.levers {
+        known(is_wave(&lever.wave), &lever.wave);
+        lever
+            .basis
+            .reading
+            .iter()
+            .for_each(|reading| known(project.oracle(&reading.oracle).is_some(), &reading.oracle));
+        lever.basis.measured.iter().for_each(|path| known(project.record(path).is_some(), path));
+    }
+    for lever in spec.levers.iter().filter(|lever| lever.basis.reading.is_none() && lever.basis.measured.is_none()) {
+        audit.require(
+            false,
+            &format!("id: {}", lever.id),
+            format!("lever {} has no basis", lever.id),
+            "give a reading or a record",
+        );
+    }
+}
+
+fn gate(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec, gate: &Gate) {
+    let mut require = |holds, problem: &str, fix| {
+        audit.require(holds, &format!("id: {}", gate.id), format!("gate {} {problem}", gate.id), fix)
+    };
+    let before = spec.before(gate);
+    require(!before.contains(&&gate.id), "is in a cycle", "take one link out of `after`");
+    let sizes = gate.context.iter().chain(&gate.concurrency).chain([&gate.generate]);
+    require(
+        !gate.cells().is_empty() && sizes.min() > Some(&0),
+        "has no cells, or an empty one",
+        "give contexts and concurrencies",
+    );
+    if gate.axis != Axis::Accuracy {
+        let accuracy = before.iter().filter_map(|id| spec.gate(id)).any(|earlier| earlier.axis == Axis::Accuracy);
+        require(accuracy, "does not come after accuracy", "add an accuracy gate to `after`");
+        require(gate.threshold > Some(0.0), "has no threshold", "add one");
+    }
+    let scope = project.oracle(&gate.denominator).map(|oracle| &oracle.scope);
+    require(scope.is_some(), "has an unregistered denominator", "add its page to oracles/");
+    let in_scope =
+        scope.is_none_or(|scope| scope.axes.contains(&gate.axis) && scope.architectures.contains(&spec.architecture));
+    require(in_scope, "is out of its denominator's scope", "choose another denominator");
+}

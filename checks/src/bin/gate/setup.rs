@@ -1,0 +1,128 @@
+//! What a run needs before it starts: the engines, the model, and a description of the machine.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use procfs::Current;
+use pronghorn_checks::legs::{Program, mix, settings};
+use pronghorn_checks::probe::Machine;
+use pronghorn_checks::record::{Engine, Host, Weights};
+use pronghorn_checks::spec::Artifact;
+use sha2::{Digest, Sha256};
+
+/// Ordinary tokens in every built-in shape's vocabulary.
+const SYNTHETIC_IDS: std::ops::Range<u64> = 300..100_000;
+
+#[derive(Args)]
+pub struct Setup {
+    /// Our binary
+    #[arg(long, value_name = "FILE", default_value = "target/release/pronghorn")]
+    pub pronghorn: PathBuf,
+    /// The folder of the oracle's binaries, as its build prints it
+    #[arg(long, value_name = "FOLDER")]
+    pub oracle: PathBuf,
+    /// The published file, or all its shards, in place of a synthetic twin
+    #[arg(long, value_name = "FILE", num_args = 1.., requires = "text")]
+    model: Vec<PathBuf>,
+    /// Text to draw the published model's prompts from
+    #[arg(long, value_name = "FILE", requires = "model")]
+    text: Option<PathBuf>,
+    /// Where twins are made, and left for later runs
+    #[arg(long, value_name = "FOLDER", default_value = "target/twins")]
+    twins: PathBuf,
+}
+
+fn output(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot start {}", command.get_program().display()))?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+fn sha256(path: &Path) -> Result<String> {
+    let mut file = File::open(path).with_context(|| path.display().to_string())?;
+    let (mut digest, mut buffer) = (Sha256::new(), vec![0; 1 << 20]);
+    while let length @ 1.. = file.read(&mut buffer)? {
+        digest.update(&buffer[..length]);
+    }
+    Ok(digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+impl Setup {
+    pub fn ours(&self, command: String) -> Result<(Program, Engine)> {
+        let mut identity = settings(&output(Command::new(&self.pronghorn).arg("--version"))?);
+        let engine = Engine {
+            commit: identity.remove("commit").context("the binary does not say what it was built from")?,
+            engine_hash: identity.remove("engine"),
+            clean: identity.get("clean").is_some_and(|clean| clean == "true"),
+            binary_sha256: sha256(&self.pronghorn)?,
+            command: command.clone(),
+        };
+        Ok((Program { binary: self.pronghorn.clone(), command }, engine))
+    }
+
+    pub fn oracle(&self, pin: &str, command: String) -> Result<(Program, Engine)> {
+        let binary = self.oracle.join(command.split_whitespace().next().unwrap_or_default());
+        let engine = Engine {
+            commit: pin.into(),
+            engine_hash: None,
+            clean: true,
+            binary_sha256: sha256(&binary)?,
+            command: command.clone(),
+        };
+        Ok((Program { binary, command }, engine))
+    }
+
+    /// What the weights are, and the tokens to draw prompts from.
+    pub fn inputs(&self) -> Result<(Weights, Vec<u32>)> {
+        let Some((model, text)) = self.model.first().zip(self.text.as_ref()) else {
+            let id = |index| (SYNTHETIC_IDS.start + mix(index) % (SYNTHETIC_IDS.end - SYNTHETIC_IDS.start)) as u32;
+            return Ok((Weights::Synthetic { seed: 0 }, (0..1 << 22).map(id).collect()));
+        };
+        let file = File::open(text).with_context(|| text.display().to_string())?;
+        let ids: Vec<u32> = serde_json::from_str(&output(
+            Command::new(&self.pronghorn).args(["tokenize", "-m"]).arg(model).stdin(file),
+        )?)?;
+        ensure!(!ids.is_empty(), "{} has no text", text.display());
+        Ok((Weights::Published { sha256: self.model.iter().map(|path| sha256(path)).collect::<Result<_>>()? }, ids))
+    }
+
+    pub fn model(&self, artifact: &Artifact, sensitive: bool) -> Result<PathBuf> {
+        if let Some(published) = self.model.first() {
+            return Ok(published.clone());
+        }
+        let mut words =
+            vec![artifact.shape.clone().context("this artifact has no synthetic twin; give --model and --text")?];
+        let (layers, rows) =
+            if sensitive { (Some(4), Some(1_000_000)) } else { (artifact.layers, artifact.ngram_rows) };
+        words.extend(
+            [layers.map(|count| format!("--layers={count}")), rows.map(|count| format!("--ngram-rows={count}"))]
+                .into_iter()
+                .flatten(),
+        );
+        words.extend(sensitive.then(|| "--sensitive".into()));
+        let path = self.twins.join(words.concat().replace('/', "-") + ".gguf");
+        if !path.exists() {
+            eprintln!("making {}", path.display());
+            std::fs::create_dir_all(&self.twins)?;
+            output(Command::new(&self.pronghorn).arg("synth").args(words).arg(&path))?;
+        }
+        Ok(path)
+    }
+}
+
+pub fn host(machine: &Machine) -> Result<Host> {
+    let kernel =
+        |name: &str| std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default().trim().to_owned();
+    Ok(Host {
+        cpu: procfs::CpuInfo::current()?.model_name(0).unwrap_or("unknown").into(),
+        threads: std::thread::available_parallelism()?.into(),
+        memory_bytes: procfs::Meminfo::current()?.mem_total,
+        kernel: kernel("osrelease"),
+        boot_id: kernel("random/boot_id"),
+        gpu: machine.card(),
+    })
+}

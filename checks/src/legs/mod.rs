@@ -1,0 +1,171 @@
+//! Running an engine, from outside and in the same way for both.
+
+mod accuracy;
+mod bench;
+mod served;
+
+use std::collections::BTreeMap;
+use std::io::{Read, Seek};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+pub use accuracy::draws;
+
+use crate::oracle::Tool;
+use crate::pairs::{Arm, Runner};
+use crate::record::Measured;
+use crate::spec::{Device, Gate};
+
+/// An engine's binary, and its command line with words in braces.
+#[derive(Clone)]
+pub struct Program {
+    pub binary: PathBuf,
+    pub command: String,
+}
+
+pub fn our_command(gate: &Gate, device: Device) -> String {
+    let tool = match Tool::of(gate.axis) {
+        Tool::Bench => "bench -npp {contexts} -ntg {generate} -npl {concurrencies} --output-format jsonl",
+        Tool::Server => "serve -np {slots} -c {pool} -cram 0 --port {port}",
+        Tool::Logits => "logits --tokens {tokens} --out {out} --last {last} --chunk 1 --parallel {slots}",
+    };
+    let device = match (device, gate.decisions.get("ngram-residency").map(String::as_str)) {
+        (Device::Cpu, _) => "cpu -t {threads}",
+        (_, Some("host-quantized")) => "cuda --ngram-table host",
+        (_, Some(_)) => "cuda --ngram-table device",
+        (_, None) => "cuda",
+    };
+    format!("pronghorn -v {tool} -m {{model}} --device {device}")
+}
+
+/// What both engines are given.
+#[derive(Clone)]
+pub struct Workload {
+    pub gate: Gate,
+    pub device: Device,
+    pub model: PathBuf,
+    pub threads: usize,
+    pub nonce: u64,
+    /// Token ids to draw prompts from.
+    pub text: Arc<Vec<u32>>,
+}
+
+impl Workload {
+    /// A run of `length` tokens that depends on the nonce and on `which`.
+    fn prompt(&self, which: u64, length: usize) -> Vec<u32> {
+        let start = mix(self.nonce ^ mix(which)) as usize % self.text.len();
+        self.text[start..].iter().chain(self.text.iter().cycle()).take(length).copied().collect()
+    }
+}
+
+/// SplitMix64's output function.
+pub fn mix(seed: u64) -> u64 {
+    let bits = seed.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ (bits >> 31)
+}
+
+/// A running engine, which is killed on drop. Its stdout and stderr go to one file.
+struct Process {
+    child: Child,
+    log: tempfile::NamedTempFile,
+}
+
+impl Program {
+    fn spawn(&self, workload: &Workload, values: &[(&str, String)]) -> Result<Process> {
+        let common = [("model", workload.model.display().to_string()), ("threads", workload.threads.to_string())];
+        let fill = |word: &str| match word.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')) {
+            Some(name) => values
+                .iter()
+                .chain(&common)
+                .find(|value| value.0 == name)
+                .map(|value| value.1.clone())
+                .with_context(|| format!("{word} has no value")),
+            None => Ok(word.to_owned()),
+        };
+        let words = self.command.split_whitespace().skip(1).map(fill).collect::<Result<Vec<_>>>()?;
+        let log = tempfile::NamedTempFile::new()?;
+        let mut command = Command::new(&self.binary);
+        // Either engine would take settings from these that the record does not show.
+        std::env::vars_os()
+            .filter(|(name, _)| name.to_string_lossy().starts_with("LLAMA_"))
+            .for_each(|(name, _)| _ = command.env_remove(name));
+        command.args(words).stdin(Stdio::null()).stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
+        Ok(Process { child: command.spawn().with_context(|| format!("cannot start {}", self.binary.display()))?, log })
+    }
+
+    pub fn measure(&self, workload: &Workload) -> Result<Measured> {
+        if Tool::of(workload.gate.axis) == Tool::Bench {
+            bench::leg(self, workload)
+        } else {
+            served::leg(self, workload)
+        }
+    }
+}
+
+impl Process {
+    fn output(&self) -> Result<String> {
+        let (mut file, mut bytes) = (self.log.reopen()?, Vec::new());
+        file.rewind()?;
+        file.read_to_end(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    fn failure(&self) -> String {
+        let output = self.output().unwrap_or_default();
+        format!("the engine failed:\n{}", &output[output.floor_char_boundary(output.len().saturating_sub(600))..])
+    }
+
+    fn finish(mut self) -> Result<String> {
+        ensure!(self.child.wait()?.success(), self.failure());
+        self.output()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.child.kill().ok();
+        self.child.wait().ok();
+    }
+}
+
+/// The `name=value` words of a line.
+pub fn settings(line: &str) -> BTreeMap<String, String> {
+    line.split_whitespace()
+        .filter_map(|word| word.split_once('='))
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect()
+}
+
+fn decisions(output: &str) -> BTreeMap<String, String> {
+    output.lines().find(|line| line.contains("in effect: ")).map(settings).unwrap_or_default()
+}
+
+/// Runs each leg on a thread, while the harness watches the machine.
+pub struct Engines {
+    pub subject: Program,
+    pub reference: Program,
+    pub workload: Workload,
+    pub running: Option<JoinHandle<Result<Measured>>>,
+}
+
+impl Runner for Engines {
+    type Measured = Measured;
+
+    fn start(&mut self, arm: Arm) -> Result<()> {
+        let (program, workload) =
+            (if arm == Arm::Subject { &self.subject } else { &self.reference }.clone(), self.workload.clone());
+        self.running = Some(std::thread::spawn(move || program.measure(&workload)));
+        Ok(())
+    }
+
+    fn poll(&mut self) -> Result<Option<Measured>> {
+        let finished = self.running.take_if(|thread| thread.is_finished());
+        finished.map(|thread| thread.join().map_err(|_| anyhow!("the leg's thread panicked"))?).transpose()
+    }
+}

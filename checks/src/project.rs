@@ -1,0 +1,105 @@
+//! All the specs, oracles and records, and where each gate stands by them.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::config::Config;
+use crate::document::{Document, Finding};
+use crate::oracle::Oracle;
+use crate::ratio::Verdict;
+use crate::record::{CellResult, Record};
+use crate::spec::{Cell, Gate, Spec};
+
+pub struct Project {
+    pub root: PathBuf,
+    pub config: Config,
+    pub specs: Vec<Document<Spec>>,
+    pub oracles: Vec<Document<Oracle>>,
+    /// Each row's oldest first.
+    pub records: Vec<Document<Record>>,
+    pub unreadable: Vec<Finding>,
+}
+
+fn list(root: &Path, folder: &str, ending: &str) -> Vec<String> {
+    let names = root
+        .join(folder)
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok());
+    let mut paths: Vec<_> =
+        names.filter(|name| name.ends_with(ending)).map(|name| format!("{folder}/{name}")).collect();
+    paths.sort();
+    paths
+}
+
+impl Project {
+    pub fn read(root: &Path) -> Result<Self> {
+        fn readable<T>(documents: impl Iterator<Item = Result<T, Finding>>, rest: &mut Vec<Finding>) -> Vec<T> {
+            documents.filter_map(|document| document.map_err(|finding| rest.push(finding)).ok()).collect()
+        }
+        let mut unreadable = Vec::new();
+        let records = list(root, "records", "").into_iter().flat_map(|row| list(root, &row, ".json"));
+        Ok(Self {
+            root: root.into(),
+            config: Config::read(root)?,
+            specs: readable(
+                list(root, ".agents/specs", ".md").into_iter().map(|path| Document::page(root, path)),
+                &mut unreadable,
+            ),
+            oracles: readable(
+                list(root, "oracles", ".md").into_iter().map(|path| Document::page(root, path)),
+                &mut unreadable,
+            ),
+            records: readable(records.map(|path| Document::json(root, path)), &mut unreadable),
+            unreadable,
+        })
+    }
+
+    pub fn spec(&self, row: &str) -> Option<&Document<Spec>> {
+        self.specs.iter().find(|spec| spec.row == row)
+    }
+
+    pub fn oracle(&self, id: &str) -> Option<&Document<Oracle>> {
+        self.oracles.iter().find(|oracle| oracle.stem() == id)
+    }
+
+    pub fn record(&self, path: &str) -> Option<&Document<Record>> {
+        self.records.iter().find(|record| record.path == path)
+    }
+
+    /// A record is void once the pin, the artifact or the workload has changed.
+    pub fn counts_for(&self, record: &Record, spec: &Spec, gate: &Gate) -> bool {
+        let (then, now) = (&record.gate, spec.resolve(gate));
+        (&record.row, record.device, &then.id, then.axis) == (&spec.row, spec.device, &now.id, now.axis)
+            && (then.generate, &then.artifact, &then.denominator) == (now.generate, &now.artifact, &now.denominator)
+            && self.oracle(&now.denominator).is_some_and(|oracle| oracle.pin == record.oracle.commit)
+    }
+
+    /// The newest run of a cell decides it.
+    pub fn newest(&self, spec: &Spec, gate: &Gate, cell: Cell) -> Option<&Document<Record>> {
+        self.records.iter().rfind(|record| self.counts_for(record, spec, gate) && record.gate.cells().contains(&cell))
+    }
+
+    pub fn result(&self, spec: &Spec, gate: &Gate, cell: Cell) -> Option<CellResult> {
+        self.newest(spec, gate, cell)?.result(gate, cell)
+    }
+
+    /// A gate passes only if every cell does. None if a cell is unmeasured and none has failed.
+    pub fn verdict(&self, spec: &Spec, gate: &Gate) -> Option<Verdict> {
+        let verdicts: Vec<_> =
+            gate.cells().into_iter().map(|cell| self.result(spec, gate, cell).map(|result| result.verdict)).collect();
+        [Some(Verdict::Fail), None, Some(Verdict::Inconclusive), Some(Verdict::Pass)]
+            .into_iter()
+            .find(|worst| verdicts.contains(worst))?
+    }
+
+    /// The first wave or gate that must be done or passed before this gate opens.
+    pub fn blocker<'a>(&self, spec: &'a Spec, gate: &'a Gate) -> Option<&'a String> {
+        let done = |id: &str| spec.waves.iter().any(|wave| wave.id == id && wave.done);
+        let passed = |id: &str| spec.gate(id).is_some_and(|earlier| self.verdict(spec, earlier) == Some(Verdict::Pass));
+        spec.before(gate).into_iter().find(|id| !done(id) && !passed(id))
+    }
+}

@@ -1,0 +1,224 @@
+//! A good project, broken in one way at a time.
+
+use std::fs;
+use std::process::Command;
+
+use pronghorn_checks::project::Project;
+use pronghorn_checks::{audit, report};
+use serde_json::{Value, json};
+
+const SPEC: &str = ".agents/specs/row.md";
+const ORACLE: &str = "oracles/other.md";
+const SMOKE: &str = "records/row/1-smoke.json";
+const ACCURACY: &str = "records/row/2-right.json";
+const SPEED: &str = "records/row/3-fast.json";
+const LOG: &str = "records/row/frontier.jsonl";
+
+const SPEC_TEXT: &str = "# A row
+```yaml
+row: row
+state: done
+architecture: llama
+device: cuda
+artifact: {shape: small}
+waves:
+  - {id: loads, what: it loads, done: true, test: it_loads}
+gates:
+  - {id: right, axis: accuracy, denominator: other, after: [loads], context: [8], concurrency: [1]}
+  - {id: fast, axis: decode, denominator: other, after: [right], threshold: 2, context: [8], concurrency: [1]}
+levers:
+  - {id: idea, wave: loads, basis: {measured: records/row/3-fast.json}}
+decisions:
+  - {id: cache-type, choice: f16, test: it_decides}
+owed: []
+```
+";
+const ORACLE_TEXT: &str = "```yaml
+upstream: somewhere
+pin: abc1234
+sha256: 0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f
+build: make
+scope: {architectures: [llama], axes: [accuracy, decode]}
+production: {cuda: {bench: tool, logits: tool}}
+gateable: true
+evidence: records/row/1-smoke.json
+```
+";
+
+fn record(gate: &str, axis: &str) -> Value {
+    let (cell, decisions) = (json!({"context": 8, "concurrency": 1}), json!({"cache-type": "f16"}));
+    let gpu = json!({"contexts": 1, "utilisation": 1, "slowed": false, "power_capped": false, "clock_mhz": 1000});
+    let leg = |(arm, cost)| {
+        let measured = json!({"decisions": decisions, "samples": [{"cell": cell, "tokens": 64, "cost": cost}]});
+        json!({"arm": arm, "readings": {"foreign_cpu": 0.01, "gpu": gpu}, "measured": measured})
+    };
+    let legs = [("subject", 1.0), ("reference", 2.2), ("reference", 2.4), ("subject", 1.0)].map(leg);
+    let draw =
+        json!({"cell": cell, "sensitive": false, "length": 9, "same_top": 1, "kl": 0.01, "decisions": decisions});
+    let engine = json!({"commit": "abc1234", "clean": true, "binary_sha256": "", "command": "tool"});
+    let gate = json!({"id": gate, "axis": axis, "denominator": "other", "after": [], "context": [8], "concurrency": [1], "artifact": {"shape": "small"}});
+    json!({
+        "schema": 1, "row": "row", "device": "cuda", "gate": gate, "weights": {"synthetic": {"seed": 0}}, "nonce": 1,
+        "accuracy": pronghorn_checks::config::Config::read("..".as_ref()).unwrap().accuracy,
+        "host": {"cpu": "", "threads": 1, "memory_bytes": 1, "kernel": "", "boot_id": ""},
+        "blind": [], "ours": engine, "oracle": engine, "legs": legs, "draws": [draw, draw, draw], "outcome": "COMPLETED",
+    })
+}
+
+struct Folder(tempfile::TempDir);
+
+impl Folder {
+    fn good() -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        folder.write(".agents/gates.yaml", include_str!("../../.agents/gates.yaml"));
+        folder.write(SPEC, SPEC_TEXT);
+        folder.write(ORACLE, ORACLE_TEXT);
+        folder.write(LOG, "one\n");
+        for (path, gate, axis) in
+            [(SMOKE, "smoke", "decode"), (ACCURACY, "right", "accuracy"), (SPEED, "fast", "decode")]
+        {
+            folder.write(path, &format!("{:#}", record(gate, axis)));
+        }
+        folder.write(report::PAGE, "<!-- Made by `gate report`. -->\n<!-- End of the report. -->\n");
+        folder.write(report::PAGE, &report::page(&folder.project()).unwrap().1);
+        folder.git("init -q");
+        folder.commit();
+        folder
+    }
+
+    fn git(&self, line: &str) {
+        let options = "-c user.name=test -c user.email=test@example.com -c commit.gpgsign=false".split(' ');
+        assert!(
+            Command::new("git").args(options).args(line.split(' ')).current_dir(&self.0).status().unwrap().success()
+        );
+    }
+
+    fn commit(&self) {
+        self.git("add -A");
+        self.git("commit -q -m change");
+    }
+
+    fn read(&self, path: &str) -> String {
+        fs::read_to_string(self.0.path().join(path)).unwrap()
+    }
+
+    fn write(&self, path: &str, text: &str) {
+        let path = self.0.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
+    }
+
+    fn project(&self) -> Project {
+        Project::read(self.0.path()).unwrap()
+    }
+
+    fn findings(&self) -> Vec<String> {
+        let project = self.project();
+        let specs = audit::specs(&project, &["it_loads", "it_decides"].into());
+        let all = [
+            specs,
+            audit::oracles(&project),
+            audit::records(&project),
+            audit::history(&project).unwrap(),
+            report::checklist(&project),
+        ];
+        project.unreadable.iter().chain(all.iter().flatten()).map(ToString::to_string).collect()
+    }
+
+    /// There must be a finding about `problem`, at a line of `path` that has `near`.
+    fn assert_finds(&self, path: &str, near: &str, problem: &str) {
+        let (text, findings) = (self.read(path), self.findings());
+        let mut places = (1..)
+            .zip(text.lines())
+            .filter(|(_, line)| line.contains(near))
+            .map(|(number, _)| format!("{path}:{number}: "));
+        let found =
+            places.any(|place| findings.iter().any(|finding| finding.starts_with(&place) && finding.contains(problem)));
+        assert!(found, "{problem}: {findings:#?}");
+    }
+}
+
+#[test]
+fn a_good_project_has_no_finding_however_its_pages_are_saved() {
+    let folder = Folder::good();
+    assert!(
+        folder
+            .read(report::PAGE)
+            .contains("| row | fast | 8 | 1 | 2.30 (2.20 to 2.40) of 2.0 | pass | synthetic weights |")
+    );
+    for path in [SPEC, ORACLE, report::PAGE] {
+        folder.write(path, &format!("\u{feff}{}", folder.read(path).replace('\n', " \t\r\n")));
+    }
+    assert_eq!(folder.findings(), [""; 0]);
+}
+
+#[test]
+fn each_fault_in_a_page_is_found_at_its_line() {
+    let owed = "owed: [{gate: fast, record: records/row/3-fast.json, why: noise}]";
+    for (path, old, new, near, problem) in [
+        (SPEC, "what:", "wot:", "wot", "unknown field"),
+        (SPEC, "owed: []\n```", "```\n```yaml \n```", "```yaml ", "2 yaml blocks"),
+        (SPEC, "id: idea", "id: loads", "wave: loads", "duplicate id"),
+        (SPEC, "after: [loads]", "after: [lodes]", "lodes", "dangling"),
+        (SPEC, "after: [loads]", "after: [fast]", "id: right", "cycle"),
+        (SPEC, "it_loads", "it_is_gone", "it_is_gone", "no test"),
+        (SPEC, "it_decides", "it_is_gone", "it_is_gone", "no test"),
+        (SPEC, "after: [right]", "after: [loads]", "id: fast", "after accuracy"),
+        (SPEC, "decode, denominator: other", "decode, denominator: x", "id: fast", "unregistered"),
+        (SPEC, "axis: decode", "axis: gap", "id: fast", "scope"),
+        (SPEC, "{measured: records/row/3-fast.json}", "{}", "id: idea", "no basis"),
+        (SPEC, "done: true", "done: false", "state:", "it is done"),
+        (SPEC, "threshold: 2", "threshold: 3", "state:", "it is done"),
+        (SPEC, "shape: small", "shape: large", "state:", "it is done"),
+        (SPEC, "owed: []", owed, "state:", "it is done"),
+        (SPEC, "owed: []", owed, "owed:", "is settled"),
+        (SPEC, "threshold: 2", "threshold: 2.3", "id: fast", "undecided and not owed"),
+        (ORACLE, "abc1234", "main", "pin:", "can move"),
+        (ORACLE, "abc1234", "'>=1.2'", "pin:", "can move"),
+        (ORACLE, "sha256", "#", "pin:", "no sha256"),
+        (ORACLE, "bench: tool, ", "", "production:", "no production command"),
+        (ORACLE, "abc1234", "def5678", "evidence:", "another pin"),
+        (ORACLE, "evidence", "#", "gateable:", "no evidence"),
+        (report::PAGE, "2.30", "3.30", "3.30", "not what the records give"),
+    ] {
+        let folder = Folder::good();
+        folder.write(path, &folder.read(path).replacen(old, new, 1));
+        folder.assert_finds(path, near, problem);
+    }
+}
+
+#[test]
+fn each_fault_in_a_record_is_found() {
+    for (path, pointer, value, (file, near), problem) in [
+        (SPEED, "/ours/clean", json!(false), (SPEED, "false"), "uncommitted"),
+        (SPEED, "/oracle/command", json!("tool -fa off"), (SPEED, "-fa off"), "not its production"),
+        (SPEED, "/legs/1/measured/samples/0/tokens", json!(65), (SPEED, "legs"), "arms differ"),
+        (SPEED, "/legs/3/measured/decisions/cache-type", json!("q8"), (SPEED, "cache-type"), "decision cache-type"),
+        (SPEED, "/legs", json!([]), (SPEED, "outcome"), "too few pairs"),
+        (SPEED, "/legs/2/arm", json!("subject"), (SPEED, "legs"), "do not alternate"),
+        (SPEED, "/legs/0/readings/foreign_cpu", json!(0.5), (SPEED, "legs"), "contended"),
+        (SPEED, "/outcome", json!("GIVING_UP"), (SPEC, "id: fast"), "undecided and not owed"),
+        (SPEED, "/nonce", json!(2), (SPEED, "{"), "changed after"),
+        (ACCURACY, "/draws/0/kl", json!(0.9), (SPEC, "state:"), "it is done"),
+        (SMOKE, "/legs", json!([]), (ORACLE, "evidence:"), "no generated tokens"),
+    ] {
+        let folder = Folder::good();
+        let mut record: Value = serde_json::from_str(&folder.read(path)).unwrap();
+        *record.pointer_mut(pointer).unwrap() = value;
+        folder.write(path, &format!("{record:#}"));
+        folder.assert_finds(file, near, problem);
+    }
+    let folder = Folder::good();
+    folder.write(ORACLE, &ORACLE_TEXT.replace("gateable: true", "gateable: false\nwhy: it crashes"));
+    folder.assert_finds(SPEED, "denominator", "not gateable");
+}
+
+#[test]
+fn a_log_may_only_grow() {
+    let folder = Folder::good();
+    folder.write(LOG, "one\ntwo\n");
+    folder.commit();
+    assert_eq!(folder.findings(), [""; 0]);
+    folder.write(LOG, "won\ntwo\n");
+    folder.commit();
+    folder.assert_finds(LOG, "won", "changed after");
+}
