@@ -127,11 +127,13 @@ void run(const Launch& launch) {
 
 extern "C" {
 NOTHING(cuInit)
-NOTHING(cuDeviceGet) NOTHING(cuDevicePrimaryCtxRetain) NOTHING(cuCtxSetCurrent) NOTHING(cuStreamCreate)
-    NOTHING(cuStreamDestroy_v2) NOTHING(cuStreamSynchronize) NOTHING(cuFuncGetAttribute) NOTHING(cuFuncSetAttribute)
-        NOTHING(cuGraphDestroy) NOTHING(cuGraphUpload) NOTHING(cuModuleUnload)
+NOTHING(cuDeviceGet)
+NOTHING(cuDevicePrimaryCtxRetain)
+NOTHING(cuCtxSetCurrent)
+NOTHING(cuStreamCreate) NOTHING(cuStreamDestroy_v2) NOTHING(cuStreamSynchronize) NOTHING(cuFuncGetAttribute)
+    NOTHING(cuFuncSetAttribute) NOTHING(cuGraphDestroy) NOTHING(cuGraphUpload) NOTHING(cuModuleUnload)
 
-            int cuDriverGetVersion(int* version) {
+        int cuDriverGetVersion(int* version) {
     return *version = 13000, 0;
 }
 int cuDeviceGetName(char* name) { return strcpy(name, "the emulator"), 0; }
