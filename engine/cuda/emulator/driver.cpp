@@ -126,16 +126,20 @@ void run(const Launch& launch) {
     int name() { return 0; }
 
 extern "C" {
-NOTHING(cuInit)
-NOTHING(cuDeviceGet)
-NOTHING(cuDevicePrimaryCtxRetain)
-NOTHING(cuCtxSetCurrent)
-NOTHING(cuStreamCreate) NOTHING(cuStreamDestroy_v2) NOTHING(cuStreamSynchronize) NOTHING(cuFuncGetAttribute)
-    NOTHING(cuFuncSetAttribute) NOTHING(cuGraphDestroy) NOTHING(cuGraphUpload) NOTHING(cuModuleUnload)
+NOTHING(cuInit);
+NOTHING(cuDeviceGet);
+NOTHING(cuDevicePrimaryCtxRetain);
+NOTHING(cuCtxSetCurrent);
+NOTHING(cuStreamCreate);
+NOTHING(cuStreamDestroy_v2);
+NOTHING(cuStreamSynchronize);
+NOTHING(cuFuncGetAttribute);
+NOTHING(cuFuncSetAttribute);
+NOTHING(cuGraphDestroy);
+NOTHING(cuGraphUpload);
+NOTHING(cuModuleUnload);
 
-        int cuDriverGetVersion(int* version) {
-    return *version = 13000, 0;
-}
+int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 int cuDeviceGetName(char* name) { return strcpy(name, "the emulator"), 0; }
 int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = MEMORY, 0; }
 
