@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::spec::Device;
 use crate::{copycat, quiet, score};
 
 pub const PATH: &str = ".agents/gates.yaml";
@@ -26,6 +27,12 @@ pub struct Config {
 pub struct Pairs {
     pub cuda: usize,
     pub cpu: usize,
+}
+
+impl Pairs {
+    pub fn on(&self, device: Device) -> usize {
+        if device == Device::Cuda { self.cuda } else { self.cpu }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

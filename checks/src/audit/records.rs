@@ -11,7 +11,7 @@ use crate::pairs::{Arm, Outcome, kept_pairs};
 use crate::project::Project;
 use crate::ratio::Verdict;
 use crate::record::{Measured, Record, SCHEMA, SMOKE};
-use crate::spec::{Axis, Device, Gate, Spec};
+use crate::spec::{Axis, Gate, Spec};
 
 const AGAIN: &str = "run the gate again";
 
@@ -67,7 +67,7 @@ fn legs(audit: &mut Auditor<Record>, project: &Project, record: &Record) {
         "its arms differ in cells or token counts",
         AGAIN,
     );
-    let wanted = if record.device == Device::Cuda { project.config.pairs.cuda } else { project.config.pairs.cpu };
+    let wanted = project.config.pairs.on(record.device);
     let enough =
         record.outcome != Some(Outcome::Completed) || record.gate.axis == Axis::Accuracy || pairs.len() >= wanted;
     audit.require(

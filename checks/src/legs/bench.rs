@@ -9,8 +9,6 @@ use crate::spec::{Axis, Cell, Device};
 
 /// On a GPU llama.cpp is cold until a pass of this many tokens has run.
 const WARM_TOKENS: usize = 4096;
-/// Beyond the prompt, for each sequence.
-pub const HEADROOM: usize = 256;
 
 #[derive(Deserialize)]
 struct Row {
@@ -37,7 +35,7 @@ pub fn leg(program: &Program, workload: &Workload) -> Result<Measured> {
         ("contexts", list(&contexts)),
         ("concurrencies", list(&concurrencies)),
         ("generate", gate.generate.to_string()),
-        ("pool", (most(&concurrencies) * (most(&contexts) + HEADROOM.max(gate.generate))).to_string()),
+        ("pool", workload.pool(most(&concurrencies), most(&contexts)).to_string()),
     ];
     let output = program.spawn(workload, &values)?.finish()?;
 

@@ -5,7 +5,6 @@ mod bench;
 mod served;
 
 use std::collections::BTreeMap;
-use std::io::{Read, Seek};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
@@ -19,6 +18,9 @@ use crate::oracle::Tool;
 use crate::pairs::{Arm, Runner};
 use crate::record::Measured;
 use crate::spec::{Device, Gate};
+
+/// Beyond the prompt, for each sequence.
+const HEADROOM: usize = 256;
 
 /// An engine's binary, and its command line with words in braces.
 #[derive(Clone)]
@@ -55,6 +57,11 @@ pub struct Workload {
 }
 
 impl Workload {
+    /// The tokens that `slots` sequences need, with room beyond the longest prompt.
+    fn pool(&self, slots: usize, longest: usize) -> usize {
+        slots * (longest + HEADROOM.max(self.gate.generate))
+    }
+
     /// A run of `length` tokens that depends on the nonce and on `which`.
     fn prompt(&self, which: u64, length: usize) -> Vec<u32> {
         let start = mix(self.nonce ^ mix(which)) as usize % self.text.len();
@@ -110,10 +117,7 @@ impl Program {
 
 impl Process {
     fn output(&self) -> Result<String> {
-        let (mut file, mut bytes) = (self.log.reopen()?, Vec::new());
-        file.rewind()?;
-        file.read_to_end(&mut bytes)?;
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
+        Ok(String::from_utf8_lossy(&std::fs::read(&self.log)?).into_owned())
     }
 
     fn failure(&self) -> String {

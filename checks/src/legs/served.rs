@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
 
-use super::bench::HEADROOM;
 use super::{Program, Workload, decisions};
 use crate::probe::Machine;
 use crate::record::{Measured, Sample};
@@ -63,7 +62,7 @@ pub fn leg(program: &Program, workload: &Workload) -> Result<Measured> {
     let (gate, machine) = (&workload.gate, Machine::open());
     let [slots, longest] = [&gate.concurrency, &gate.context].map(|sizes| sizes.iter().copied().max().unwrap_or(1));
     let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-    let values = [("slots", slots), ("pool", slots * (longest + HEADROOM.max(gate.generate))), ("port", port.into())];
+    let values = [("slots", slots), ("pool", workload.pool(slots, longest)), ("port", port.into())];
     let agent = ureq::Agent::config_builder().proxy(None).timeout_global(Some(PATIENCE)).build().new_agent();
     let client = &Client { agent, url: format!("http://127.0.0.1:{port}") };
 

@@ -49,10 +49,11 @@ pub fn fit(wishes: &Wishes, free: usize, plan: impl Fn(&Limits) -> MemoryPlan) -
     let mut slots = wishes.slots.unwrap_or(wishes.default_slots);
     let enough =
         |slots: usize| if wishes.pool.is_some() { wanted } else { wanted.min(slots * TOKENS_PER_SLOT / PAGE_TOKENS) };
-    while wishes.slots.is_none() && slots > 1 && most_pages(slots) < enough(slots) {
+    let mut pages = most_pages(slots);
+    while wishes.slots.is_none() && slots > 1 && pages < enough(slots) {
         slots /= 2;
+        pages = most_pages(slots);
     }
-    let pages = most_pages(slots);
     if pages == wanted || (wishes.pool.is_none() && pages > 0) {
         return Ok(limits(slots, pages));
     }

@@ -15,7 +15,7 @@ use pronghorn_checks::quiet::{Readings, Signal};
 use pronghorn_checks::ratio::Verdict;
 use pronghorn_checks::record::{Record, SCHEMA, SMOKE, Weights};
 use pronghorn_checks::report;
-use pronghorn_checks::spec::{Axis, Device, Gate, Spec};
+use pronghorn_checks::spec::{Axis, Gate, Spec};
 
 use crate::setup::{Setup, host};
 
@@ -205,8 +205,7 @@ impl Run {
             if let Some(old) = project.records.iter().rfind(|old| same(old)).filter(|old| old.outcome.is_none()) {
                 (record.legs, record.nonce, engines.workload.nonce) = (old.legs.clone(), old.nonce, old.nonce);
             }
-            let pairs =
-                if record.device == Device::Cuda { project.config.pairs.cuda } else { project.config.pairs.cpu };
+            let pairs = project.config.pairs.on(record.device);
             let (rules, clock, mut legs) = (&project.config.quiet, &WallClock(Instant::now()), record.legs.clone());
             Harness { rules, watched: record.watched(), probe: &mut Machine::open(), clock }.run(
                 &mut engines,

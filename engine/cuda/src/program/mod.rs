@@ -28,7 +28,7 @@ use crate::{Card, Result};
 use shape::{Problem, Shape};
 
 pub const LOGITS: Region = Region::Scratch("logits");
-/// The time at which each launch of the step began, and then the end: the body's, then from `head_stamps` the head's.
+/// The time at which each launch of the step began, and then the end: the body's, then from its `first_stamp` the head's.
 pub const STAMPS: Region = Region::Scratch("stamps");
 const COUNTERS: Region = Region::Scratch("counters");
 
