@@ -1,18 +1,38 @@
 #!/usr/bin/env bash
 # Everything that must hold before a change lands. Fetches what the tests need into target/ on first use,
 # runs no benchmark and changes no tracked file.
+#
+#   ./preflight.sh [--allow-skip STEP]...
+#
+# Exits 1 if a step failed, and 5 if one was skipped that was not allowed to be.
 set -uo pipefail
 cd "$(dirname "$0")"
 
+allowed=("GPU tests")
+while (($#)); do
+    [[ $1 == --allow-skip && $# -ge 2 ]] || { echo "usage: $0 [--allow-skip STEP]..." >&2; exit 64; }
+    allowed+=("$2")
+    shift 2
+done
+
 results=()
-failed=0
+status=0
 
 step() {
     local name=$1 start=$SECONDS verdict=ok
     shift
     echo "== $name" >&2
-    "$@" || { verdict=FAIL; failed=1; }
+    "$@" || { verdict=FAIL; status=1; }
     results+=("$(printf '%-4s  %-22s %4d s' "$verdict" "$name" $((SECONDS - start)))")
+}
+
+# A step that is skipped if its first argument, a command line, fails.
+step_given() {
+    local need=$1 name=$2
+    shift
+    $need >/dev/null 2>&1 && { step "$@"; return; }
+    results+=("$(printf 'SKIP  %-22s `%s` fails here' "$name" "$need")")
+    printf '%s\n' "${allowed[@]}" | grep -qxF "$name" || ((status)) || status=5
 }
 
 python_packages() {
@@ -28,13 +48,14 @@ nvrtc=$(echo "$PWD"/target/python/lib/python3*/site-packages/nvidia/cu13/lib)
 export LD_LIBRARY_PATH="$nvrtc${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 step "llama.cpp source" python3 oracles/llama_cpp.py fetch
 
-step rustfmt cargo fmt --all --check
+step_given "cargo fmt --version" rustfmt cargo fmt --all --check
 step clang-format bash -c "git ls-files -z '*.cu' '*.cuh' '*.h' '*.cpp' | xargs -0 clang-format --dry-run -Werror"
-step clippy cargo clippy --workspace --all-targets --locked -- -D warnings
+step_given "cargo clippy --version" clippy cargo clippy --workspace --all-targets --locked -- -D warnings
 step "ruff format" ruff format --check --quiet
 step "ruff check" ruff check --quiet
 step mypy mypy
 step tests cargo test --workspace --locked --no-fail-fast
+step_given "nvidia-smi -L" "GPU tests" cargo test --workspace --locked --no-fail-fast -- --ignored
 
 # The tests have just built these.
 check() { "${CARGO_TARGET_DIR:-target}/debug/$1"; }
@@ -42,8 +63,7 @@ agent_record() { cargo test --quiet --workspace --locked -- --list | check check
 step "specs and records" agent_record
 step "oracle pins" check check-oracle-pins
 step "published tables" check check-model-checklist
-results+=("SKIP  GPU tests: run \`cargo test --workspace -- --ignored\` where there is a GPU")
 
 printf '%s\n' "${results[@]}"
 cat target/owed.txt
-exit $failed
+exit $status

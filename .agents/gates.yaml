@@ -1,5 +1,5 @@
 # Every threshold of the checks. docs/gates.md says what each means.
-pairs: {cuda: 2, cpu: 9}
+pairs: {cuda: 2, cpu: 9, score: 6}
 accuracy: {same_top: 0.90, kl: 0.20, warning_kl: 0.15, draws: 3, positions: 128, top_tokens: 64}
 quiet:
   seconds: 5

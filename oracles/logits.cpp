@@ -1,10 +1,11 @@
 // Writes llama.cpp's logits with the flags and the format of `pronghorn logits`:
-// whitespace-separated ids in; raw little-endian f32, positions x vocabulary, out.
+// lists of whitespace-separated ids in, with `;` between them; raw little-endian f32, positions x vocabulary, out.
 
 #include <algorithm>
 #include <cstdio>
 #include <fstream>
 #include <memory>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -46,13 +47,20 @@ Options parse(int argc, char** argv) {
     return options;
 }
 
-std::vector<llama_token> read_tokens(const std::string& path) {
+using Tokens = std::vector<llama_token>;
+
+std::vector<Tokens> read_lists(const std::string& path) {
     std::ifstream file(path);
     if (!file) throw std::runtime_error("cannot read " + path);
-    std::vector<llama_token> tokens;
-    for (llama_token id; file >> id;) tokens.push_back(id);
-    if (!file.eof() || tokens.empty()) throw std::runtime_error(path + " must hold whitespace-separated token ids");
-    return tokens;
+    std::vector<Tokens> lists;
+    for (std::string text; std::getline(file, text, ';') || lists.empty();) {
+        std::istringstream words(text);
+        Tokens& tokens = lists.emplace_back();
+        for (llama_token id; words >> id;) tokens.push_back(id);
+        if (!words.eof() || tokens.empty())
+            throw std::runtime_error(path + " must hold whitespace-separated token ids");
+    }
+    return lists;
 }
 
 llama_model_ptr load(const std::string& path) {
@@ -79,16 +87,12 @@ llama_context_ptr open_context(llama_model* model, size_t positions, size_t chun
     return context;
 }
 
-void write_logits(const Options& options) {
-    std::vector<llama_token> tokens = read_tokens(options.tokens);
-    llama_model_ptr model = load(options.model);
-    size_t vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model.get()));
+void write_list(const Options& options, llama_model* model, const Tokens& tokens, std::ofstream& out) {
+    size_t vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
     size_t chunk = std::min(options.chunk, tokens.size());
-    llama_context_ptr context = open_context(model.get(), tokens.size(), chunk, options.threads);
+    llama_context_ptr context = open_context(model, tokens.size(), chunk, options.threads);
     std::unique_ptr<llama_batch_ext, decltype(&llama_batch_ext_free)> batch(llama_batch_ext_init(context.get()),
                                                                             llama_batch_ext_free);
-    std::string partial = options.out + ".partial";
-    std::ofstream out(partial, std::ios::binary);
     size_t first_kept = tokens.size() - std::min(options.last, tokens.size());
 
     for (size_t start = 0; start < tokens.size(); start += chunk) {
@@ -110,11 +114,19 @@ void write_logits(const Options& options) {
             out.write(reinterpret_cast<const char*>(row), vocabulary * sizeof(float));
         }
     }
+    std::fprintf(stderr, "%zu positions x %zu logits, on the %s\n", tokens.size() - first_kept, vocabulary,
+                 llama_supports_gpu_offload() ? "GPU" : "CPU");
+}
+
+void write_logits(const Options& options) {
+    std::vector<Tokens> lists = read_lists(options.tokens);
+    llama_model_ptr model = load(options.model);
+    std::string partial = options.out + ".partial";
+    std::ofstream out(partial, std::ios::binary);
+    for (const Tokens& tokens : lists) write_list(options, model.get(), tokens, out);
     out.close();
     if (!out || std::rename(partial.c_str(), options.out.c_str()) != 0)
         throw std::runtime_error("cannot write " + options.out);
-    std::fprintf(stderr, "%zu positions x %zu logits, on the %s\n", tokens.size() - first_kept, vocabulary,
-                 llama_supports_gpu_offload() ? "GPU" : "CPU");
 }
 
 void log_problems(ggml_log_level level, const char* text, void*) {

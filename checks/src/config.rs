@@ -27,6 +27,8 @@ pub struct Config {
 pub struct Pairs {
     pub cuda: usize,
     pub cpu: usize,
+    /// For scoring a change, on either device.
+    pub score: usize,
 }
 
 impl Pairs {

@@ -2,6 +2,7 @@
 //! neither a pass nor a failure.
 
 pub mod audit;
+pub mod change;
 pub mod config;
 pub mod copycat;
 pub mod document;

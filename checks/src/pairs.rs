@@ -31,6 +31,12 @@ pub struct Leg<T> {
     pub discarded: Option<String>,
 }
 
+impl<T> Leg<T> {
+    pub fn with<U>(&self, measured: U) -> Leg<U> {
+        Leg { arm: self.arm, readings: self.readings.clone(), measured, discarded: self.discarded.clone() }
+    }
+}
+
 pub trait Runner {
     type Measured;
 

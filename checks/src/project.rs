@@ -8,7 +8,7 @@ use crate::config::Config;
 use crate::document::{Document, Finding};
 use crate::oracle::Oracle;
 use crate::ratio::Verdict;
-use crate::record::{CellResult, Record};
+use crate::record::{CellResult, Record, Weights};
 use crate::spec::{Cell, Gate, Spec};
 
 pub struct Project {
@@ -37,6 +37,11 @@ fn list(root: &Path, folder: &str, ending: &str) -> Vec<String> {
 
 impl Project {
     pub fn read(root: &Path) -> Result<Self> {
+        Self::read_under(root, root)
+    }
+
+    /// The records of `root`, under the thresholds, specs and oracles of another tree.
+    pub fn read_under(rules: &Path, root: &Path) -> Result<Self> {
         fn readable<T>(documents: impl Iterator<Item = Result<T, Finding>>, rest: &mut Vec<Finding>) -> Vec<T> {
             documents.filter_map(|document| document.map_err(|finding| rest.push(finding)).ok()).collect()
         }
@@ -44,13 +49,13 @@ impl Project {
         let records = list(root, "records", "").into_iter().flat_map(|row| list(root, &row, ".json"));
         Ok(Self {
             root: root.into(),
-            config: Config::read(root)?,
+            config: Config::read(rules)?,
             specs: readable(
-                list(root, ".agents/specs", ".md").into_iter().map(|path| Document::page(root, path)),
+                list(rules, ".agents/specs", ".md").into_iter().map(|path| Document::page(rules, path)),
                 &mut unreadable,
             ),
             oracles: readable(
-                list(root, "oracles", ".md").into_iter().map(|path| Document::page(root, path)),
+                list(rules, "oracles", ".md").into_iter().map(|path| Document::page(rules, path)),
                 &mut unreadable,
             ),
             records: readable(records.map(|path| Document::json(root, path)), &mut unreadable),
@@ -94,6 +99,17 @@ impl Project {
         [Some(Verdict::Fail), None, Some(Verdict::Inconclusive), Some(Verdict::Pass)]
             .into_iter()
             .find(|worst| verdicts.contains(worst))?
+    }
+
+    /// The gates that pass only on a synthetic twin, though there is a published file.
+    pub fn passed_on_twins<'a>(&self, spec: &'a Spec) -> Vec<&'a str> {
+        let on_twin = |gate: &Gate, cell| {
+            self.newest(spec, gate, cell).is_some_and(|record| matches!(record.weights, Weights::Synthetic { .. }))
+        };
+        let published =
+            spec.gates.iter().filter(|gate| gate.artifact.as_ref().unwrap_or(&spec.artifact).repo.is_some());
+        let passed = published.filter(|gate| self.verdict(spec, gate) == Some(Verdict::Pass));
+        passed.filter(|gate| gate.cells().into_iter().any(|cell| on_twin(gate, cell))).map(|gate| &*gate.id).collect()
     }
 
     /// The first wave or gate that must be done or passed before this gate opens.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Accuracy;
-use crate::pairs::{Leg, Outcome, kept_pairs};
+use crate::pairs::{Arm, Leg, Outcome, kept_pairs};
 use crate::quiet::Signal;
 use crate::ratio::{Ratios, Verdict};
 use crate::spec::{Axis, Cell, Device, Gate};
@@ -70,9 +70,18 @@ pub struct Engine {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Measured {
+    pub inputs: Inputs,
     /// As the engine reported them.
     pub decisions: BTreeMap<String, String>,
     pub samples: Vec<Sample>,
+}
+
+/// Short digests of what a leg was given.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Inputs {
+    pub artifact: String,
+    pub prompts: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -82,6 +91,9 @@ pub struct Sample {
     pub tokens: usize,
     /// Seconds or bytes: less is better on every axis.
     pub cost: f64,
+    /// The seconds that the memory's bandwidth alone would take, if the engine says.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub least_cost: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -102,12 +114,40 @@ pub struct CellResult {
     pub range: (f64, f64),
 }
 
-impl Record {
-    pub fn watched(&self) -> BTreeSet<Signal> {
-        let signals = [Signal::Cpu].into_iter().chain((self.device == Device::Cuda).then_some(Signal::Gpu));
-        signals.filter(|signal| !self.blind.contains(signal)).collect()
+impl Measured {
+    pub fn sample(&self, cell: Cell) -> Option<&Sample> {
+        self.samples.iter().find(|sample| sample.cell == cell)
     }
+}
 
+impl Sample {
+    /// Tokens a second on the axes that have them. On every axis, more is better.
+    pub fn rate(&self) -> f64 {
+        self.tokens as f64 / self.cost
+    }
+}
+
+/// Of the subject over the reference, for each pair that counts.
+pub fn ratios(legs: &[Leg<Measured>], cell: Cell) -> Option<Ratios> {
+    let ratios = kept_pairs(legs)
+        .into_iter()
+        .map(|(subject, reference)| Some(reference.sample(cell)?.cost / subject.sample(cell)?.cost));
+    Ratios::new(ratios.collect::<Option<_>>()?)
+}
+
+/// Of one arm's figures, over the pairs that count.
+pub fn median(legs: &[Leg<Measured>], arm: Arm, cell: Cell, figure: impl Fn(&Sample) -> Option<f64>) -> Option<f64> {
+    let kept = legs.iter().filter(|leg| leg.arm == arm && leg.discarded.is_none());
+    Some(Ratios::new(kept.map(|leg| figure(leg.measured.sample(cell)?)).collect::<Option<_>>()?)?.median())
+}
+
+/// The signals that must be quiet.
+pub fn watched(device: Device, blind: &BTreeSet<Signal>) -> BTreeSet<Signal> {
+    let signals = [Signal::Cpu].into_iter().chain((device == Device::Cuda).then_some(Signal::Gpu));
+    signals.filter(|signal| !blind.contains(signal)).collect()
+}
+
+impl Record {
     /// Against the gate as it now stands. None unless the run was completed and has the cell.
     pub fn result(&self, gate: &Gate, cell: Cell) -> Option<CellResult> {
         if self.outcome != Some(Outcome::Completed) {
@@ -116,24 +156,26 @@ impl Record {
         if gate.axis == Axis::Accuracy {
             return self.agreement(gate, cell);
         }
-        let cost = |leg: &Measured| leg.samples.iter().find(|sample| sample.cell == cell).map(|sample| sample.cost);
-        let ratios = kept_pairs(&self.legs).into_iter().map(|(ours, oracle)| Some(cost(oracle)? / cost(ours)?));
-        let ratios = Ratios::new(ratios.collect::<Option<_>>()?)?;
+        let ratios = ratios(&self.legs, cell)?;
         Some(CellResult { verdict: ratios.against(gate.threshold?), figure: ratios.median(), range: ratios.range() })
     }
 
+    /// Of an accuracy gate's draws, if there are enough.
+    pub fn mean(&self, cell: Cell, sensitive: bool, field: fn(&Draw) -> f64) -> Option<f64> {
+        let draws = self.draws.iter().filter(|draw| draw.cell == cell && draw.sensitive == sensitive);
+        let values: Vec<_> = draws.map(field).collect();
+        (values.len() >= self.accuracy.draws).then(|| values.iter().sum::<f64>() / values.len() as f64)
+    }
+
     fn agreement(&self, gate: &Gate, cell: Cell) -> Option<CellResult> {
-        let draws = |sensitive| self.draws.iter().filter(move |draw| draw.cell == cell && draw.sensitive == sensitive);
-        let mean = |sensitive, field: fn(&Draw) -> f64| {
-            (draws(sensitive).count() >= self.accuracy.draws)
-                .then(|| draws(sensitive).map(field).sum::<f64>() / draws(sensitive).count() as f64)
-        };
+        let mean = |sensitive, field| self.mean(cell, sensitive, field);
         let kl = mean(false, |draw| draw.kl)?;
         let mut passes = kl <= self.accuracy.kl && mean(false, |draw| draw.same_top)? >= self.accuracy.same_top;
         if let (Some(limit), Weights::Synthetic { .. }) = (gate.sensitive_kl, &self.weights) {
             passes &= mean(true, |draw| draw.kl)? <= limit;
         }
-        let range = draws(false).fold((f64::MAX, 0f64), |(low, high), draw| (low.min(draw.kl), high.max(draw.kl)));
+        let draws = self.draws.iter().filter(|draw| draw.cell == cell && !draw.sensitive);
+        let range = draws.fold((f64::MAX, 0f64), |(low, high), draw| (low.min(draw.kl), high.max(draw.kl)));
         Some(CellResult { verdict: if passes { Verdict::Pass } else { Verdict::Fail }, figure: kl, range })
     }
 }

@@ -18,11 +18,9 @@ pub struct Rules {
 }
 
 pub struct Evidence {
-    /// Whether the change built, and passed accuracy on the primary row and on every guard row.
-    pub accurate: bool,
     /// Head over base in the cell that the change named beforehand.
     pub primary: Ratios,
-    /// Every other cell of the primary and guard rows, by name.
+    /// The cells of the primary and guard rows, by name.
     pub guards: Vec<(String, Ratios)>,
     /// The base's median rate in the primary cell.
     pub base_rate: f64,
@@ -44,9 +42,6 @@ pub enum Score {
 
 impl Rules {
     pub fn score(&self, evidence: &Evidence) -> Score {
-        if !evidence.accurate {
-            return Score::Reject("it does not build, or fails accuracy".into());
-        }
         if evidence.frontier.is_some_and(|frontier| evidence.base_rate < self.degraded_below * frontier) {
             return Score::Inconclusive(
                 "the base runs well below its frontier, so the machine is cold or degraded".into(),

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 #[serde(deny_unknown_fields)]
 pub struct Spec {
     pub row: String,
+    /// What tables call it, if not its row.
+    title: Option<String>,
     pub state: State,
     pub why: Option<String>,
     pub architecture: String,
@@ -161,6 +163,10 @@ impl Gate {
 }
 
 impl Spec {
+    pub fn title(&self) -> &str {
+        self.title.as_ref().unwrap_or(&self.row)
+    }
+
     pub fn gate(&self, id: &str) -> Option<&Gate> {
         self.gates.iter().find(|gate| gate.id == id)
     }

@@ -20,7 +20,7 @@ row: row
 state: done
 architecture: llama
 device: cuda
-artifact: {shape: small}
+artifact: {repo: some/where, shape: small}
 waves:
   - {id: loads, what: it loads, done: true, test: it_loads}
 gates:
@@ -49,18 +49,18 @@ fn record(gate: &str, axis: &str) -> Value {
     let (cell, decisions) = (json!({"context": 8, "concurrency": 1}), json!({"cache-type": "f16"}));
     let gpu = json!({"contexts": 1, "utilisation": 1, "slowed": false, "power_capped": false, "clock_mhz": 1000});
     let leg = |(arm, cost)| {
-        let measured = json!({"decisions": decisions, "samples": [{"cell": cell, "tokens": 64, "cost": cost}]});
+        let measured = json!({"inputs": {"artifact": "a", "prompts": "p"}, "decisions": decisions, "samples": [{"cell": cell, "tokens": 64, "cost": cost, "least_cost": 0.5}]});
         json!({"arm": arm, "readings": {"foreign_cpu": 0.01, "gpu": gpu}, "measured": measured})
     };
     let legs = [("subject", 1.0), ("reference", 2.2), ("reference", 2.4), ("subject", 1.0)].map(leg);
     let draw =
         json!({"cell": cell, "sensitive": false, "length": 9, "same_top": 1, "kl": 0.01, "decisions": decisions});
     let engine = json!({"commit": "abc1234", "clean": true, "binary_sha256": "", "command": "tool"});
-    let gate = json!({"id": gate, "axis": axis, "denominator": "other", "after": [], "context": [8], "concurrency": [1], "artifact": {"shape": "small"}});
+    let gate = json!({"id": gate, "axis": axis, "denominator": "other", "after": [], "context": [8], "concurrency": [1], "artifact": {"repo": "some/where", "shape": "small"}});
     json!({
         "schema": 1, "row": "row", "device": "cuda", "gate": gate, "weights": {"synthetic": {"seed": 0}}, "nonce": 1,
         "accuracy": pronghorn_checks::config::Config::read("..".as_ref()).unwrap().accuracy,
-        "host": {"cpu": "", "threads": 1, "memory_bytes": 1, "kernel": "", "boot_id": ""},
+        "host": {"gpu": "A card", "cpu": "", "threads": 1, "memory_bytes": 1, "kernel": "", "boot_id": ""},
         "blind": [], "ours": engine, "oracle": engine, "legs": legs, "draws": [draw, draw, draw], "outcome": "COMPLETED",
     })
 }
@@ -79,8 +79,10 @@ impl Folder {
         {
             folder.write(path, &format!("{:#}", record(gate, axis)));
         }
-        folder.write(report::PAGE, "<!-- Made by `gate report`. -->\n<!-- End of the report. -->\n");
-        folder.write(report::PAGE, &report::page(&folder.project()).unwrap().1);
+        for page in [report::README, report::RESULTS] {
+            folder.write(page, "<!-- Made by `gate report`. -->\n<!-- End of the report. -->\n");
+        }
+        report::files(&folder.project()).unwrap().iter().for_each(|file| folder.write(file.path, &file.fresh));
         folder.git("init -q");
         folder.commit();
         folder
@@ -140,12 +142,9 @@ impl Folder {
 #[test]
 fn a_good_project_has_no_finding_however_its_pages_are_saved() {
     let folder = Folder::good();
-    assert!(
-        folder
-            .read(report::PAGE)
-            .contains("| row | fast | 8 | 1 | 2.30 (2.20 to 2.40) of 2.0 | pass | synthetic weights |")
-    );
-    for path in [SPEC, ORACLE, report::PAGE] {
+    insta::assert_snapshot!(folder.read(report::README) + &folder.read(report::RESULTS));
+    assert_eq!(folder.project().passed_on_twins(&folder.project().specs[0]), ["right", "fast"]);
+    for path in [SPEC, ORACLE, report::README, report::RESULTS, report::CHART] {
         folder.write(path, &format!("\u{feff}{}", folder.read(path).replace('\n', " \t\r\n")));
     }
     assert_eq!(folder.findings(), [""; 0]);
@@ -178,7 +177,9 @@ fn each_fault_in_a_page_is_found_at_its_line() {
         (ORACLE, "bench: tool, ", "", "production:", "no production command"),
         (ORACLE, "abc1234", "def5678", "evidence:", "another pin"),
         (ORACLE, "evidence", "#", "gateable:", "no evidence"),
-        (report::PAGE, "2.30", "3.30", "3.30", "not what the records give"),
+        (report::RESULTS, "2.30", "3.30", "3.30", "not what the records give"),
+        (report::README, "2.3×", "3.3×", "3.3×", "not what the records give"),
+        (report::CHART, "\n120\n", "\n920\n", "920", "not what the records give"),
     ] {
         let folder = Folder::good();
         folder.write(path, &folder.read(path).replacen(old, new, 1));
@@ -193,6 +194,8 @@ fn each_fault_in_a_record_is_found() {
         (SPEED, "/oracle/command", json!("tool -fa off"), (SPEED, "-fa off"), "not its production"),
         (SPEED, "/legs/1/measured/samples/0/tokens", json!(65), (SPEED, "legs"), "arms differ"),
         (SPEED, "/legs/3/measured/decisions/cache-type", json!("q8"), (SPEED, "cache-type"), "decision cache-type"),
+        (SPEED, "/legs/1/measured/inputs/artifact", json!("b"), (SPEED, "legs"), "artifact or prompts"),
+        (SPEED, "/legs/2/measured/inputs/prompts", json!("q"), (SPEED, "legs"), "artifact or prompts"),
         (SPEED, "/legs", json!([]), (SPEED, "outcome"), "too few pairs"),
         (SPEED, "/legs/2/arm", json!("subject"), (SPEED, "legs"), "do not alternate"),
         (SPEED, "/legs/0/readings/foreign_cpu", json!(0.5), (SPEED, "legs"), "contended"),

@@ -9,7 +9,7 @@ fn ratios(values: &[f64]) -> Ratios {
 
 fn change(base_rate: f64, head_rate: f64) -> Evidence {
     let primary = ratios(&[head_rate / base_rate; 6]);
-    Evidence { accurate: true, primary, guards: Vec::new(), base_rate, anchor_rate: Some(365.85), frontier: None }
+    Evidence { primary, guards: Vec::new(), base_rate, anchor_rate: Some(365.85), frontier: None }
 }
 
 fn score(evidence: Evidence) -> String {
@@ -39,7 +39,6 @@ fn a_regression_rejects_and_what_is_unknown_is_inconclusive() {
         [&[0.97, 0.97, 0.99], &[0.97, 0.97, 1.01], &[0.98, 0.98, 0.99]].map(|pairs| score(guarded(pairs))),
         ["reject", "inconclusive", "XL"]
     );
-    assert_eq!(score(Evidence { accurate: false, ..change(23.0, 167.0) }), "reject");
     assert_eq!(score(Evidence { frontier: Some(26.0), ..change(23.0, 167.0) }), "inconclusive");
     assert_eq!(score(Evidence { anchor_rate: None, ..change(23.0, 167.0) }), "inconclusive");
 }

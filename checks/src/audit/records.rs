@@ -10,7 +10,7 @@ use crate::document::Finding;
 use crate::pairs::{Arm, Outcome, kept_pairs};
 use crate::project::Project;
 use crate::ratio::Verdict;
-use crate::record::{Measured, Record, SCHEMA, SMOKE};
+use crate::record::{Measured, Record, SCHEMA, SMOKE, watched};
 use crate::spec::{Axis, Gate, Spec};
 
 const AGAIN: &str = "run the gate again";
@@ -49,7 +49,10 @@ pub fn records(project: &Project) -> Vec<Finding> {
 
 fn legs(audit: &mut Auditor<Record>, project: &Project, record: &Record) {
     let kept: Vec<_> = record.legs.iter().filter(|leg| leg.discarded.is_none()).collect();
-    for noise in kept.iter().filter_map(|leg| project.config.quiet.contention(&leg.readings, &record.watched(), true)) {
+    for noise in kept
+        .iter()
+        .filter_map(|leg| project.config.quiet.contention(&leg.readings, &watched(record.device, &record.blind), true))
+    {
         audit.require(false, "\"legs\"", format!("a kept leg was contended: {noise}"), AGAIN);
     }
     let order = [Arm::Subject, Arm::Reference, Arm::Reference, Arm::Subject].into_iter().cycle();
@@ -65,6 +68,12 @@ fn legs(audit: &mut Auditor<Record>, project: &Project, record: &Record) {
         pairs.iter().all(|(a, b)| work(a) == work(b)),
         "\"legs\"",
         "its arms differ in cells or token counts",
+        AGAIN,
+    );
+    audit.require(
+        kept.windows(2).all(|legs| legs[0].measured.inputs == legs[1].measured.inputs),
+        "\"legs\"",
+        "its arms differ in artifact or prompts",
         AGAIN,
     );
     let wanted = project.config.pairs.on(record.device);

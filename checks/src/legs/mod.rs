@@ -4,23 +4,28 @@ mod accuracy;
 mod bench;
 mod served;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use sha2::{Digest, Sha256};
 
 pub use accuracy::draws;
 
 use crate::oracle::Tool;
 use crate::pairs::{Arm, Runner};
-use crate::record::Measured;
+use crate::record::{Inputs, Measured, Sample};
 use crate::spec::{Device, Gate};
 
 /// Beyond the prompt, for each sequence.
 const HEADROOM: usize = 256;
+/// Of each end of a model's file, to tell at every leg that it is the same.
+const SAMPLED_BYTES: u64 = 16 << 20;
 
 /// An engine's binary, and its command line with words in braces.
 #[derive(Clone)]
@@ -44,10 +49,10 @@ pub fn our_command(gate: &Gate, device: Device) -> String {
     format!("pronghorn -v {tool} -m {{model}} --device {device}")
 }
 
-/// What both engines are given.
+/// What both engines are given at one start. Its gates are ones that [`group`] put together.
 #[derive(Clone)]
 pub struct Workload {
-    pub gate: Gate,
+    pub gates: Vec<Gate>,
     pub device: Device,
     pub model: PathBuf,
     pub threads: usize,
@@ -56,10 +61,59 @@ pub struct Workload {
     pub text: Arc<Vec<u32>>,
 }
 
+/// Puts together the resolved gates that one start of an engine can measure with no work added and no setting changed.
+pub fn group(gates: Vec<Gate>) -> Vec<Vec<Gate>> {
+    let fits = |a: &Gate, b: &Gate| {
+        let settings =
+            |gate: &'_ Gate| (Tool::of(gate.axis), gate.generate, gate.denominator.clone(), gate.after.clone());
+        let cells = match Tool::of(a.axis) {
+            // A benchmark runs every context at every concurrency.
+            Tool::Bench => a.context == b.context || a.concurrency == b.concurrency,
+            Tool::Server => a.cells() == b.cells(),
+            Tool::Logits => false,
+        };
+        cells && settings(a) == settings(b) && (&a.artifact, &a.decisions) == (&b.artifact, &b.decisions)
+    };
+    let mut groups: Vec<Vec<Gate>> = Vec::new();
+    for gate in gates {
+        match groups.iter_mut().find(|group| group.iter().all(|other| fits(other, &gate))) {
+            Some(group) => group.push(gate),
+            None => groups.push(vec![gate]),
+        }
+    }
+    groups
+}
+
 impl Workload {
+    fn generate(&self) -> usize {
+        self.gates[0].generate
+    }
+
+    /// The gates' contexts or concurrencies, each once and the smallest first.
+    fn sizes(&self, of: fn(&Gate) -> &Vec<usize>) -> Vec<usize> {
+        self.gates.iter().flat_map(of).copied().collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
     /// The tokens that `slots` sequences need, with room beyond the longest prompt.
     fn pool(&self, slots: usize, longest: usize) -> usize {
-        slots * (longest + HEADROOM.max(self.gate.generate))
+        slots * (longest + HEADROOM.max(self.generate()))
+    }
+
+    /// The model as it is now, and what draws the prompts. A file's first bytes hold its whole table of tensors.
+    fn inputs(&self) -> Result<Inputs> {
+        let read = || {
+            let (mut file, mut ends) = (File::open(&self.model)?, Vec::new());
+            (&mut file).take(SAMPLED_BYTES).read_to_end(&mut ends)?;
+            let length = file.metadata()?.len();
+            file.seek(SeekFrom::Start(length.saturating_sub(SAMPLED_BYTES)))?;
+            file.read_to_end(&mut ends).map(|_| [&length.to_le_bytes(), &ends[..]].concat())
+        };
+        let prompts = self.prompt(0, 4096).into_iter().flat_map(u32::to_le_bytes).collect();
+        let digest = |bytes: Vec<u8>| hex(&Sha256::digest(bytes)[..8]);
+        Ok(Inputs {
+            artifact: digest(read().with_context(|| self.model.display().to_string())?),
+            prompts: digest(prompts),
+        })
     }
 
     /// A run of `length` tokens that depends on the nonce and on `which`.
@@ -67,6 +121,14 @@ impl Workload {
         let start = mix(self.nonce ^ mix(which)) as usize % self.text.len();
         self.text[start..].iter().chain(self.text.iter().cycle()).take(length).copied().collect()
     }
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn list(sizes: &[usize]) -> String {
+    sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
 }
 
 /// SplitMix64's output function.
@@ -106,14 +168,18 @@ impl Program {
         Ok(Process { child: command.spawn().with_context(|| format!("cannot start {}", self.binary.display()))?, log })
     }
 
-    pub fn measure(&self, workload: &Workload) -> Result<Measured> {
-        if Tool::of(workload.gate.axis) == Tool::Bench {
-            bench::leg(self, workload)
-        } else {
-            served::leg(self, workload)
-        }
+    /// One result for each of the workload's gates.
+    pub fn measure(&self, workload: &Workload) -> Result<Vec<Measured>> {
+        let inputs = workload.inputs()?;
+        let leg = if Tool::of(workload.gates[0].axis) == Tool::Bench { bench::leg } else { served::leg };
+        let (decisions, samples) = leg(self, workload)?;
+        let measured = |samples| Measured { inputs: inputs.clone(), decisions: decisions.clone(), samples };
+        Ok(samples.into_iter().map(measured).collect())
     }
 }
+
+/// The engine's decisions, and each gate's samples.
+type Observed = (BTreeMap<String, String>, Vec<Vec<Sample>>);
 
 impl Process {
     fn output(&self) -> Result<String> {
@@ -150,25 +216,40 @@ fn decisions(output: &str) -> BTreeMap<String, String> {
     output.lines().find(|line| line.contains("in effect: ")).map(settings).unwrap_or_default()
 }
 
-/// Runs each leg on a thread, while the harness watches the machine.
-pub struct Engines {
+#[derive(Clone)]
+pub struct Comparison {
     pub subject: Program,
     pub reference: Program,
     pub workload: Workload,
-    pub running: Option<JoinHandle<Result<Measured>>>,
+}
+
+/// Runs each leg on a thread, while the harness watches the machine. A leg measures every gate of every comparison.
+pub struct Engines {
+    comparisons: Vec<Comparison>,
+    running: Option<JoinHandle<Result<Vec<Measured>>>>,
+}
+
+impl Engines {
+    pub fn new(comparisons: Vec<Comparison>) -> Self {
+        Self { comparisons, running: None }
+    }
 }
 
 impl Runner for Engines {
-    type Measured = Measured;
+    type Measured = Vec<Measured>;
 
     fn start(&mut self, arm: Arm) -> Result<()> {
-        let (program, workload) =
-            (if arm == Arm::Subject { &self.subject } else { &self.reference }.clone(), self.workload.clone());
-        self.running = Some(std::thread::spawn(move || program.measure(&workload)));
+        let comparisons = self.comparisons.clone();
+        self.running = Some(std::thread::spawn(move || {
+            let each = comparisons.iter().map(|Comparison { subject, reference, workload }| {
+                if arm == Arm::Subject { subject } else { reference }.measure(workload)
+            });
+            Ok(each.collect::<Result<Vec<_>>>()?.concat())
+        }));
         Ok(())
     }
 
-    fn poll(&mut self) -> Result<Option<Measured>> {
+    fn poll(&mut self) -> Result<Option<Vec<Measured>>> {
         let finished = self.running.take_if(|thread| thread.is_finished());
         finished.map(|thread| thread.join().map_err(|_| anyhow!("the leg's thread panicked"))?).transpose()
     }

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
 
-use super::{Program, Workload, decisions};
+use super::{Observed, Program, Workload, decisions};
 use crate::probe::Machine;
-use crate::record::{Measured, Sample};
+use crate::record::Sample;
 use crate::spec::Axis;
 
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -58,8 +58,8 @@ fn percentile(values: impl Iterator<Item = f64>, share: f64) -> Option<f64> {
     values.get((values.len() as f64 * share) as usize).copied()
 }
 
-pub fn leg(program: &Program, workload: &Workload) -> Result<Measured> {
-    let (gate, machine) = (&workload.gate, Machine::open());
+pub fn leg(program: &Program, workload: &Workload) -> Result<Observed> {
+    let (gate, machine) = (&workload.gates[0], Machine::open());
     let [slots, longest] = [&gate.concurrency, &gate.context].map(|sizes| sizes.iter().copied().max().unwrap_or(1));
     let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
     let values = [("slots", slots), ("pool", workload.pool(slots, longest)), ("port", port.into())];
@@ -76,7 +76,7 @@ pub fn leg(program: &Program, workload: &Workload) -> Result<Measured> {
     let start_seconds = started.elapsed().as_secs_f64();
     let decisions = decisions(&server.output()?);
 
-    let mut samples = Vec::new();
+    let mut samples = vec![Vec::new(); workload.gates.len()];
     for (round, cell) in (1u64..).zip(gate.cells()) {
         let crowd = |turns: std::ops::Range<u64>, tokens| -> Result<Vec<Answer>> {
             let talk = |who: u64| {
@@ -96,21 +96,29 @@ pub fn leg(program: &Program, workload: &Workload) -> Result<Measured> {
         crowd(0..1, 4).with_context(|| server.failure())?;
         let begun = Instant::now();
         let answers = crowd(1..3, gate.generate).with_context(|| server.failure())?;
+        let seconds = begun.elapsed().as_secs_f64();
         let table_bytes = decisions.get("table-bytes").and_then(|bytes| bytes.parse().ok()).unwrap_or(0.0);
-        let cost = match gate.axis {
-            Axis::Ttft => percentile(answers.iter().map(|answer| answer.waits[0]), 0.5),
-            Axis::Gap => percentile(answers.iter().flat_map(|answer| answer.waits[1..].iter().copied()), 0.99),
-            Axis::Start => Some(start_seconds),
-            // Neither engine gives memory back while it runs, so what it holds after its load is its peak.
-            Axis::DeviceMemory => machine.card_bytes_used().map(|bytes| bytes as f64 - table_bytes),
-            Axis::HostMemory => procfs::process::Process::new(server.child.id() as i32)?
-                .status()?
-                .vmhwm
-                .map(|kibibytes| 1024.0 * kibibytes as f64),
-            _ => Some(begun.elapsed().as_secs_f64()),
-        };
-        let cost = cost.with_context(|| format!("{:?} cannot be measured here", gate.axis))?;
-        samples.push(Sample { cell, tokens: answers.iter().map(|answer| answer.tokens).sum(), cost });
+        for (gate, samples) in workload.gates.iter().zip(&mut samples) {
+            let cost = match gate.axis {
+                Axis::Ttft => percentile(answers.iter().map(|answer| answer.waits[0]), 0.5),
+                Axis::Gap => percentile(answers.iter().flat_map(|answer| answer.waits[1..].iter().copied()), 0.99),
+                Axis::Start => Some(start_seconds),
+                // Neither engine gives memory back while it runs, so what it holds after its load is its peak.
+                Axis::DeviceMemory => machine.card_bytes_used().map(|bytes| bytes as f64 - table_bytes),
+                Axis::HostMemory => procfs::process::Process::new(server.child.id() as i32)?
+                    .status()?
+                    .vmhwm
+                    .map(|kibibytes| 1024.0 * kibibytes as f64),
+                _ => Some(seconds),
+            };
+            let cost = cost.with_context(|| format!("{:?} cannot be measured here", gate.axis))?;
+            samples.push(Sample {
+                cell,
+                tokens: answers.iter().map(|answer| answer.tokens).sum(),
+                cost,
+                least_cost: None,
+            });
+        }
     }
-    Ok(Measured { decisions, samples })
+    Ok((decisions, samples))
 }

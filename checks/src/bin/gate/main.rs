@@ -1,7 +1,9 @@
 //! Measures Pronghorn against its specs. Run it in the repository's root.
 
 mod copycat;
+mod measure;
 mod run;
+mod score;
 mod setup;
 
 use std::process::ExitCode;
@@ -9,6 +11,8 @@ use std::process::ExitCode;
 use clap::Parser;
 use pronghorn_checks::report;
 
+const FAIL: u8 = 1;
+const INCONCLUSIVE: u8 = 5;
 /// Something could not be read or run.
 const ERROR: u8 = 3;
 /// Not clap's 2, which means that a measurement was given up.
@@ -28,6 +32,10 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Score a change against its base on this machine
+    Score(score::Score),
+    /// Enter a merged change's score in its row's frontier
+    Frontier(score::Enter),
     /// Compare a change with earlier, unmerged changes by other authors
     Copycat(copycat::Copycat),
 }
@@ -37,6 +45,8 @@ fn main() -> ExitCode {
         Ok(Command::Smoke(command)) => command.smoke().map(Into::into),
         Ok(Command::Run(command)) => command.run().map(Into::into),
         Ok(Command::Report { json }) => publish(json).map(|()| ExitCode::SUCCESS),
+        Ok(Command::Score(command)) => command.run().map(Into::into),
+        Ok(Command::Frontier(command)) => command.run().map(|()| ExitCode::SUCCESS),
         Ok(Command::Copycat(command)) => command.run(),
         Err(message) => {
             message.print().ok();
@@ -50,10 +60,10 @@ fn main() -> ExitCode {
 }
 
 fn publish(json: bool) -> anyhow::Result<()> {
-    let project = run::read_project()?;
+    let project = measure::read_project(".".as_ref())?;
     if json {
         return Ok(serde_json::to_writer_pretty(std::io::stdout(), &report::json(&project))?);
     }
-    let (_, fresh) = report::page(&project).map_err(|finding| anyhow::anyhow!("{finding}"))?;
-    Ok(std::fs::write(report::PAGE, fresh)?)
+    let files = report::files(&project).map_err(|finding| anyhow::anyhow!("{finding}"))?;
+    Ok(files.into_iter().try_for_each(|file| std::fs::write(file.path, file.fresh))?)
 }

@@ -1,15 +1,20 @@
 //! What a run needs before it starts: the engines, the model, and a description of the machine.
 
+use std::cell::OnceCell;
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use procfs::Current;
-use pronghorn_checks::legs::{Program, mix, settings};
+use pronghorn_checks::legs::{Program, hex, mix, settings};
 use pronghorn_checks::probe::Machine;
+use pronghorn_checks::quiet::Signal;
 use pronghorn_checks::record::{Engine, Host, Weights};
 use pronghorn_checks::spec::Artifact;
 use sha2::{Digest, Sha256};
@@ -19,7 +24,7 @@ const SYNTHETIC_IDS: std::ops::Range<u64> = 300..100_000;
 
 #[derive(Args)]
 pub struct Setup {
-    /// Our binary
+    /// Our binary; for `score`, the changed one
     #[arg(long, value_name = "FILE", default_value = "target/release/pronghorn")]
     pub pronghorn: PathBuf,
     /// The folder of the oracle's binaries, as its build prints it
@@ -34,9 +39,21 @@ pub struct Setup {
     /// Where twins are made, and left for later runs
     #[arg(long, value_name = "FOLDER", default_value = "target/twins")]
     twins: PathBuf,
+    /// Run without a signal that this machine lacks; the record says so
+    #[arg(long, value_parser = ["cpu", "gpu"])]
+    blind: Vec<String>,
+    /// Of the published files, which are hashed once.
+    #[arg(skip)]
+    digests: OnceCell<Vec<String>>,
 }
 
-fn output(command: &mut Command) -> Result<String> {
+/// What the weights are, and the tokens to draw prompts from.
+pub struct Material {
+    pub weights: Weights,
+    pub text: Arc<Vec<u32>>,
+}
+
+pub fn output(command: &mut Command) -> Result<String> {
     let output = command.output().with_context(|| format!("cannot start {}", command.get_program().display()))?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(String::from_utf8(output.stdout)?)
@@ -48,20 +65,39 @@ fn sha256(path: &Path) -> Result<String> {
     while let length @ 1.. = file.read(&mut buffer)? {
         digest.update(&buffer[..length]);
     }
-    Ok(digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex(&digest.finalize()))
+}
+
+/// A Pronghorn binary.
+pub fn identify(binary: &Path, command: String) -> Result<(Program, Engine)> {
+    let mut identity = settings(&output(Command::new(binary).arg("--version"))?);
+    let engine = Engine {
+        commit: identity.remove("commit").context("the binary does not say what it was built from")?,
+        engine_hash: identity.remove("engine"),
+        clean: identity.get("clean").is_some_and(|clean| clean == "true"),
+        binary_sha256: sha256(binary)?,
+        command: command.clone(),
+    };
+    Ok((Program { binary: binary.into(), command }, engine))
 }
 
 impl Setup {
-    pub fn ours(&self, command: String) -> Result<(Program, Engine)> {
-        let mut identity = settings(&output(Command::new(&self.pronghorn).arg("--version"))?);
-        let engine = Engine {
-            commit: identity.remove("commit").context("the binary does not say what it was built from")?,
-            engine_hash: identity.remove("engine"),
-            clean: identity.get("clean").is_some_and(|clean| clean == "true"),
-            binary_sha256: sha256(&self.pronghorn)?,
-            command: command.clone(),
-        };
-        Ok((Program { binary: self.pronghorn.clone(), command }, engine))
+    pub fn blind(&self) -> BTreeSet<Signal> {
+        self.blind.iter().map(|name| if name == "cpu" { Signal::Cpu } else { Signal::Gpu }).collect()
+    }
+
+    /// The flags that give another `gate` the same setup, less our binary.
+    pub fn flags(&self) -> Vec<&OsStr> {
+        let paths = [("--oracle", &self.oracle), ("--twins", &self.twins)].into_iter();
+        let paths = paths
+            .chain(self.model.iter().map(|path| ("--model", path)))
+            .chain(self.text.iter().map(|path| ("--text", path)));
+        let blind = self.blind.iter().map(|name| ("--blind", name.as_ref()));
+        paths
+            .map(|(flag, path)| (flag, path.as_os_str()))
+            .chain(blind)
+            .flat_map(|(flag, value)| [flag.as_ref(), value])
+            .collect()
     }
 
     pub fn oracle(&self, pin: &str, command: String) -> Result<(Program, Engine)> {
@@ -76,22 +112,35 @@ impl Setup {
         Ok((Program { binary, command }, engine))
     }
 
-    /// What the weights are, and the tokens to draw prompts from.
-    pub fn inputs(&self) -> Result<(Weights, Vec<u32>)> {
-        let Some((model, text)) = self.model.first().zip(self.text.as_ref()) else {
+    /// The published file, if one is given and the artifact has one.
+    fn published(&self, artifact: &Artifact) -> Option<(&PathBuf, &PathBuf)> {
+        self.model.first().zip(self.text.as_ref()).filter(|_| artifact.repo.is_some())
+    }
+
+    pub fn material(&self, artifact: &Artifact) -> Result<Material> {
+        let Some((model, text)) = self.published(artifact) else {
             let id = |index| (SYNTHETIC_IDS.start + mix(index) % (SYNTHETIC_IDS.end - SYNTHETIC_IDS.start)) as u32;
-            return Ok((Weights::Synthetic { seed: 0 }, (0..1 << 22).map(id).collect()));
+            return Ok(Material {
+                weights: Weights::Synthetic { seed: 0 },
+                text: Arc::new((0..1 << 22).map(id).collect()),
+            });
         };
         let file = File::open(text).with_context(|| text.display().to_string())?;
         let ids: Vec<u32> = serde_json::from_str(&output(
             Command::new(&self.pronghorn).args(["tokenize", "-m"]).arg(model).stdin(file),
         )?)?;
         ensure!(!ids.is_empty(), "{} has no text", text.display());
-        Ok((Weights::Published { sha256: self.model.iter().map(|path| sha256(path)).collect::<Result<_>>()? }, ids))
+        if self.digests.get().is_none() {
+            self.digests.set(self.model.iter().map(|path| sha256(path)).collect::<Result<_>>()?).ok();
+        }
+        Ok(Material {
+            weights: Weights::Published { sha256: self.digests.get().cloned().unwrap_or_default() },
+            text: ids.into(),
+        })
     }
 
     pub fn model(&self, artifact: &Artifact, sensitive: bool) -> Result<PathBuf> {
-        if let Some(published) = self.model.first() {
+        if let Some((published, _)) = self.published(artifact) {
             return Ok(published.clone());
         }
         let mut words =
@@ -114,7 +163,7 @@ impl Setup {
     }
 }
 
-pub fn host(machine: &Machine) -> Result<Host> {
+pub fn host() -> Result<Host> {
     let kernel =
         |name: &str| std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default().trim().to_owned();
     Ok(Host {
@@ -123,6 +172,6 @@ pub fn host(machine: &Machine) -> Result<Host> {
         memory_bytes: procfs::Meminfo::current()?.mem_total,
         kernel: kernel("osrelease"),
         boot_id: kernel("random/boot_id"),
-        gpu: machine.card(),
+        gpu: Machine::open().card(),
     })
 }

@@ -52,6 +52,8 @@ struct Row {
     speed_tg: f64,
     /// What decoding had to move, over the time that it took.
     bytes_per_second: f64,
+    /// The time in which the device's memory could move that, where its bandwidth is known.
+    least_t_tg: Option<f64>,
     planned_bytes: usize,
     peak_host_bytes: Option<usize>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -110,6 +112,7 @@ impl Bench {
             };
             let t_pp = timed("prefill", &|driver| driver.feed(pl, 0, pp))?;
             let t_tg = timed("decode", &|driver| (pp..pp + tg).try_for_each(|position| driver.feed(pl, position, 1)))?;
+            let moved = model.decode_bytes(pl, pp + tg / 2) * tg as f64;
             let row = Row {
                 pp,
                 tg,
@@ -118,7 +121,8 @@ impl Bench {
                 speed_pp: (pl * pp) as f64 / t_pp,
                 t_tg,
                 speed_tg: (pl * tg) as f64 / t_tg,
-                bytes_per_second: model.decode_bytes(pl, pp + tg / 2) * tg as f64 / t_tg,
+                bytes_per_second: moved / t_tg,
+                least_t_tg: bandwidth.map(|bandwidth| moved / bandwidth),
                 planned_bytes,
                 peak_host_bytes: host_memory("/proc/self/status", "VmHWM"),
                 profile,

@@ -17,7 +17,7 @@ pub struct Logits {
     model: ModelFlags,
     #[command(flatten)]
     device: DeviceFlags,
-    /// Token ids, separated by whitespace
+    /// Token ids, separated by whitespace; a `;` starts another list, whose logits follow
     #[arg(long, value_name = "FILE")]
     tokens: PathBuf,
     /// Receives little-endian f32, positions x vocabulary
@@ -29,79 +29,89 @@ pub struct Logits {
     /// Write only the last N positions
     #[arg(long, value_name = "N", value_parser = count(1 << 30))]
     last: Option<usize>,
-    /// Share every batch with C - 1 sequences of random tokens
-    #[arg(long, value_name = "C", default_value = "1", value_parser = count(1024))]
-    parallel: usize,
+    /// Share every batch with C - 1 sequences of random tokens; with several, everything is written for each in turn
+    #[arg(long, value_name = "C", value_delimiter = ',', default_value = "1", value_parser = count(1024))]
+    parallel: Vec<usize>,
 }
 
-/// How a list of tokens is fed.
-#[derive(Clone, Copy)]
-pub struct Feeding {
-    /// The positions before `first_wanted` go as fast as the backend allows, and the rest `chunk` at a time.
-    pub chunk: usize,
-    pub first_wanted: usize,
-    pub parallel: usize,
-}
+/// Until a list has this many tokens left, the sequences beside it get one token a step, so a long list stays cheap.
+const SHARED_IN_FULL: usize = 512;
 
 impl Logits {
     pub fn run(self) -> Result<()> {
         let model = self.model.load()?.model;
-        let text = std::fs::read_to_string(&self.tokens).with_context(|| self.tokens.display().to_string())?;
-        let parse = |word: &str| {
-            let known = word.parse().ok().filter(|&token: &u32| (token as usize) < model.vocabulary);
-            known.with_context(|| {
-                format!("{}: {word} is not a token id below {}", self.tokens.display(), model.vocabulary)
-            })
-        };
-        let tokens = text.trim_start_matches('\u{feff}').split_whitespace().map(parse).collect::<Result<Vec<_>>>()?;
-        ensure!(!tokens.is_empty(), "{} holds no tokens", self.tokens.display());
-
-        let context = tokens.len().next_multiple_of(PAGE_TOKENS);
-        let workload =
-            Workload { pool: Some(self.parallel * context), slots: Some(self.parallel), context: Some(context) };
+        let lists = self.read_lists(model.vocabulary)?;
+        let longest = lists.iter().map(Vec::len).max().unwrap_or(1);
+        let (slots, context) =
+            (self.parallel.iter().copied().max().unwrap_or(1), longest.next_multiple_of(PAGE_TOKENS));
+        let workload = Workload { pool: Some(slots * context), slots: Some(slots), context: Some(context) };
         let mut placement = self.device.place(&model, workload)?;
-        let first_wanted = tokens.len().saturating_sub(self.last.unwrap_or(usize::MAX));
         let limits = &mut placement.limits;
-        limits.batch_outputs = (self.chunk.min(tokens.len() - first_wanted) + self.parallel).min(limits.batch_tokens);
+        limits.batch_outputs =
+            (self.chunk.min(self.last.unwrap_or(longest)).min(longest) + slots - 1).min(limits.batch_tokens);
 
         let failed = || format!("cannot write {}", self.out.display());
         let mut out = BufWriter::new(std::fs::File::create(&self.out).with_context(failed)?);
-        let feeding = Feeding { chunk: self.chunk, first_wanted, parallel: self.parallel };
-        feeding.feed(&mut *placement.start()?, &tokens, model.vocabulary, |row| {
-            out.write_all(bytemuck::cast_slice(&row)).with_context(failed)
-        })?;
+        let mut backend = placement.start()?;
+        for (&parallel, tokens) in self.parallel.iter().flat_map(|count| lists.iter().map(move |list| (count, list))) {
+            self.feed(&mut *backend, tokens, parallel, model.vocabulary, |row| {
+                out.write_all(bytemuck::cast_slice(&row)).with_context(failed)
+            })?;
+        }
         out.flush().with_context(failed)
     }
-}
 
-impl Feeding {
-    /// The sequence of `tokens` comes last in each batch, so that a fault in finding its rows shows.
-    pub fn feed(
+    fn read_lists(&self, vocabulary: usize) -> Result<Vec<Vec<u32>>> {
+        let name = self.tokens.display();
+        let text = std::fs::read_to_string(&self.tokens).with_context(|| name.to_string())?;
+        let parse = |word: &str| {
+            let known = word.parse().ok().filter(|&token: &u32| (token as usize) < vocabulary);
+            known.with_context(|| format!("{name}: {word} is not a token id below {vocabulary}"))
+        };
+        let lists =
+            text.trim_start_matches('\u{feff}').split(';').map(|list| list.split_whitespace().map(parse).collect());
+        let lists: Vec<Vec<u32>> = lists.collect::<Result<_>>()?;
+        ensure!(lists.iter().all(|list| !list.is_empty()), "{name} holds no tokens, or a list with none");
+        Ok(lists)
+    }
+
+    /// The positions that are not written go as fast as the backend allows. The sequence of `tokens` comes last in each
+    /// batch, so that a fault in finding its rows shows.
+    fn feed(
         &self,
         backend: &mut dyn Backend,
         tokens: &[u32],
+        parallel: usize,
         vocabulary: usize,
         mut take: impl FnMut(Vec<f32>) -> Result<()>,
     ) -> Result<()> {
-        let (limits, others) = (backend.limits(), self.parallel - 1);
+        let (limits, others) = (backend.limits(), parallel - 1);
+        let first_wanted = tokens.len().saturating_sub(self.last.unwrap_or(usize::MAX));
+        let first_shared = first_wanted.min(tokens.len().saturating_sub(SHARED_IN_FULL));
         let each = tokens.len().div_ceil(PAGE_TOKENS) as u32;
         let pages: Vec<Vec<u32>> =
-            (0..self.parallel as u32).map(|slot| (slot * each..(slot + 1) * each).collect()).collect();
-        let (mut random, mut position) = (Random::new(0), 0);
+            (0..parallel as u32).map(|slot| (slot * each..(slot + 1) * each).collect()).collect();
+        let (mut random, mut position, mut others_position) = (Random::new(0), 0, 0);
         while position < tokens.len() {
-            let wanted = position >= self.first_wanted;
-            let most =
-                if wanted { self.chunk.min(limits.batch_outputs - others) } else { self.first_wanted - position };
-            let length = most.min(limits.batch_tokens / self.parallel).min(tokens.len() - position);
-            let noise: Vec<u32> = (0..others * length).map(|_| random.below(vocabulary) as u32).collect();
-            let pieces = noise.chunks(length).chain([&tokens[position..][..length]]).zip(&pages).enumerate();
-            let sequences = pieces.map(|(slot, (tokens, pages))| Sequence { tokens, position, slot, pages }).collect();
-            let mut outputs: Vec<_> = (0..others).map(|other| Output::greedy(other, length - 1)).collect();
+            let (wanted, shared) = (position >= first_wanted, position >= first_shared);
+            let length = match (wanted, shared) {
+                (true, _) => self.chunk.min(limits.batch_outputs - others).min(tokens.len() - position),
+                (_, true) => first_wanted - position,
+                _ => first_shared - position,
+            };
+            let length = length.min(if shared { limits.batch_tokens / parallel } else { limits.batch_tokens - others });
+            let others_length = if shared { length } else { 1 };
+            let noise: Vec<u32> = (0..others * others_length).map(|_| random.below(vocabulary) as u32).collect();
+            let pieces = noise.chunks(others_length).map(|tokens| (tokens, others_position));
+            let pieces = pieces.chain([(&tokens[position..][..length], position)]).zip(&pages).enumerate();
+            let sequences =
+                pieces.map(|(slot, ((tokens, position), pages))| Sequence { tokens, position, slot, pages }).collect();
+            let mut outputs: Vec<_> = (0..others).map(|other| Output::greedy(other, others_length - 1)).collect();
             let rows = if wanted { length } else { 0 };
             outputs.extend((0..rows).map(|offset| Output::greedy(others, offset)));
             backend.step(&Batch { sequences, outputs })?;
             (others..others + rows).try_for_each(|output| take(backend.logits(output)?))?;
-            position += length;
+            (position, others_position) = (position + length, others_position + others_length);
         }
         Ok(())
     }

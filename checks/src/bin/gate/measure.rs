@@ -1,0 +1,168 @@
+//! The steps that `gate run` and `gate score` share.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::Args;
+use pronghorn_checks::legs::{self, Comparison, Engines, Workload};
+use pronghorn_checks::pairs::{Harness, Leg, Outcome, kept_pairs};
+use pronghorn_checks::probe::{Machine, WallClock};
+use pronghorn_checks::project::Project;
+use pronghorn_checks::quiet::Signal;
+use pronghorn_checks::record::{Measured, Record, SCHEMA, SMOKE, Weights};
+use pronghorn_checks::spec::{Gate, Spec};
+use serde::Serialize;
+
+use crate::setup::{Setup, host, identify};
+
+#[derive(Args)]
+pub struct Selection {
+    /// Only these gates [all]
+    #[arg(long, value_delimiter = ',')]
+    gate: Vec<String>,
+    /// Only the cells with these contexts
+    #[arg(long, value_delimiter = ',')]
+    context: Vec<usize>,
+    /// Only the cells with these concurrencies
+    #[arg(long, value_delimiter = ',')]
+    concurrency: Vec<usize>,
+}
+
+impl Selection {
+    /// Resolved, and cut to the chosen cells.
+    pub fn gates(&self, spec: &Spec) -> Result<Vec<Gate>> {
+        if let Some(unknown) = self.gate.iter().find(|id| spec.gate(id).is_none()) {
+            bail!("{} has no gate {unknown}", spec.row);
+        }
+        let named = spec.gates.iter().filter(|gate| self.gate.is_empty() || self.gate.contains(&gate.id));
+        let mut gates: Vec<_> = named.map(|gate| spec.resolve(gate)).collect();
+        for gate in &mut gates {
+            gate.context.retain(|size| self.context.is_empty() || self.context.contains(size));
+            gate.concurrency.retain(|size| self.concurrency.is_empty() || self.concurrency.contains(size));
+        }
+        gates.retain(|gate| !gate.cells().is_empty());
+        ensure!(!gates.is_empty(), "no gate of {} has such a cell", spec.row);
+        Ok(gates)
+    }
+
+    pub fn flags(&self) -> Vec<String> {
+        let gates = self.gate.iter().map(|id| format!("--gate={id}"));
+        let contexts = self.context.iter().map(|size| format!("--context={size}"));
+        gates.chain(contexts).chain(self.concurrency.iter().map(|size| format!("--concurrency={size}"))).collect()
+    }
+}
+
+/// The records here, under the specs and thresholds of `rules`.
+pub fn read_project(rules: &Path) -> Result<Project> {
+    let project = Project::read_under(rules, ".".as_ref())?;
+    project.unreadable.first().map_or(Ok(()), |finding| Err(anyhow!("{finding}"))).map(|()| project)
+}
+
+pub fn find_spec<'a>(project: &'a Project, row: &str) -> Result<&'a Spec> {
+    Ok(project.spec(row).with_context(|| format!("there is no spec {row}"))?)
+}
+
+pub fn timestamp() -> String {
+    chrono::Utc::now().format("%Y%m%dT%H%M%S%.3fZ").to_string()
+}
+
+pub fn save(path: &str, record: &impl Serialize) -> Result<()> {
+    Path::new(path).parent().map(fs::create_dir_all).transpose()?;
+    fs::write(format!("{path}.partial"), serde_json::to_string_pretty(record)? + "\n")?;
+    Ok(fs::rename(format!("{path}.partial"), path)?)
+}
+
+/// Keeps other runs off this machine until it is dropped.
+pub fn lock_machine() -> Result<File> {
+    let lock = File::create(std::env::temp_dir().join("pronghorn-gate.lock"))?;
+    if lock.try_lock().is_err() {
+        eprintln!("waiting for another run on this machine");
+        lock.lock()?;
+    }
+    Ok(lock)
+}
+
+/// An empty record for each gate of a group, and our engine against their oracle.
+pub fn prepare(setup: &Setup, project: &Project, spec: &Spec, gates: &[Gate]) -> Result<(Vec<Record>, Comparison)> {
+    let first = &gates[0];
+    let oracle =
+        project.oracle(&first.denominator).with_context(|| format!("there is no oracle {}", first.denominator))?;
+    ensure!(
+        oracle.gateable || first.id == SMOKE,
+        "{} is not gateable: run `gate smoke`, and name that record as its evidence",
+        oracle.path
+    );
+    let command = oracle.command(&spec.row, spec.device, first.axis);
+    let (reference, oracle) =
+        setup.oracle(&oracle.pin, command.context("the oracle has no production command for this")?)?;
+    let (subject, ours) = identify(&setup.pronghorn, legs::our_command(first, spec.device))?;
+    let artifact = first.artifact.as_ref().unwrap_or(&spec.artifact);
+    let (material, host, nonce) = (setup.material(artifact)?, host()?, RandomState::new().hash_one(0) >> 11);
+    let record = |gate: &Gate| Record {
+        schema: SCHEMA,
+        row: spec.row.clone(),
+        device: spec.device,
+        gate: gate.clone(),
+        accuracy: project.config.accuracy.clone(),
+        weights: material.weights.clone(),
+        nonce,
+        host: host.clone(),
+        blind: setup.blind(),
+        ours: ours.clone(),
+        oracle: oracle.clone(),
+        legs: Vec::new(),
+        draws: Vec::new(),
+        outcome: None,
+    };
+    let records = gates.iter().map(record).collect();
+    let model = setup.model(artifact, false)?;
+    let workload =
+        Workload { gates: gates.into(), device: spec.device, model, threads: host.threads, nonce, text: material.text };
+    Ok((records, Comparison { subject, reference, workload }))
+}
+
+pub fn accuracy(setup: &Setup, record: &mut Record, mut comparison: Comparison) -> Result<()> {
+    record.draws = legs::draws(&comparison, &record.accuracy, false)?;
+    if let (Some(_), Some(artifact), Weights::Synthetic { .. }) =
+        (record.gate.sensitive_kl, &record.gate.artifact, &record.weights)
+    {
+        comparison.workload.model = setup.model(artifact, true)?;
+        record.draws.extend(legs::draws(&comparison, &record.accuracy, true)?);
+    }
+    record.outcome = Some(Outcome::Completed);
+    Ok(())
+}
+
+/// For each gate of the comparisons, its legs.
+pub type Legs = Vec<Vec<Leg<Measured>>>;
+
+/// Adds to `legs` until `wanted` pairs are kept, and calls `save` after each pair.
+pub fn pairs(
+    project: &Project,
+    comparisons: Vec<Comparison>,
+    watched: BTreeSet<Signal>,
+    wanted: usize,
+    legs: Legs,
+    mut save: impl FnMut(Legs) -> Result<()>,
+) -> Result<Outcome> {
+    let gates = comparisons.iter().flat_map(|comparison| &comparison.workload.gates);
+    let names = gates.map(|gate| &*gate.id).collect::<Vec<_>>().join(", ");
+    let across = |index: usize| legs.iter().map(|legs| legs[index].measured.clone()).collect();
+    let mut whole: Vec<_> = legs[0].iter().enumerate().map(|(index, leg)| leg.with(across(index))).collect();
+    let (rules, clock) = (&project.config.quiet, &WallClock(Instant::now()));
+    let mut harness = Harness { rules, watched, probe: &mut Machine::open(), clock };
+    harness.run(&mut Engines::new(comparisons), wanted, &mut whole, |whole| {
+        let discarded = whole.last().and_then(|leg| leg.discarded.as_ref());
+        let discarded = discarded.map(|why| format!("; discarded one, as {why}")).unwrap_or_default();
+        eprintln!("{names}: {} of {wanted} pairs{discarded}", kept_pairs(whole).len());
+        save(
+            (0..legs.len())
+                .map(|gate| whole.iter().map(|leg| leg.with(leg.measured[gate].clone())).collect())
+                .collect(),
+        )
+    })
+}

@@ -1,0 +1,113 @@
+//! What is published from the specs and the records. A page has its tables between two markers, and they are never typed.
+
+mod chart;
+mod tables;
+
+use serde_json::{Value, json};
+
+pub use tables::gate_lines;
+
+use crate::document::{Finding, read_text};
+use crate::pairs::Arm;
+use crate::project::Project;
+use crate::ratio::Verdict;
+use crate::record::{Record, Sample, median};
+use crate::spec::{Axis, Cell, Device, Gate, Spec};
+
+pub const README: &str = "README.md";
+pub const RESULTS: &str = "docs/results.md";
+pub const CHART: &str = "docs/ladders.svg";
+const START: &str = "<!-- Made by `gate report`. -->\n";
+const END: &str = "<!-- End of the report. -->";
+
+fn word(verdict: Option<Verdict>) -> String {
+    verdict.map_or("not measured".into(), |verdict| format!("{verdict:?}").to_lowercase())
+}
+
+/// One concurrency of a row's decode ladder, in tokens a second.
+struct Rung<'a> {
+    concurrency: usize,
+    ours: f64,
+    oracle: f64,
+    limit: Option<f64>,
+    ratio: f64,
+    verdict: Verdict,
+    record: &'a Record,
+}
+
+/// For each row on a GPU that has any, the measured rungs at its shortest context.
+fn ladders(project: &Project) -> Vec<(&Spec, Vec<Rung<'_>>)> {
+    let ladder = |spec: &Spec| {
+        let gates = || spec.gates.iter().filter(|gate| gate.axis == Axis::Decode);
+        let shortest = gates().flat_map(|gate| &gate.context).min().copied();
+        let rung = |(gate, cell): (&Gate, Cell)| {
+            let record = project.newest(spec, gate, cell).filter(|_| Some(cell.context) == shortest)?;
+            let (result, rate) =
+                (record.result(gate, cell)?, |arm| median(&record.legs, arm, cell, |sample| Some(sample.rate())));
+            let limit = |sample: &Sample| Some(sample.tokens as f64 / sample.least_cost?);
+            Some(Rung {
+                concurrency: cell.concurrency,
+                ours: rate(Arm::Subject)?,
+                oracle: rate(Arm::Reference)?,
+                limit: median(&record.legs, Arm::Subject, cell, limit),
+                ratio: result.figure,
+                verdict: result.verdict,
+                record,
+            })
+        };
+        let cells = gates().flat_map(|gate| gate.cells().into_iter().map(move |cell| (gate, cell)));
+        let mut rungs: Vec<_> = cells.filter_map(rung).collect();
+        rungs.sort_by_key(|rung| rung.concurrency);
+        rungs
+    };
+    let specs = project.specs.iter().filter(|spec| spec.device == Device::Cuda);
+    specs.map(|spec| (&spec.value, ladder(spec))).filter(|(_, rungs)| !rungs.is_empty()).collect()
+}
+
+pub fn json(project: &Project) -> Value {
+    let gates = project.specs.iter().flat_map(|spec| spec.gates.iter().map(move |gate| (spec, gate)));
+    let entries = gates.map(|(spec, gate)| {
+        let cell = |cell: Cell| {
+            let result = project.result(spec, gate, cell);
+            let mut entry = json!(cell);
+            entry["record"] = project.newest(spec, gate, cell).map(|record| record.path.as_str()).into();
+            entry["verdict"] = word(result.as_ref().map(|result| result.verdict)).into();
+            entry[if gate.axis == Axis::Accuracy { "kl" } else { "ratio" }] = result.as_ref().map(|result| result.figure).into();
+            entry["range"] = json!(result.map(|result| result.range));
+            entry
+        };
+        let cells: Value = gate.cells().into_iter().map(cell).collect();
+        json!({"row": spec.row, "gate": gate.id, "threshold": gate.threshold, "verdict": word(project.verdict(spec, gate)), "cells": cells})
+    });
+    entries.collect()
+}
+
+/// A published file as it is, and as it should be.
+pub struct Published {
+    pub path: &'static str,
+    pub now: String,
+    pub fresh: String,
+}
+
+pub fn files(project: &Project) -> Result<Vec<Published>, Finding> {
+    let fault = |file: &str, problem: String, fix| Finding { file: file.into(), line: 1, problem, fix };
+    let page = |path, tables: String| {
+        let now = read_text(&project.root, path)?;
+        let parts = now.split_once(START).and_then(|(before, rest)| Some((before, rest.split_once(END)?.1)));
+        let (before, after) =
+            parts.ok_or_else(|| fault(path, "the report's markers are missing".into(), "restore them"))?;
+        Ok(Published { path, fresh: format!("{before}{START}{tables}{END}{after}"), now })
+    };
+    let fresh = chart::svg(&ladders(project)).map_err(|error| fault(CHART, error.to_string(), "mend the records"))?;
+    let chart = Published { path: CHART, now: read_text(&project.root, CHART).unwrap_or_default(), fresh };
+    Ok(vec![page(README, tables::headline(project))?, page(RESULTS, tables::results(project))?, chart])
+}
+
+pub fn checklist(project: &Project) -> Vec<Finding> {
+    let stale = |Published { path, now, fresh }| {
+        let line = now.lines().zip(fresh.lines()).take_while(|(now, fresh)| now == fresh).count() + 1;
+        let problem = "this is not what the records give".into();
+        (now != fresh).then(|| Finding { file: path.into(), line, problem, fix: "run `gate report`" })
+    };
+    files(project).map_or_else(|finding| vec![finding], |files| files.into_iter().filter_map(stale).collect())
+}
