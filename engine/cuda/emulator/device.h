@@ -1,5 +1,9 @@
-// CUDA's built-ins and kernels/ptx.cuh, on the CPU. An asynchronous copy lands only when it is awaited.
+// CUDA's built-ins, kernels/ptx.cuh and kernels/hopper.cuh, on the CPU. An asynchronous copy lands only when it is
+// awaited.
+#include <immintrin.h>
+
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -33,6 +37,7 @@ static Block* running_block;
 #define blockDim (running_block->size)
 #define gridDim (running_block->grid)
 #define __shared__ static
+#define __align__(bytes) __attribute__((aligned(bytes)))
 #define DEVICE inline
 #define KERNEL(name)                                                                                          \
     static void body(const Args& args);                                                                       \
@@ -49,6 +54,7 @@ constexpr auto max(A a, B b) {
     return std::max<std::common_type_t<A, B>>(a, b);
 }
 #define __expf expf
+#define fast_exp2 exp2f
 #define __sinf sinf
 #define __cosf cosf
 #define __popc __builtin_popcount
@@ -107,8 +113,8 @@ inline u32 halves(float low, float high) {
 }
 
 inline u32 fma2(u32 a, u32 b, u32 c) {
-    auto half = [&](int shift) { return from_half(a >> shift) * from_half(b >> shift) + from_half(c >> shift); };
-    return rounded(half(0), half(16));
+    auto widen = [](u32 pair) { return _mm_cvtph_ps(_mm_cvtsi32_si128(pair)); };
+    return _mm_cvtsi128_si32(_mm_cvtps_ph(_mm_fmadd_ps(widen(a), widen(b), widen(c)), 0));
 }
 
 inline u32 sub2(u32 a, u32 b) { return fma2(b, 0xbc00bc00, a); }
@@ -121,17 +127,26 @@ inline u32 pick_bytes(u32 a, u32 b, u32 selector) {
     return picked;
 }
 
+// Of 16 f16, as two sets of eight.
+inline float dot_halves(const void* a0, const void* a1, const void* b0, const void* b1) {
+    auto widen = [](const void* at) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)at)); };
+    const __m256 p = widen(a0) * widen(b0) + widen(a1) * widen(b1);
+    return ((p[0] + p[1]) + (p[2] + p[3])) + ((p[4] + p[5]) + (p[6] + p[7]));
+}
+
+// Each of COUNT words for the four lanes of a group g, as 16 bytes.
+template <int COUNT, class Of>
+static void gather_group(u32 (&out)[COUNT][4], Of of, int g) {
+    for (int i = 0; i < 4 * COUNT; i++) out[i / 4][i % 4] = of(4 * g + i % 4)[i / 4];
+}
+
 [[gnu::noinline]] static void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-    struct Operands {
-        u32 a[2][2], b[2];
-    };
-    const auto of = exchange(Operands{{{a0, a2}, {a1, a3}}, {b0, b1}});
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    for (int i = 0; i < 4; i++) {
-        for (int k = 0; k < 8; k++) {
-            const u32 a = of(4 * g + k / 2).a[i / 2][k % 2], b = of(4 * (2 * t + i % 2) + k / 2).b[k % 2];
-            c[i] += from_half(a) * from_half(b) + from_half(a >> 16) * from_half(b >> 16);
-        }
+    const auto of = exchange(std::array{a0, a1, a2, a3, b0, b1});
+    u32 rows[4][4], column[6][4];
+    gather_group(rows, of, threadIdx.x % 32 / 4);
+    for (int j = 0; j < 2; j++) {
+        gather_group(column, of, threadIdx.x % 4 * 2 + j);
+        for (int r = 0; r < 2; r++) c[2 * r + j] += dot_halves(rows[r], rows[2 + r], column[4], column[5]);
     }
 }
 
@@ -142,6 +157,11 @@ static uint4 load_matrices(const void* row) {
     auto at = [&](int m, int column) -> u32 { return TRANSPOSE ? of(8 * m + column)[g] : of(8 * m + g)[column]; };
     auto pair = [&](int m) { return at(m, 2 * t) | at(m, 2 * t + 1) << 16; };
     return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+template <class T>
+void store_if(bool wanted, void* to, T value) {
+    if (wanted) *(T*)to = value;
 }
 
 static void copy_async(void* to, const void* from, bool present = true) {
@@ -164,14 +184,53 @@ static void await_copies() {
     });
 }
 
-inline void prepare_barrier(u64*) {}
-inline void publish_barriers() {}
-inline void expect_bytes(u64*, u32) {}
+struct Barrier {
+    u16 arrivals, missing, parity;
+};
+
+inline void prepare_barrier(u64* barrier, u16 arrivals) { *(Barrier*)barrier = {arrivals, arrivals, 0}; }
+inline void publish_to_async() {}
+
+inline void arrive(u64* at) {
+    Barrier& barrier = *(Barrier*)at;
+    if (--barrier.missing == 0) barrier.missing = barrier.arrivals, barrier.parity ^= 1;
+}
+
+static void arrive_after_copies(u64* barrier) { commit_copies(), await_copies<0>(), arrive(barrier); }
+inline void expect_bytes(u64* barrier, u32) { arrive(barrier); }
+
+static void await_barrier(u64* barrier, u32 parity) {
+    while (((volatile Barrier*)barrier)->parity == parity) running_block->poll();
+}
+
 template <bool ONCE>
 void copy_bulk(void* to, const void* from, u32 bytes, u64*) {
+    if (((u64)to | (u64)from | bytes) % 16) __builtin_trap();
     memcpy(to, from, bytes);
 }
-inline void await_bulk(u64*, u32) {}
+
+inline u32 shared_address(const void* pointer) { return (u64)pointer; }
+template <int COUNT>
+void keep_registers() {}
+inline void settle(auto&) {}
+inline void start_wide_products() {}
+inline void commit_wide_products() {}
+template <int PENDING>
+void await_wide_products() {}
+
+template <int COUNT>
+[[gnu::noinline]] static void wide_mma(float (&c)[COUNT][4], u32 a0, u32 a1, u32 a2, u32 a3, const void* x) {
+    u32 rows[4][4];
+    gather_group(rows, exchange(std::array{a0, a1, a2, a3}), threadIdx.x % 32 / 4);
+    for (int i = 0; i < 4 * COUNT; i++) {
+        auto piece = [&](int index) {
+            const u64 address = (u64)x + 128 * (i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2) + 16 * index;
+            return (const void*)(address ^ (address >> 3 & 0x70));
+        };
+        c[i / 4][i % 4] += dot_halves(rows[i % 4 / 2], rows[2 + i % 4 / 2], piece(0), piece(1));
+    }
+}
+
 inline void prefetch_bulk(const void*, u32) {}
 
 static u8* dynamic_shared() { return running_block->shared; }

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -38,7 +39,7 @@ struct Launch {
 };
 
 struct Fiber : Thread {
-    enum { READY, AT_WARP, AT_BLOCK, DONE } state;
+    enum { READY, POLLING, AT_WARP, AT_BLOCK, DONE } state;
     void* stack;
 };
 
@@ -89,20 +90,24 @@ void run_block() {
         fiber.index = {i, 0, 0}, fiber.committed = fiber.exchanges = 0, fiber.state = Fiber::READY, fiber.stack = top;
         fiber.copies.clear();
     }
-    for (bool waiting = true; waiting;) {
-        waiting = false;
-        for (Fiber* warp = fibers; warp < fibers + threads; warp += 32) {
-            for (int at_warp = 32; at_warp > 0;) {
-                at_warp = 0;
+    auto count = [](Fiber* from, Fiber* to, int state) {
+        return std::count_if(from, to, [=](const Fiber& fiber) { return fiber.state == state; });
+    };
+    for (Fiber* end = fibers + threads; count(fibers, end, Fiber::DONE) < threads;) {
+        for (Fiber* warp = fibers; warp < end; warp += 32) {
+            for (bool together = false;; together = true) {
                 for (Fiber* lane = warp; lane < warp + 32; lane++) {
-                    if (lane->state <= Fiber::AT_WARP) block.thread = lane, switch_stack(&scheduler, lane->stack);
-                    at_warp += lane->state == Fiber::AT_WARP;
+                    if (together || lane->state <= Fiber::POLLING)
+                        block.thread = lane, switch_stack(&scheduler, lane->stack);
                 }
-                if (at_warp % 32) fprintf(stderr, "only part of a warp reached a warp-wide operation\n"), abort();
+                if (count(warp, warp + 32, Fiber::AT_WARP) < 32) break;
             }
         }
-        for (Fiber* fiber = fibers; fiber < fibers + threads; fiber++) {
-            if (fiber->state == Fiber::AT_BLOCK) fiber->state = Fiber::READY, waiting = true;
+        if (count(fibers, end, Fiber::POLLING) > 0) continue;
+        if (count(fibers, end, Fiber::AT_WARP) > 0)
+            fprintf(stderr, "only part of a warp reached a warp-wide operation\n"), abort();
+        for (Fiber* fiber = fibers; fiber < end; fiber++) {
+            if (fiber->state == Fiber::AT_BLOCK) fiber->state = Fiber::READY;
         }
     }
 }
@@ -113,6 +118,7 @@ void run(const Launch& launch) {
     current = &launch, block.size = launch.config.size, block.grid = launch.config.grid;
     block.shared = shared_end - (launch.config.shared_bytes + 15) / 16 * 16;
     block.sync_block = suspend<Fiber::AT_BLOCK>, block.sync_warp = suspend<Fiber::AT_WARP>;
+    block.poll = suspend<Fiber::POLLING>;
     for (unsigned i = 0; i < block.grid.x * block.grid.y; i++) {
         block.index = {i % block.grid.x, i / block.grid.x, 0};
         memset(block.shared, 0xff, launch.config.shared_bytes);

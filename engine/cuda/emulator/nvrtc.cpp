@@ -23,7 +23,8 @@ int nvrtcCreateProgram(Program** program, const char* source, const char*, int c
     const auto folder = (*program = new Program{mkdtemp(pattern.data())})->folder;
     std::filesystem::create_directory(folder / "formats");
     std::ofstream(folder / "kernel.cpp") << source;
-    for (int i = 0; i < count; i++) std::ofstream(folder / names[i]) << (strcmp(names[i], "ptx.cuh") ? headers[i] : "");
+    for (int i = 0; i < count; i++)
+        std::ofstream(folder / names[i]) << (strstr(headers[i], "asm volatile") ? "" : headers[i]);
     return 0;
 }
 

@@ -28,4 +28,5 @@ struct Block {
     uint32_t mail[32][2][32][8];
     void (*sync_block)();
     void (*sync_warp)();
+    void (*poll)();  // Lets the other threads run.
 };

@@ -1,16 +1,24 @@
 // Where attention's results go.
 #pragma once
-#include "common.cuh"
+#include "input.cuh"
 
 // A partial result is HEAD_SIZE sums, then the largest score (in base 2) and the total weight that they go with.
 constexpr int PARTIAL_SIZE = HEAD_SIZE + 2;
 
 // Elements `column` and `column + 1` of a head's final result.
-DEVICE void store_attended(const Args& args, int token, int head, int column, float a, float b) {
+DEVICE u32 attended_pair(const Args& args, int token, int head, int column, float a, float b) {
     if constexpr (GATED) {
         const float* query = (const float*)args.projections + (u64)token * STRIDE + 2 * head * HEAD_SIZE;
         const float2 gate = *(const float2*)(query + HEAD_SIZE + column);
         a *= sigmoid(gate.x), b *= sigmoid(gate.y);
     }
-    ((u32*)args.attended)[((token * HEADS + head) * HEAD_SIZE + column) / 2] = halves(a, b);
+    return halves(a, b);
+}
+
+DEVICE u32* attended_at(const Args& args, int token, int head, int column) {
+    return (u32*)args.attended + token * (padded(HEADS * HEAD_SIZE) / 2) + input_pair((head * HEAD_SIZE + column) / 2);
+}
+
+DEVICE void store_attended(const Args& args, int token, int head, int column, float a, float b) {
+    *attended_at(args, token, head, column) = attended_pair(args, token, head, column, a, b);
 }

@@ -7,7 +7,7 @@ constexpr int GROUPS = THREADS / PAIRS, AT_ONCE = 4;
 
 // Two sums, their total weight, and the largest score that they go with.
 DEVICE float4 join(float4 a, float4 b) {
-    const float most = fmaxf(a.w, b.w), p = exp2f(a.w - most), q = exp2f(b.w - most);
+    const float most = fmaxf(a.w, b.w), p = fast_exp2(a.w - most), q = fast_exp2(b.w - most);
     return {p * a.x + q * b.x, p * a.y + q * b.y, p * a.z + q * b.z, most};
 }
 

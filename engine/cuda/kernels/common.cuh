@@ -1,6 +1,9 @@
 // What every kernel uses. A kernel's source is this, then its constants and its `Args`, then its own file.
 #pragma once
 #include "ptx.cuh"
+#if HOPPER
+#include "hopper.cuh"
+#endif
 
 #define UNROLL _Pragma("unroll")
 
@@ -41,6 +44,19 @@ DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
 DEVICE float low_half(u32 pair) { return from_half((u16)pair); }
 DEVICE float high_half(u32 pair) { return from_half((u16)(pair >> 16)); }
+
+DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+DEVICE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+DEVICE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+
+template <int BYTES, int WORKERS>
+DEVICE void copy_together(u8* to, const u8* from, int worker) {
+    UNROLL for (int done = 0; done < BYTES; done += 16 * WORKERS) {
+        const int at = done + 16 * worker;
+        if (done + 16 * WORKERS <= BYTES || at < BYTES) copy_async(to + at, from + at);
+    }
+}
 
 // An integer that sorts as the float does, with NaN last.
 DEVICE u32 ordered(float value) {

@@ -1,6 +1,6 @@
 // The middle of the gated residual. A token's projections are RANK values, and then one for each stream that gives
 // its share of the block's result.
-#include "common.cuh"
+#include "input.cuh"
 
 KERNEL(low_rank) {
     const int token = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x, tokens = *(const int*)args.tokens;
@@ -11,7 +11,7 @@ KERNEL(low_rank) {
     UNROLL for (int part = 0; part < PARTS; part++) sum +=
         ((const float*)args.projections)[(token * PARTS + part) * STRIDE + column];
     if (column < RANK) {
-        ((u16*)args.low)[token * RANK + column] = (u16)halves(silu(sum / STREAMS), 0);
+        ((u16*)args.low)[token * padded(RANK) + input_place(column)] = (u16)halves(silu(sum / STREAMS), 0);
     } else {
         ((float*)args.shares)[token * STREAMS + column - RANK] = 2 * sigmoid(sum / STREAMS);
     }

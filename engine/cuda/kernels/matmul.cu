@@ -1,20 +1,11 @@
 // Weights times activations on the tensor cores, with the weights as the 16-row operand, decoded in registers.
 //
-// One launch covers several matrices ("segments") that read the same buffer. A warp owns two tiles: neighbours, or the
-// same rows of a gate and an up matrix. A block is ROW_WARPS of those by K_WARPS that share out the columns, for up to
-// TOKENS rows of activations. Each row has an entry, token × FAN + branch, where a branch is one of the token's experts
-// or one of the PARTS into which the columns are cut. Results go to the entry's row, for a later kernel to add up.
-#include "step.cuh"
+// One launch covers several matrices ("segments") that read the same buffer. A block is ROW_WARPS pairs of tiles by
+// K_WARPS that share out the columns, for up to TOKENS rows of activations.
+#include "ahead.cuh"
+#include "finish.cuh"
 #include "tile.cuh"
 
-enum Finish {
-    STORE,  // f32
-    SWIGLU,  // f16 silu(gate) × up, scaled down so that outliers fit
-    DOWN,  // f32 scaled back up, and by the entry's weight if there are experts
-    MIX,  // f16 mean over four streams of σ(result) × normed
-};
-
-constexpr float HIDDEN_SCALE = 16;
 constexpr int OCTETS = divide_up(TOKENS, 8);
 
 template <class A, class B>
@@ -22,24 +13,24 @@ constexpr bool SAME = false;
 template <class A>
 constexpr bool SAME<A, A> = true;
 
-// By tile, by eight tokens, and then as `mma` has them.
-using Sums = float[2][OCTETS][4];
-
 // Where the 16-byte `piece` of a token's activations lies in its row of a stage. Pieces move only within their 128
-// bytes, which keeps the copies whole, and so that the eight lanes that read together use all the banks.
-DEVICE u32 piece_offset(u32 piece, u32 token) { return 16 * (piece ^ (piece >> 3 & 1) ^ (token & 1) << 1); }
+// bytes, which keeps the copies whole, and so that the same piece of eight tokens is in different banks.
+DEVICE u32 piece_offset(u32 piece, u32 token) { return 16 * (piece ^ token % 8); }
 
 // Adds the product of COLUMNS columns. `activations` points at them in this lane's first token.
 template <class A, class B, int COLUMNS, int ROW_BYTES>
-DEVICE void accumulate(Sums& sums, const u8* tiles, const u8* tables, const u8* activations, int tokens) {
+DEVICE void accumulate(Sums<OCTETS>& sums, const u8* tiles, const u8* tables, const u8* activations, int tokens) {
     const int row = threadIdx.x % 32 / 4 * 2;
     const u8 *second_tile = tiles + TILE_BYTES<A, COLUMNS>, *second_table = tables + (SAME<A, B> ? 0 : A::TABLE);
-    UNROLL for (int half = 0; half < COLUMNS / 128; half++) {
+    // With few tokens, one copy of the loop's body measures faster than two.
+    constexpr int COPIES = TOKENS <= 16 ? 1 : 2;
+    _Pragma("unroll COPIES") for (int half = 0; half < COLUMNS / 128; half++) {
         const int run = 4 * half + threadIdx.x % 4;
         const Run<A> first[2] = {Run<A>::load(tiles, row, run), Run<A>::load(tiles, row + 1, run)};
         const Run<B> second[2] = {Run<B>::load(second_tile, row, run), Run<B>::load(second_tile, row + 1, run)};
         UNROLL for (int eighth = 0; eighth < 4; eighth++) {
-            const u32 offset = piece_offset(threadIdx.x % 4 * 4 + eighth, threadIdx.x / 4);
+            const u32 offset =
+                eighth / 2 * 128 + piece_offset(eighth % 2 * 4 + threadIdx.x % 32 / 8, threadIdx.x % 8 % TOKENS);
             u32 w[2][2][4];
             UNROLL for (int r = 0; r < 2; r++) {
                 first[r].decode(eighth, tables, w[0][r]);
@@ -48,7 +39,7 @@ DEVICE void accumulate(Sums& sums, const u8* tiles, const u8* tables, const u8* 
             UNROLL for (int octet = 0; octet < OCTETS; octet++) {
                 // Checked seldom, since every branch keeps the compiler from overlapping loads and products.
                 if (octet > 0 && octet % 4 == 0 && 8 * octet >= tokens) break;
-                const uint4 x = *(const uint4*)(activations + octet * 8 * ROW_BYTES + half * 256 + offset);
+                const uint4 x = load_matrices<false>(activations + octet * 8 * ROW_BYTES + half * 256 + offset);
                 UNROLL for (int t = 0; t < 2; t++)
                     mma(sums[t][octet], w[t][0][0], w[t][1][0], w[t][0][1], w[t][1][1], x.x, x.y);
                 UNROLL for (int t = 0; t < 2; t++)
@@ -59,7 +50,7 @@ DEVICE void accumulate(Sums& sums, const u8* tiles, const u8* tables, const u8* 
 }
 
 // Leaves the totals in the warps with `k_warp` 0.
-DEVICE void add_across_warps(Sums& sums, int k_warp) {
+DEVICE void add_across_warps(Sums<OCTETS>& sums, int k_warp) {
     if constexpr (K_WARPS > 1) {
         float4* shared = (float4*)dynamic_shared() + threadIdx.x;
         __syncthreads();
@@ -79,45 +70,10 @@ DEVICE void add_across_warps(Sums& sums, int k_warp) {
     }
 }
 
-DEVICE void finish(const Args& args, const Sums& sums, int segment, int pair, const int* entries, int tokens) {
-    const int g = threadIdx.x % 32 / 4, stride = args.output_stride.number();
-    UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
-        const int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-        if (token >= tokens) break;
-        const u64 entry = entries[token];
-        const float a = sums[0][i / 2][i % 2], b = sums[0][i / 2][i % 2 + 2];
-        const float c = sums[1][i / 2][i % 2], d = sums[1][i / 2][i % 2 + 2];
-        if constexpr (FINISH == SWIGLU) {
-            u32* out = args.output;
-            out[entry * stride / 2 + pair * 8 + g] = halves(silu(a) * c / HIDDEN_SCALE, silu(b) * d / HIDDEN_SCALE);
-        } else if constexpr (FINISH == MIX) {
-            const u16* normed = (const u16*)args.factors + entry * 4 * stride + pair * 8 + g;
-            const float sum = sigmoid(a) * from_half(normed[0]) + sigmoid(b) * from_half(normed[stride]) +
-                              sigmoid(c) * from_half(normed[2 * stride]) + sigmoid(d) * from_half(normed[3 * stride]);
-            ((u16*)args.output)[entry * stride + pair * 8 + g] = (u16)halves(sum / 4, 0);
-        } else {
-            const float factor =
-                FINISH == STORE ? 1 : HIDDEN_SCALE * (EXPERTS ? ((const float*)args.factors)[entry] : 1);
-            float2* out =
-                (float2*)((float*)args.output + entry * stride + args.first_output[segment].number() + pair * 32);
-            out[g] = {a * factor, b * factor};
-            out[g + 8] = {c * factor, d * factor};
-        }
-    }
-}
-
-template <int BYTES, int WORKERS>
-DEVICE void copy_together(u8* to, const u8* from, int worker) {
-    UNROLL for (int done = 0; done < BYTES; done += 16 * WORKERS) {
-        const int at = done + 16 * worker;
-        if (done + 16 * WORKERS <= BYTES || at < BYTES) copy_async(to + at, from + at);
-    }
-}
-
 // What a block keeps beside its stages.
 struct Common {
     u64 barriers[THREADS / 32][MOST_STAGES];
-    int entries[TOKENS];
+    u32 entries[TOKENS];
     u32 input_rows[TOKENS];  // In elements from the start of the input.
 };
 
@@ -131,7 +87,8 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
                   WEIGHT_BYTES = THREADS / 32 * (A_BYTES + B_BYTES);
     // A stage is the activations, and then each warp's weights.
     constexpr int ROW_PIECES = K_WARPS * COLUMNS / 8, ROW_BYTES = 16 * ROW_PIECES, WEIGHTS_AT = TOKENS * ROW_BYTES;
-    constexpr int STAGE_BYTES = divide_up(WEIGHTS_AT + WEIGHT_BYTES, 128) * 128, AHEAD = STAGES > 1 ? STAGES - 1 : 1;
+    constexpr int STAGE_BYTES = divide_up(WEIGHTS_AT + WEIGHT_BYTES, 128) * 128,
+                  IN_FLIGHT = STAGES > 1 ? STAGES - 1 : 1;
     // The router has just run, so even the weights' addresses must wait for it.
     constexpr bool WAITS_FIRST = ROUTED && FINISH == SWIGLU;
 
@@ -140,54 +97,26 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     const u32 columns = args.columns[segment].number(), units = (columns + COLUMNS - 1) / COLUMNS;
     u8 *tables = dynamic_shared(), *stages = tables + TABLE_BYTES;
     auto load_tables = [&] {
-        copy_together<A::TABLE, THREADS>(tables, args.first_table[segment], threadIdx.x);
-        copy_together<TABLE_BYTES - A::TABLE, THREADS>(tables + A::TABLE, args.second_table[segment], threadIdx.x);
+        copy_together<A::TABLE, THREADS>(tables, args.tables[2 * segment], threadIdx.x);
+        copy_together<TABLE_BYTES - A::TABLE, THREADS>(tables + A::TABLE, args.tables[2 * segment + 1], threadIdx.x);
     };
 #if HOPPER
-    if (lane < STAGES) prepare_barrier(&common.barriers[warp][lane]), publish_barriers();
+    if (lane < STAGES) prepare_barrier(&common.barriers[warp][lane], 1), publish_to_async();
     __syncwarp();
 #endif
 
-    u32 row_block, expert = 0, part = 0, first;
-    int tokens, entry = 0;
-    if constexpr (ROUTED) {
-        // counters[0] is the number of groups, and counters[1 + e] the number of expert e's tokens.
-        const int *counters = args.counters, group = block / row_blocks;
-        row_block = block % row_blocks;
-        // With many tokens some blocks have no group, and most start long after the router has ended.
-        if constexpr (TOKENS <= 2) load_tables();
-        if constexpr (WAITS_FIRST) begin(args.stamp);
-        const int2 found = ((const int2*)args.groups)[group];
-        expert = found.x, first = found.y, tokens = group < counters[0];
-    } else {
-        const u32 groups = args.token_groups.number();
-        first = block % groups * TOKENS, part = block / groups % PARTS, row_block = block / groups / PARTS;
-        tokens = min(TOKENS, *(const int*)args.tokens - (int)first);
-    }
-    if (tokens <= 0) {
-        if constexpr (!WAITS_FIRST) begin(args.stamp);
-        return commit_copies(), await_copies<0>();
-    }
-    if constexpr (ROUTED) {
-        entry = ((const int*)args.members)[expert * args.member_stride.number() + first + threadIdx.x % TOKENS];
-        tokens = min(TOKENS, ((const int*)args.counters)[1 + expert] - (int)first);
-    } else {
-        entry = (first + threadIdx.x) * FAN + (EXPERTS ? FAN - 1 : part);
-    }
-
-    const u32 pair = row_block * ROW_WARPS + warp / K_WARPS;
+    const u32 row_block = ROUTED ? block % row_blocks : block / args.token_groups.number() / PARTS;
+    const u32 part = ROUTED ? 0 : block / args.token_groups.number() % PARTS,
+              pair = row_block * ROW_WARPS + warp / K_WARPS;
     const u32 first_unit = units * part / PARTS, end_unit = units * (part + 1) / PARTS;
     const u32 rounds = (end_unit - first_unit + K_WARPS - 1) / K_WARPS;
     const u32 own_rounds = pair < pairs ? (end_unit - first_unit + K_WARPS - 1 - k_warp) / K_WARPS : 0;
-    const u64 unit = ((u64)expert * pairs + pair) * (FINISH == SWIGLU ? 1 : 2) * units + first_unit + k_warp;
-    const u8* first_tile = (const u8*)args.first[segment] + unit * A_BYTES;
-    const u8* second_tile =
-        FINISH == SWIGLU ? (const u8*)args.second[segment] + unit * B_BYTES : first_tile + units * A_BYTES;
-    auto input_row = [&](u32 entry) {
-        return (FINISH == DOWN && EXPERTS ? entry : entry / FAN) * args.input_stride.number();
-    };
     auto stage_of = [&](u32 round) { return stages + round % STAGES * STAGE_BYTES; };
 
+    Ahead ahead = Ahead::of_step(args);
+    u32 first = 0;
+    int tokens = 0;
+    const u8 *first_tile = nullptr, *second_tile = nullptr;
     auto load_weights = [&](u32 round) {
         if (round >= own_rounds) return;
         u8* to = stage_of(round) + WEIGHTS_AT + warp * (A_BYTES + B_BYTES);
@@ -201,6 +130,47 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
         copy_together<A_BYTES, 32>(to, a, lane), copy_together<B_BYTES, 32>(to + A_BYTES, b, lane);
 #endif
     };
+    // Small loads queue behind a thread's own large ones, unless those are bulk copies.
+    constexpr int EARLY = WAITS_FIRST && !HOPPER ? 1 : IN_FLIGHT;
+    // With many tokens some blocks have no group, and most start long after the router has ended.
+    constexpr bool TABLES_FIRST = !ROUTED || TOKENS <= 2;
+    // Finds the block's tokens, if it has any, and starts loading its weights.
+    auto start = [&] {
+        u32 expert = 0, entry;
+        if constexpr (ROUTED) {
+            // counters[0] is the number of groups, and counters[1 + e] the number of expert e's tokens.
+            const int *counters = args.counters, group = block / row_blocks;
+            const int2 found = ((const int2*)args.groups)[group];
+            if (group >= counters[0]) return;
+            expert = found.x, first = found.y;
+            entry = ((const u32*)args.members)[expert * args.member_stride.number() + first + threadIdx.x % TOKENS];
+            tokens = min(TOKENS, counters[1 + expert] - (int)first);
+            ahead = Ahead::of_expert(args, expert, counters[0], row_block, row_blocks);
+        } else {
+            first = block % args.token_groups.number() * TOKENS, entry = unrouted_entry(first + threadIdx.x, part);
+            tokens = min(TOKENS, *(const int*)args.tokens - (int)first);
+            if (tokens <= 0) return;
+        }
+        const u64 unit = ((u64)expert * pairs + pair) * (FINISH == SWIGLU ? 1 : 2) * units + first_unit + k_warp;
+        first_tile = (const u8*)args.first[segment] + unit * A_BYTES;
+        second_tile =
+            FINISH == SWIGLU ? (const u8*)args.second[segment] + unit * B_BYTES : first_tile + units * A_BYTES;
+        if constexpr (!TABLES_FIRST) load_tables();
+        _Pragma("unroll 1") for (int round = 0; round < EARLY; round++) load_weights(round);
+#if HOPPER
+        for (u32 round = IN_FLIGHT + lane; PREFETCH && round < own_rounds; round += 32) {
+            prefetch_bulk(first_tile + round * (K_WARPS * A_BYTES), A_BYTES);
+            prefetch_bulk(second_tile + round * (K_WARPS * B_BYTES), B_BYTES);
+        }
+#endif
+        static_assert(TOKENS <= THREADS);
+        if (threadIdx.x < TOKENS)
+            common.entries[threadIdx.x] = entry, common.input_rows[threadIdx.x] = input_row(args, entry);
+        __syncthreads();
+    };
+    if constexpr (TABLES_FIRST) load_tables();
+    if constexpr (!WAITS_FIRST) start();
+
     // Every thread copies the same 16 bytes of each TOKEN_STEP-th token.
     constexpr int TOKEN_STEP = THREADS / ROW_PIECES, EACH = divide_up(TOKENS, TOKEN_STEP);
     const u32 piece = threadIdx.x % ROW_PIECES, first_token = threadIdx.x / ROW_PIECES;
@@ -210,7 +180,7 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
         u32 rows[EACH];
         UNROLL for (int i = 0; i < EACH; i++) {
             const u32 token = first_token + i * TOKEN_STEP;
-            rows[i] = ROUTED ? common.input_rows[token % TOKENS] : input_row((first + token) * FAN + FAN - 1);
+            rows[i] = ROUTED ? common.input_rows[token % TOKENS] : input_row(args, unrouted_entry(first + token, 0));
         }
         UNROLL for (int i = 0; i < EACH; i++) {
             const int token = first_token + i * TOKEN_STEP;
@@ -220,46 +190,32 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
         commit_copies();
     };
 
-    // Small loads queue behind a thread's own large ones, unless those are bulk copies.
-    constexpr int EARLY = WAITS_FIRST && !HOPPER ? 1 : AHEAD;
-    if constexpr (!ROUTED || TOKENS > 2) load_tables();
-    UNROLL for (int round = 0; round < EARLY; round++) load_weights(round);
-#if HOPPER
-    for (u32 round = AHEAD + lane; PREFETCH && round < own_rounds; round += 32) {
-        prefetch_bulk(first_tile + round * (K_WARPS * A_BYTES), A_BYTES),
-            prefetch_bulk(second_tile + round * (K_WARPS * B_BYTES), B_BYTES);
-    }
-#endif
-    static_assert(TOKENS <= THREADS);
-    if (threadIdx.x < TOKENS) {
-        common.entries[threadIdx.x] = entry;
-        common.input_rows[threadIdx.x] = input_row(entry);
-    }
-    __syncthreads();
-    if constexpr (!WAITS_FIRST) begin(args.stamp);
-    UNROLL for (int round = 0; round < AHEAD; round++) {
-        if (round >= EARLY) load_weights(round);
+    begin(args.stamp);
+    if constexpr (WAITS_FIRST) start();
+    if (tokens <= 0) return commit_copies(), await_copies<0>();
+    _Pragma("unroll 1") for (int round = 0; round < IN_FLIGHT; round++) {
+        if (EARLY < IN_FLIGHT && round >= EARLY) load_weights(round);
         load_activations(round);
     }
-
-    Sums sums = {};
-    for (u32 round = 0; round < rounds; round++) {
-        await_copies<AHEAD - 1>();
+    Sums<OCTETS> sums = {};
+    _Pragma("unroll 1") for (u32 round = 0; round < rounds; round++) {
+        await_copies<IN_FLIGHT - 1>();
         __syncthreads();
-        if constexpr (STAGES > 1) load_weights(round + AHEAD), load_activations(round + AHEAD);
+        if (round + 1 == rounds) ahead.request();
+        else if (STAGES > 1) load_weights(round + IN_FLIGHT), load_activations(round + IN_FLIGHT);
         if (round < own_rounds) {
 #if HOPPER
-            await_bulk(&common.barriers[warp][round % STAGES], round / STAGES % 2);
+            await_barrier(&common.barriers[warp][round % STAGES], round / STAGES % 2);
 #endif
             const u8* stage = stage_of(round);
-            const u8* activations = stage + lane / 4 % TOKENS * ROW_BYTES + k_warp * COLUMNS * 2;
+            const u8* activations = stage + lane % 8 % TOKENS * ROW_BYTES + k_warp * COLUMNS * 2;
             accumulate<A, B, COLUMNS, ROW_BYTES>(sums, stage + WEIGHTS_AT + warp * (A_BYTES + B_BYTES), tables,
                                                  activations, tokens);
         }
         if constexpr (STAGES == 1) __syncthreads(), load_weights(round + 1), load_activations(round + 1);
     }
     add_across_warps(sums, k_warp);
-    if (k_warp == 0 && pair < pairs) finish(args, sums, segment, pair, common.entries, tokens);
+    if (k_warp == 0 && pair < pairs) finish<OCTETS>(args, sums, segment, pair, common.entries, tokens);
 }
 
 template <class A, class B, bool ROUTED, int STAGES, bool PREFETCH>

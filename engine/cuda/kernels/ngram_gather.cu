@@ -1,5 +1,6 @@
 // Hashes a token's n-grams and decodes their rows of the table, which is as the file has it, on the card or in pinned
 // host memory. A block is one head (y) of one token (x). The slot begins with the last ids, at position % SIZE.
+#include "input.cuh"
 #include "step.cuh"
 #include "tile.cuh"
 
@@ -33,11 +34,12 @@ KERNEL(ngram_gather) {
     const float scale = args.scale.real();
     for (int run = threadIdx.x; run < RUNS; run += THREADS) {
         const auto weights = Run<Format>::from_file(stored, run);
-        u32* out = (u32*)args.gathered + ((blockIdx.x * HEADS + blockIdx.y) * RUNS + run) * 16;
+        u32* out = (u32*)args.gathered + blockIdx.x * (padded(HEADS * ROW_WIDTH) / 2) +
+                   input_pair((blockIdx.y * RUNS + run) * 16);
         UNROLL for (int eighth = 0; eighth < 4; eighth++) {
             u32 pairs[4];
             weights.decode(eighth, args.table, pairs);
-            UNROLL for (int i = 0; i < 4; i++) out[4 * eighth + i] =
+            UNROLL for (int i = 0; i < 4; i++) out[4 * (4 * eighth + i)] =
                 halves(low_half(pairs[i]) * scale, high_half(pairs[i]) * scale);
         }
     }

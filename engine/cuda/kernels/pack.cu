@@ -1,15 +1,25 @@
 // Repacks rows as the file has them into tiles. A block makes one unit; y is the matrix, when there are several.
+#include "input.cuh"
 #include "tile.cuh"
 
 static_assert(Format::HEAD == HEAD && Format::BODY == BODY && Format::TABLE == TABLE, "src/formats.rs disagrees");
+
+// As in src/layout.rs.
+enum Order { NATURAL, AS_INPUT, BY_STREAMS };
+
+// The file's row, or one past its last for padding.
+DEVICE int source_of(int row, int rows, Order order) {
+    if (order != BY_STREAMS) return order == AS_INPUT ? input_column(row) : row;
+    // The gated residual's rows are stream after stream. Here a lane's four rows are one column of the four streams.
+    const int column = input_column(row / 32 * 8 + row % 16 / 2);
+    return column < rows / 4 ? (row % 32 / 16 * 2 + row % 2) * (rows / 4) + column : rows;
+}
 
 KERNEL(pack) {
     constexpr int RUNS = UNIT_COLUMNS<Format> / 32;
     const int rows = args.rows.number(), runs = args.columns.number() / 32, units = divide_up(runs, RUNS);
     const int row = blockIdx.x / units * 16 + threadIdx.x / RUNS, run = blockIdx.x % units * RUNS + threadIdx.x % RUNS;
-    // The gated residual's rows are stream after stream. Here a lane's four rows are one column of the four streams.
-    const int source =
-        args.by_streams.number() ? (row % 32 / 16 * 2 + row % 2) * (rows / 4) + row / 32 * 8 + row % 16 / 2 : row;
+    const int source = source_of(row, rows, (Order)args.order.number());
 
     Run<Format> packed;
     if (source < rows && run < runs) {

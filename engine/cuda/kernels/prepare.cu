@@ -1,5 +1,6 @@
 // Normalises and rotates queries and keys, and appends to the cache. A warp is one head of one token.
 #include "cache.cuh"
+#include "rotation.cuh"
 
 constexpr int LARGEST = HEAD_SIZE > INDEX_SIZE ? HEAD_SIZE : INDEX_SIZE;
 
@@ -19,16 +20,9 @@ DEVICE void normalise_and_rotate(const Args& args, Read read, const float* norm,
     UNROLL for (int pair = lane; pair < SIZE / 2; pair += 32) {
         const bool apart = !NEIGHBOURS && pair < PAIRS;
         const int a = apart ? pair : 2 * pair, b = apart ? pair + PAIRS : 2 * pair + 1;
-        float sine = 0, cosine = 1;
-        if (pair < PAIRS) {
-            // Whole turns are taken off in three exact pieces, since the fast sine is accurate only near zero.
-            float angle = position * ((const float*)args.frequencies)[pair];
-            const float turns = rintf(angle * 0.15915494f);
-            angle = fmaf(turns, 6.8604980e-15f, fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)));
-            sine = __sinf(angle), cosine = __cosf(angle);
-        }
-        const u32 turned =
-            halves(factor * (head[a] * cosine - head[b] * sine), factor * (head[a] * sine + head[b] * cosine));
+        float first = factor * head[a], second = factor * head[b];
+        if (pair < PAIRS) rotate(first, second, turn_of(position, ((const float*)args.frequencies)[pair]));
+        const u32 turned = halves(first, second);
         out[a] = (u16)turned, out[b] = turned >> 16;
     }
 }

@@ -1,4 +1,4 @@
-// Every instruction that needs inline PTX. The emulator replaces this file and no other.
+// The inline PTX for every supported card. The emulator replaces this file.
 #pragma once
 
 typedef unsigned char u8;
@@ -45,6 +45,11 @@ DEVICE float from_half(u16 bits) {
     return value;
 }
 
+DEVICE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // Each of the selector's low four nibbles, which must be below 8, picks a byte of `a` and `b`.
 DEVICE u32 pick_bytes(u32 a, u32 b, u32 selector) {
     asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selector));
@@ -85,6 +90,18 @@ DEVICE uint4 load_matrices(const void* row) {
     return m;
 }
 
+// A store to global memory with no branch, which would keep the work for one value from overlapping the next's.
+#define STORE_IF(kind, operands, ...)                                                          \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." kind " [%1], " operands \
+                 "; }" ::"r"((u32)wanted),                                                     \
+                 "l"(to), __VA_ARGS__)
+
+DEVICE void store_if(bool wanted, void* to, u16 value) { STORE_IF("b16", "%2", "h"(value)); }
+DEVICE void store_if(bool wanted, void* to, u32 value) { STORE_IF("b32", "%2", "r"(value)); }
+DEVICE void store_if(bool wanted, void* to, float2 value) {
+    STORE_IF("v2.f32", "{%2, %3}", "f"(value.x), "f"(value.y));
+}
+
 // Starts copying 16 bytes to shared memory. If not `present`, writes zeros and reads nothing.
 DEVICE void copy_async(void* to, const void* from, bool present = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
@@ -107,47 +124,6 @@ template <int PENDING>
 DEVICE void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
-
-#if HOPPER
-// Bulk copies to shared memory count their bytes off a barrier, whose phases alternate in parity.
-
-DEVICE void prepare_barrier(u64* barrier) {
-    asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
-}
-
-DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-DEVICE void expect_bytes(u64* barrier, u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
-                 : "memory");
-}
-
-// Bytes that are read ONCE are the first to leave the L2 cache.
-template <bool ONCE>
-DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
-    u64 policy;
-    if constexpr (ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-            "r"(shared_address(to)),
-        "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
-        : "memory");
-}
-
-DEVICE void await_bulk(u64* barrier, u32 parity) {
-    for (u32 done = 0; !done;) {
-        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                     : "=r"(done)
-                     : "r"(shared_address(barrier)), "r"(parity)
-                     : "memory");
-    }
-}
-
-DEVICE void prefetch_bulk(const void* from, u32 bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-}
-#endif
 
 DEVICE void await_previous_kernel() {
 #if HOPPER

@@ -1,32 +1,19 @@
-// Chooses each token's experts, and groups the tokens by expert. A block is a token.
+// Chooses each token's experts, and groups the tokens by expert. A block has TOKENS tokens, and a warp chooses for
+// each.
 //
 // A token joins an expert's members through an integer counter, and whoever starts a group of GROUP_TOKENS lists it.
 // The order of members varies from run to run, but no token's result depends on its place.
 #include "step.cuh"
 
-KERNEL(route) {
-    __shared__ u32 keys[EXPERTS];
-    __shared__ float shared_gate;
-    constexpr int EACH = divide_up(EXPERTS, 32), FAN = USED + SHARED;
-    const int token = blockIdx.x, lane = threadIdx.x, tokens = ((const Step*)args.step)->tokens.count;
-    begin(args.stamp);
-    if (token >= tokens) return;
+constexpr int EACH = divide_up(EXPERTS, 32), FAN = USED + SHARED, LOGITS = EXPERTS + SHARED;
 
-    for (int expert = threadIdx.x; expert < EXPERTS + SHARED; expert += THREADS) {
-        const float* logits =
-            (const float*)args.logits + token * PARTS * STRIDE + (expert < EXPERTS ? expert : GATE_COLUMN);
-        float sum = 0;
-        UNROLL for (int part = 0; part < PARTS; part++) sum += logits[part * STRIDE];
-        if (expert < EXPERTS) keys[expert] = ordered(sum);
-        else shared_gate = sum;
-    }
-    __syncthreads();
-    if (threadIdx.x >= 32) return;
-
+// `counters` are the number of groups, and then of each expert's tokens.
+DEVICE void choose(const Args& args, int token, const float* logits, int* counters) {
+    const int lane = threadIdx.x % 32;
     // Lane r ends with the r-th best. The earliest wins among equals, and a key of 0 is taken or absent.
     u32 mine[EACH], key = 0, expert = 0;
-    UNROLL for (int i = 0; i < EACH; i++) mine[i] = i * 32 + lane < EXPERTS ? keys[i * 32 + lane] : 0;
-    UNROLL for (int rank = 0; rank < USED; rank++) {
+    UNROLL for (int i = 0; i < EACH; i++) mine[i] = i * 32 + lane < EXPERTS ? ordered(logits[i * 32 + lane]) : 0;
+    _Pragma("unroll 1") for (int rank = 0; rank < USED; rank++) {
         u32 best = 0, where = ~0u;
         UNROLL for (int i = 0; i < EACH; i++) best = max(best, mine[i]);
         best = __reduce_max_sync(WARP, best);
@@ -37,18 +24,34 @@ KERNEL(route) {
     }
     const float most = unordered(__shfl_sync(WARP, key, 0)), weight = lane < USED ? __expf(unordered(key) - most) : 0;
     const float total = warp_reduce(weight, Sum());
-    if (lane < FAN) ((float*)args.weights)[token * FAN + lane] = lane < USED ? weight / total : sigmoid(shared_gate);
+    const float share = lane < USED ? __fdividef(weight, total) : sigmoid(logits[LOGITS - 1]);
+    store_if(lane < FAN, (float*)args.weights + token * FAN + lane, __float_as_uint(share));
     if (lane >= USED) return;
 
-    int* counters = args.counters;
-    int place = 0, group = lane;
-    if (gridDim.x == 1) {
-        counters[1 + expert] = 1;
-        if (lane == 0) counters[0] = USED;
-    } else {
-        place = atomicAdd(counters + 1 + expert, 1);
-        if (place % GROUP_TOKENS == 0) group = atomicAdd(counters, 1);
-    }
+    const int place = atomicAdd(counters + 1 + expert, 1);
     ((int*)args.members)[expert * args.member_stride.number() + place] = token * FAN + lane;
-    if (place % GROUP_TOKENS == 0) ((int2*)args.groups)[group] = {(int)expert, place};
+    if (place % GROUP_TOKENS == 0) ((int2*)args.groups)[atomicAdd(counters, 1)] = {(int)expert, place};
+}
+
+KERNEL(route) {
+    __shared__ float logits[TOKENS][LOGITS];
+    // A block that is ALONE counts in shared memory, which spares two trips to the L2 cache.
+    __shared__ int counters[1 + EXPERTS];
+    const int first = blockIdx.x * TOKENS, tokens = min(TOKENS, ((const Step*)args.step)->tokens.count - first);
+    for (int i = threadIdx.x; ALONE && i <= EXPERTS; i += THREADS) counters[i] = 0;
+    begin(args.stamp);
+    UNROLL for (int done = 0; done < TOKENS * LOGITS; done += THREADS) {
+        const int token = (done + threadIdx.x) / LOGITS, index = (done + threadIdx.x) % LOGITS;
+        const float* parts =
+            (const float*)args.logits + (first + token) * PARTS * STRIDE + (index < EXPERTS ? index : GATE_COLUMN);
+        float sum = 0;
+        UNROLL for (int part = 0; part < PARTS; part++) sum += token < tokens ? parts[part * STRIDE] : 0;
+        if (token < TOKENS) logits[token][index] = sum;
+    }
+    __syncthreads();
+    if (const int warp = threadIdx.x / 32; warp < tokens) {
+        choose(args, first + warp, logits[warp], ALONE ? counters : (int*)args.counters);
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; ALONE && i <= EXPERTS; i += THREADS) ((int*)args.counters)[i] = counters[i];
 }

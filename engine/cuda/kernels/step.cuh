@@ -14,7 +14,12 @@ struct Token {
 };
 
 struct Sequence {
-    int first, count, position, slot;
+    int first, count, position, slot, first_chunk;
+};
+
+// Up to 16 tokens of a sequence that has more than one.
+struct Chunk {
+    int sequence, offset, count;
 };
 
 // One of the `parts` runs into which a token's keys are cut. The parts of a token are neighbours.
@@ -53,6 +58,8 @@ struct Step {
     List<CutToken> cut_tokens;
     List<QueryTile> query_tiles;
     List<Output> outputs;
+    List<Chunk> chunks;
+    List<int> first_pages;  // That attention will read whole.
     int pending_parts;  // Of the last block's result, which the head adds to the residual.
 
     template <class T>

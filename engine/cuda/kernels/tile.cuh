@@ -2,7 +2,7 @@
 //
 // A matrix is tiles of 16 rows, and a tile is units of 128 or 256 columns, each contiguous. Lane 4g + t of a warp owns
 // rows 2g and 2g + 1, and in every 128 columns the t-th run of 32, so it decodes a scale once for 32 weights. The
-// tensor cores do not mind in which order the columns come, so long as the activations come in the same.
+// tensor cores do not mind in which order the columns come, so long as the activations do (input.cuh).
 //
 // A unit is the HEAD bytes of each of its rows, then for each 128 columns and each row of a lane, the lanes' BODY
 // bytes. Those are cut into pieces of 16, 8, 4, 2 and 1 bytes, each stored for all lanes together.
@@ -43,6 +43,16 @@ struct Run {
         made.index = index;
         made.template transfer<false>((u8*)unit, row);
         return made;
+    }
+
+    // Moves on to this lane's run of 128 columns, laid out as a unit's first half. A second half keeps the head.
+    DEVICE void load_half(const u8* unit, int row, int half) {
+        index = 4 * half + threadIdx.x % 4;
+        if constexpr (F::HEAD > 0) {
+            if (half == 0) head[0] = 0, piece<false, F::HEAD>((u8*)unit + row * F::HEAD, head);
+        }
+        UNROLL for (u32& word : body) word = 0;
+        body_pieces<false>((u8*)unit + 16 * F::HEAD + row % 2 * 32 * F::BODY, threadIdx.x % 32);
     }
 
     DEVICE void store(u8* unit, int row) { transfer<true>(unit, row); }

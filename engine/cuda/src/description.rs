@@ -6,10 +6,12 @@ use crate::Card;
 
 /// The most runs into which one token's keys are cut.
 const MOST_PARTS: usize = 64;
-/// The (token, head) rows in a tile of a prompt's attention.
-pub const TILE_ROWS: usize = 64;
+/// The tokens of a prompt that DeltaNet takes at a time.
+const CHUNK_TOKENS: usize = 16;
+/// The most pages that are listed for fetching ahead.
+const FIRST_PAGES: usize = 512;
 
-const LISTS: usize = 6;
+const LISTS: usize = 8;
 const HEADER_WORDS: usize = 2 * LISTS + 1;
 /// Where the header has these counts, in bytes.
 pub const TOKEN_COUNT: usize = 4;
@@ -30,6 +32,8 @@ pub struct DeviceDraw {
 pub struct Division {
     /// Query heads for each KV head.
     pub group: usize,
+    /// The (token, head) rows in a tile of a prompt's attention.
+    pub tile_rows: usize,
     /// The keys that a block takes in at a time.
     pub stage_keys: usize,
     /// The runs of keys that fill the card.
@@ -50,6 +54,7 @@ impl Division {
         };
         Self {
             group: heads / kv_heads,
+            tile_rows: if size > 128 { 64 } else { 128 },
             stage_keys: if size > 128 { 32 } else { 64 },
             runs: (2 * card.multiprocessors / kv_heads).max(1),
             sparse_from: dense_until().min().unwrap_or(usize::MAX),
@@ -60,16 +65,22 @@ impl Division {
     /// Bounds on the lists of a step of at most these tokens and sequences: lone tokens, their runs, and tiles.
     pub fn bounds(&self, tokens: usize, sequences: usize) -> [usize; 3] {
         let lone = if self.sparse_from == usize::MAX { sequences } else { tokens };
-        [lone, self.runs.max(lone).min(lone * MOST_PARTS), tokens * self.group / TILE_ROWS + sequences]
+        [lone, self.runs.max(lone).min(lone * MOST_PARTS), tokens * self.group / self.tile_rows + sequences]
+    }
+
+    /// A bound on the chunks of the sequences that have more than one token.
+    pub fn chunks(tokens: usize, sequences: usize) -> usize {
+        (tokens / CHUNK_TOKENS + sequences).min(tokens / 2).max(1)
     }
 
     pub fn description_bytes(&self, limits: &Limits) -> usize {
         let [lone, runs, tiles] = self.bounds(limits.batch_tokens, limits.slots);
-        let sequences = limits.slots * (4 + limits.context.div_ceil(PAGE_TOKENS));
+        let sequences = limits.slots * (5 + limits.context.div_ceil(PAGE_TOKENS));
         4 * (HEADER_WORDS
             + sequences
             + 4 * limits.batch_tokens
-            + 3 * (lone + runs + tiles)
+            + 3 * (lone + runs + tiles + Self::chunks(limits.batch_tokens, limits.slots))
+            + FIRST_PAGES
             + limits.batch_outputs * (11 + 4 * MAX_EDITS))
     }
 
@@ -102,17 +113,26 @@ impl Description {
         self.words[2 * LISTS] = pending_parts as u32;
 
         let (mut tokens, mut sequences, mut tiles) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut lone, mut keys) = (Vec::new(), Vec::new());
+        let (mut lone, mut keys, mut chunks, mut first_pages) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for (index, sequence) in batch.sequences.iter().enumerate() {
             let (first, count, position, pages) =
                 (tokens.len(), sequence.tokens.len(), sequence.position, self.words.len());
             self.words.extend(&sequence.pages[..(position + count).div_ceil(PAGE_TOKENS)]);
-            sequences.push([first, count, position, sequence.slot]);
+            sequences.push([first, count, position, sequence.slot, chunks.len()]);
+            if count > 1 {
+                chunks.extend(
+                    (0..count).step_by(CHUNK_TOKENS).map(|offset| [index, offset, CHUNK_TOKENS.min(count - offset)]),
+                );
+            } else if position + 1 < division.sparse_from {
+                first_pages.extend(
+                    self.words[pages..].iter().take(FIRST_PAGES - first_pages.len()).map(|&page| [page as usize]),
+                );
+            }
             tokens
                 .extend((position..).zip(sequence.tokens).map(|(position, &id)| [id as usize, position, index, pages]));
             let tiled = if count == 1 { 0 } else { count.min(division.sparse_from.saturating_sub(position + 1)) };
             // The tiles with the most keys go first.
-            tiles.extend((0..tiled * division.group).step_by(TILE_ROWS).rev().map(|row| [first, tiled, row]));
+            tiles.extend((0..tiled * division.group).step_by(division.tile_rows).rev().map(|row| [first, tiled, row]));
             lone.extend(first + tiled..first + count);
             keys.extend((position + tiled..position + count).map(|position| division.most_keys.min(position + 1)));
         }
@@ -129,6 +149,8 @@ impl Description {
         self.list(3, &cut);
         self.list(4, &tiles);
         self.list(5, &outputs);
+        self.list(6, &chunks);
+        self.list(7, &first_pages);
     }
 
     /// Writes the outputs' edits, and returns the outputs.

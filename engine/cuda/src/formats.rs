@@ -51,9 +51,9 @@ pub fn as_packed(format: Format) -> Format {
 
 pub fn table(format: Format) -> Vec<u8> {
     let bytes = |levels: &[i8]| bytemuck::cast_slice(levels).to_vec();
-    let nibbles = |levels: &[i8; 8]| (0..8).map(|k| ((levels[k] + 1) as u32) << (k / 2 * 4 + k % 2 * 16)).sum::<u32>();
+    let word = |levels: &[i8; 8]| (0..8).map(|k| (levels[k] as u32 & 3) << (14 - k / 2 * 2 + k % 2 * 16)).sum::<u32>();
     match format {
-        IQ1_S | IQ1_M => codebooks::IQ1.iter().flat_map(|levels| nibbles(levels).to_le_bytes()).collect(),
+        IQ1_S | IQ1_M => codebooks::IQ1.iter().flat_map(|levels| word(levels).to_le_bytes()).collect(),
         IQ2_XXS => bytes(codebooks::IQ2_XXS.as_flattened()),
         IQ2_XS => bytes(codebooks::IQ2_XS.as_flattened()),
         IQ2_S => bytes(codebooks::IQ2_S.as_flattened()),

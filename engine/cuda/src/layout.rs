@@ -13,11 +13,37 @@ const ALIGNMENT: usize = 256;
 
 pub enum Upload {
     Bytes(Vec<u8>),
-    /// `by_streams` is for the gated residual's `up`: see kernels/pack.cu.
-    Tiles {
-        matrix: Matrix,
-        by_streams: bool,
-    },
+    Tiles(Matrix, Order),
+}
+
+/// Of a matrix's rows on the card: see kernels/pack.cu.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    Natural,
+    /// For results that are the next product's input.
+    AsInput,
+    /// For the gated residual's `up`.
+    ByStreams,
+}
+
+impl Order {
+    /// With the padding, which is at least to pairs of tiles.
+    pub fn rows(self, rows: usize) -> usize {
+        match self {
+            Self::Natural => rows.next_multiple_of(32),
+            Self::AsInput => padded(rows),
+            Self::ByStreams => 4 * padded(rows / 4),
+        }
+    }
+
+    pub fn packed_bytes(self, format: Format, rows: usize, columns: usize) -> usize {
+        self.rows(rows) / 16 * Tiling::of(format).tile_bytes(columns)
+    }
+}
+
+/// The stride of a product's input: see kernels/input.cuh.
+pub fn padded(columns: usize) -> usize {
+    columns.next_multiple_of(128)
 }
 
 /// Tells weights apart. A slice is known by where it lies in the model.
@@ -40,11 +66,6 @@ pub struct Layout {
     pub slot_bytes: usize,
 }
 
-/// Rows are padded to pairs of tiles.
-pub fn packed_bytes(format: Format, rows: usize, columns: usize) -> usize {
-    2 * rows.div_ceil(32) * Tiling::of(format).tile_bytes(columns)
-}
-
 impl Layout {
     fn append(&mut self, region: Region, bytes: usize) -> usize {
         let size = self.sizes.entry(region).or_default();
@@ -61,12 +82,9 @@ impl Layout {
         Argument::Address(Region::Weights, offset)
     }
 
-    pub fn tiles(&mut self, matrix: &Matrix, by_streams: bool) -> Argument {
-        let bytes = matrix.count() * packed_bytes(matrix.format(), matrix.rows(), matrix.columns());
-        self.weight(Source::Slice(matrix.bytes(0).as_ptr(), bytes), bytes, || Upload::Tiles {
-            matrix: matrix.clone(),
-            by_streams,
-        })
+    pub fn tiles(&mut self, matrix: &Matrix, order: Order) -> Argument {
+        let bytes = matrix.count() * order.packed_bytes(matrix.format(), matrix.rows(), matrix.columns());
+        self.weight(Source::Slice(matrix.bytes(0).as_ptr(), bytes), bytes, || Upload::Tiles(matrix.clone(), order))
     }
 
     pub fn vector(&mut self, values: &[f32]) -> Argument {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use pronghorn_model::Model;
+use pronghorn_model::{Model, addresses};
 
 use crate::compile::Compiler;
 use crate::driver::{Buffer, Function, Gpu, Pinned};
@@ -18,13 +18,13 @@ impl Blueprint {
     /// Every kernel that it needs, the slow ones to compile first.
     pub fn variants(&self) -> Vec<Variant> {
         let packers = self.layout.uploads.iter().filter_map(|(_, upload)| match upload {
-            Upload::Tiles { matrix, .. } => Some(upload::pack(matrix.format(), [0; 3], false, 0, 0).variant),
+            Upload::Tiles(matrix, order) => Some(upload::pack(matrix.format(), [0; 3], *order, 0, 0).variant),
             Upload::Bytes(_) => None,
         });
         let launches = self.programs.iter().flat_map(|program| &program.launches);
         let distinct: HashSet<&Variant> = launches.map(|launch| &launch.variant).collect();
         let mut variants: Vec<_> = distinct.into_iter().cloned().chain(packers.collect::<HashSet<_>>()).collect();
-        variants.sort_by_key(|variant| variant.kernel != "matmul");
+        variants.sort_by_key(|variant| (variant.kernel != "gemm", variant.kernel != "matmul"));
         variants
     }
 }
@@ -80,13 +80,18 @@ impl Memory {
             let to = memory.address(Region::Weights) + *offset as u64;
             match upload {
                 Upload::Bytes(bytes) => uploader.bytes(to, bytes)?,
-                Upload::Tiles { matrix, by_streams } => uploader.tiles(kernels, to, matrix, *by_streams)?,
+                Upload::Tiles(matrix, order) => uploader.tiles(kernels, to, matrix, *order)?,
             }
         }
-        if let Some(rows) = model.ngram().map(|ngram| ngram.table.bytes(0)) {
+        if let Some((table, rows)) = model.ngram().map(|ngram| (&ngram.table, ngram.table.bytes(0))) {
             match memory.on_host.get_mut(&Region::NgramTable) {
-                Some(pinned) => upload::copy_on_all_cores(&mut pinned.bytes()[..rows.len()], rows),
-                None => uploader.bytes(memory.address(Region::NgramTable), rows)?,
+                Some(pinned) => {
+                    for (to, from) in pinned.bytes()[..rows.len()].chunks_mut(1 << 28).zip(rows.chunks(1 << 28)) {
+                        upload::copy_on_all_cores(to, from);
+                        table.release(addresses(from));
+                    }
+                }
+                None => uploader.unpacked(memory.address(Region::NgramTable), table)?,
             }
         }
         gpu.finish().map(|()| memory)

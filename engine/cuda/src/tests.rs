@@ -9,10 +9,11 @@ use pronghorn_synth::{Recipe, Shape};
 
 use crate::compile::{Compiler, FILES};
 use crate::launch::{Region, Variant};
+use crate::layout::Order;
 use crate::program::Blueprint;
 use crate::{Card, CudaBackend, Gpu, TablePlace, plan};
 
-const LIMITS: Limits = Limits { slots: 1, pages: 3, batch_tokens: 192, batch_outputs: 1, context: 192 };
+const LIMITS: Limits = Limits { slots: 1, pages: 3, batch_tokens: 256, batch_outputs: 1, context: 192 };
 
 fn card(capability: usize) -> Card {
     let shared_bytes = if capability == 90 { 227 << 10 } else { Card::PORTABLE_SHARED_BYTES };
@@ -48,7 +49,9 @@ fn compile(card: &Card, variants: &[Variant]) {
 fn one_of_each(blueprint: &Blueprint) -> Vec<Variant> {
     let mut seen = HashSet::new();
     let launches = blueprint.programs.iter().flat_map(|program| &program.launches);
-    let variants = launches.filter(|launch| seen.insert(launch.label)).map(|launch| launch.variant.clone());
+    let variants = launches
+        .filter(|launch| seen.insert((launch.label, launch.variant.kernel)))
+        .map(|launch| launch.variant.clone());
     variants.chain(blueprint.variants().into_iter().filter(|variant| variant.kernel == "pack")).collect()
 }
 
@@ -57,7 +60,8 @@ fn every_kernel_compiles_for_every_supported_architecture() {
     for card in [80, 90, 120].map(card) {
         let variants = one_of_each(&Blueprint::new(&fixture(), &LIMITS, &card).unwrap());
         for kernel in FILES.iter().filter_map(|file| file.0.strip_suffix(".cu")) {
-            assert!(variants.iter().any(|variant| variant.kernel == kernel), "{kernel} is never launched");
+            let launched = variants.iter().any(|variant| variant.kernel == kernel);
+            assert_eq!(launched, card.hopper || kernel != "gemm", "{kernel}");
         }
         compile(&card, &variants);
     }
@@ -68,7 +72,7 @@ fn every_format_compiles() {
     let variants = Format::ALL.iter().flat_map(|&format| {
         let blueprint = Blueprint::new(&small_model(format), &LIMITS, &card(90)).unwrap();
         let product = blueprint.programs[0].launches.iter().find(|launch| launch.variant.kernel == "matmul").unwrap();
-        [product.variant.clone(), crate::upload::pack(format, [0; 3], false, 0, 0).variant]
+        [product.variant.clone(), crate::upload::pack(format, [0; 3], Order::Natural, 0, 0).variant]
     });
     compile(&card(90), &variants.collect::<Vec<_>>());
 }

@@ -9,21 +9,21 @@ use crate::Result;
 use crate::driver::{Buffer, Gpu, Pinned};
 use crate::formats::Tiling;
 use crate::launch::Launch;
-use crate::layout::{Upload, packed_bytes};
+use crate::layout::{Order, Upload};
 use crate::loaded::Kernels;
 
 const PIECE_BYTES: usize = 32 << 20;
 
 /// Packs `matrices` matrices, or some rows of one, that lie at `from` as the file has them.
-pub fn pack(format: Format, [columns, rows, matrices]: [usize; 3], by_streams: bool, from: u64, to: u64) -> Launch {
+pub fn pack(format: Format, [columns, rows, matrices]: [usize; 3], order: Order, from: u64, to: u64) -> Launch {
     let tiling = Tiling::of(format);
-    let units = 2 * rows.div_ceil(32) * columns.div_ceil(tiling.unit_columns());
+    let units = order.rows(rows) / 16 * columns.div_ceil(tiling.unit_columns());
     Launch::new("pack", [units, matrices], tiling.unit_columns() / 2)
         .constants([("HEAD", tiling.head), ("BODY", tiling.body), ("TABLE", tiling.table)])
         .define("Format", format.name())
         .argument("rows", rows)
         .argument("columns", columns)
-        .argument("by_streams", usize::from(by_streams))
+        .argument("order", order as usize)
         .argument("file", from)
         .argument("tiles", to)
 }
@@ -42,7 +42,8 @@ pub struct Uploader<'a> {
 impl<'a> Uploader<'a> {
     pub fn new(gpu: &'a Gpu, uploads: &[(usize, Upload)]) -> Result<Self> {
         let indivisible = uploads.iter().map(|(_, upload)| match upload {
-            Upload::Tiles { matrix, by_streams } => matrix.row_bytes() * if *by_streams { matrix.rows() } else { 32 },
+            Upload::Tiles(matrix, Order::ByStreams) => matrix.total_bytes(),
+            Upload::Tiles(matrix, _) => 128 * matrix.row_bytes(),
             Upload::Bytes(_) => 0,
         });
         let capacity = indivisible.fold(PIECE_BYTES, usize::max);
@@ -66,12 +67,27 @@ impl<'a> Uploader<'a> {
             .try_for_each(|(to, piece)| self.send(to, &[piece]))
     }
 
-    pub fn tiles(&mut self, kernels: &Kernels, mut to: u64, matrix: &Matrix, by_streams: bool) -> Result<()> {
+    /// A matrix as the file has it.
+    pub fn unpacked(&mut self, to: u64, matrix: &Matrix) -> Result<()> {
+        (to..)
+            .step_by(self.capacity)
+            .zip(matrix.bytes(0).chunks(self.capacity))
+            .try_for_each(|(to, piece)| self.send(to, &[piece]).map(|()| self.done_with(matrix, &[piece])))
+    }
+
+    /// Keeps the file out of the host's resident memory. Unmapping takes a while, so another thread does it.
+    fn done_with(&self, matrix: &Matrix, slices: &[&[u8]]) {
+        let (matrix, start) = (matrix.clone(), slices[0].as_ptr().addr());
+        let end = slices[slices.len() - 1].as_ptr_range().end.addr();
+        rayon::spawn(move || matrix.release(start..end));
+    }
+
+    pub fn tiles(&mut self, kernels: &Kernels, mut to: u64, matrix: &Matrix, order: Order) -> Result<()> {
         let (format, columns, row_bytes) = (matrix.format(), matrix.columns(), matrix.row_bytes());
         let whole: Vec<&[u8]> = (0..matrix.count()).map(|index| matrix.bytes(index)).collect();
         let pieces: Vec<Vec<&[u8]>> = match self.capacity / whole[0].len() {
             0 => {
-                let step = self.capacity / (32 * row_bytes) * 32 * row_bytes;
+                let step = self.capacity / (128 * row_bytes) * 128 * row_bytes;
                 whole.iter().flat_map(|bytes| bytes.chunks(step)).map(|rows| vec![rows]).collect()
             }
             together => whole.chunks(together).map(<[_]>::to_vec).collect(),
@@ -79,9 +95,10 @@ impl<'a> Uploader<'a> {
         for piece in pieces {
             let rows = piece[0].len() / row_bytes;
             self.send(self.staging.address, &piece)?;
-            let launch = pack(format, [columns, rows, piece.len()], by_streams, self.staging.address, to);
+            self.done_with(matrix, &piece);
+            let launch = pack(format, [columns, rows, piece.len()], order, self.staging.address, to);
             kernels.launch(self.gpu, &launch, &|_| 0, false)?;
-            to += (piece.len() * packed_bytes(format, rows, columns)) as u64;
+            to += (piece.len() * order.packed_bytes(format, rows, columns)) as u64;
         }
         Ok(())
     }

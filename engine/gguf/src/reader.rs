@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use memmap2::Mmap;
+use memmap2::{Mmap, UncheckedAdvice};
 
 use crate::{Error, Format, Metadata, TensorEntry, parse};
 
@@ -35,6 +35,15 @@ impl Tensor {
 
     pub fn bytes(&self) -> &[u8] {
         &self.file[self.range.clone()]
+    }
+
+    /// Takes the bytes at these addresses out of the process's resident memory. They are read again if they are used again.
+    pub fn release(&self, addresses: Range<usize>) {
+        let start = addresses.start.wrapping_sub(self.file.as_ptr().addr());
+        if self.range.contains(&start) && addresses.len() <= self.range.end - start {
+            // SAFETY: the mapping is shared and read-only, so dropping its pages changes nothing that can be seen.
+            unsafe { self.file.unchecked_advise_range(UncheckedAdvice::DontNeed, start, addresses.len()) }.ok();
+        }
     }
 
     pub fn decode(&self) -> Vec<f32> {

@@ -17,5 +17,5 @@ pub use layers::{
     Rotation, SharedExpert,
 };
 pub use load::LoadError;
-pub use matrix::Matrix;
+pub use matrix::{Matrix, addresses};
 pub use sampling::{LogitEdit, Sampling, draw};

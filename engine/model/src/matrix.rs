@@ -12,6 +12,11 @@ pub struct Matrix {
     rows: Range<usize>,
 }
 
+/// For [`Matrix::release`].
+pub fn addresses(bytes: &[u8]) -> Range<usize> {
+    bytes.as_ptr().addr()..bytes.as_ptr_range().end.addr()
+}
+
 impl Matrix {
     pub fn new(tensor: Tensor) -> Self {
         Self { rows: 0..tensor.dims().get(1).copied().unwrap_or(1), tensor }
@@ -55,6 +60,11 @@ impl Matrix {
         let stored = self.tensor.bytes();
         let start = index * (stored.len() / self.count()) + self.rows.start * self.row_bytes();
         &stored[start..][..self.rows() * self.row_bytes()]
+    }
+
+    /// Lets the system take back pages of [`Self::bytes`] that have been copied elsewhere.
+    pub fn release(&self, addresses: Range<usize>) {
+        self.tensor.release(addresses);
     }
 
     pub fn decode_row(&self, index: usize, row: usize, out: &mut [f32]) {

@@ -111,7 +111,8 @@ impl Selftest {
     fn format(&self, format: Format) -> Result<String> {
         let mut shape = Shape::small_dense();
         shape.set_format(format);
-        let worst = self.errors(&shape, &[vec![1], vec![37], vec![1], vec![11]])?.pop().unwrap_or(f32::NAN);
+        let worst =
+            self.errors(&shape, &[vec![1], vec![37], vec![1], vec![11], vec![130, 126]])?.pop().unwrap_or(f32::NAN);
         ensure!(worst < TOLERANCE, "the logits are off by {worst:.4}");
         Ok(format!("off by at most {worst:.4}"))
     }
@@ -125,7 +126,7 @@ impl Selftest {
         shape.set_vocabulary(2000)?;
         shape.set_sparse_budget(128);
         let steps = [
-            vec![150, 3, 70],
+            vec![150, 3, 70, 1, 200, 88],
             vec![1],
             vec![1, 1],
             vec![1; 4],

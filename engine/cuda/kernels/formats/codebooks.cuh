@@ -8,26 +8,28 @@ DEVICE u32 odd_scale(const u32* head, u32 small, float divisor) {
     return halves(scale, scale);
 }
 
-// A word of the table is eight levels plus one, as Planes<4, 0> stores them. All eight move an eighth up or down.
-DEVICE void ternary(const u8* table, u32 index, bool down, u32 scale, u32 (&out)[4]) {
-    u32 levels = ((const u32*)table)[index], shift = mul2(scale, down ? 0xb000b000 : 0x30003000);
-    UNROLL for (int i = 0; i < 4; i++) out[i] = fma2(Planes<4, 0>::get<1>(&levels, i), scale, shift);
+// A word of the table is eight levels. Moved to the top of a half, the two bits of one are an f16 of 0, 2 or -2.
+// All eight move an eighth up or down. `offset` is the word's, in bytes.
+DEVICE void ternary(const u8* table, u32 offset, bool down, u32 half_scale, u32 (&out)[4]) {
+    const u32 levels = *(const u32*)(table + offset), shift = mul2(half_scale, down ? 0xb400b400 : 0x34003400);
+    UNROLL for (int i = 0; i < 4; i++) out[i] = fma2(levels << 2 * i & 0xc000c000, half_scale, shift);
 }
 
-// The body is four 11-bit indices, each in one piece but the third, then the scale and the direction.
+// The body is two bits of the scale, four 11-bit indices, the scale's third bit and the direction.
 struct IQ1_S {
     static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 50, HEAD = 2, BODY = 6, TABLE = 8192;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
         u32 high = read16(block + 34 + 2 * run);
-        u64 bits = (u64)(high >> 12) << 44;
-        UNROLL for (int i = 0; i < 4; i++) bits |= (u64)(block[2 + 4 * run + i] | (high >> 3 * i & 7) << 8) << 11 * i;
+        u64 bits = (high >> 12 & 3) | (u64)(high >> 14) << 46;
+        UNROLL for (int i = 0; i < 4; i++) bits |= (u64)(block[2 + 4 * run + i] | (high >> 3 * i & 7) << 8)
+                                                   << (11 * i + 2);
         body[0] = (u32)bits, body[1] = bits >> 32, head[0] = read16(block);
     }
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
-        u32 index = (u32)(((u64)body[1] << 32 | body[0]) >> 11 * eighth) & 2047;
-        ternary(table, index, body[1] >> 15, odd_scale(head, body[1] >> 12 & 7, 1), out);
+        const u32 offset = (u32)(((u64)body[1] << 32 | body[0]) >> 11 * eighth) & 8188;
+        ternary(table, offset, body[1] >> 15, odd_scale(head, (body[0] & 3) | (body[1] >> 12 & 4), 2), out);
     }
 };
 
@@ -41,8 +43,8 @@ struct IQ1_M {
     }
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
-        u32 high = body[1] >> 4 * eighth, scale = odd_scale(head, body[1] >> (16 + eighth / 2 * 3) & 7, 1);
-        ternary(table, (body[0] >> 8 * eighth & 255) | (high & 7) << 8, high & 8, scale, out);
+        u32 high = body[1] >> 4 * eighth, scale = odd_scale(head, body[1] >> (16 + eighth / 2 * 3) & 7, 2);
+        ternary(table, 4 * ((body[0] >> 8 * eighth & 255) | (high & 7) << 8), high & 8, scale, out);
     }
 };
 
@@ -50,29 +52,44 @@ struct IQ1_M {
 DEVICE u32 even_signs(u32 bits) { return (bits & 127) | (__popc(bits & 127) & 1) << 7; }
 
 // `magnitudes` are eight bytes: wider entries cost more in bank conflicts than they save. The 1024 that comes with each
-// cancels exactly in the fused multiply. Another multiply moves two of the eight `signs` to the tops of the halves.
+// cancels exactly in the fused multiply.
+DEVICE u32 scaled_pair(uint2 magnitudes, int i, u32 scale) {
+    const u32 pair = pick_bytes(i < 2 ? magnitudes.x : magnitudes.y, 0x64, i % 2 ? 0x4342 : 0x4140);
+    return fma2(pair, scale, mul2(scale, BASE | 0x80008000));
+}
+
+// A multiply moves two of the eight `signs` to the tops of the halves.
 DEVICE void with_signs(uint2 magnitudes, u32 signs, u32 scale, u32 (&out)[4]) {
-    const u32 offset = mul2(scale, BASE | 0x80008000);
-    UNROLL for (int i = 0; i < 4; i++) {
-        const u32 pair = pick_bytes(i < 2 ? magnitudes.x : magnitudes.y, 0x64, i % 2 ? 0x4342 : 0x4140);
-        out[i] = fma2(pair, scale, offset) ^ (signs * (0x40008000u >> 2 * i) & 0x80008000);
-    }
+    UNROLL for (int i = 0; i < 4; i++) out[i] =
+        scaled_pair(magnitudes, i, scale) ^ (signs * (0x40008000u >> 2 * i) & 0x80008000);
 }
 
 DEVICE uint2 two_codewords(const u8* table, u32 first, u32 second) {
     return {((const u32*)table)[first], ((const u32*)table)[second]};
 }
 
+// The body's second word has all 32 signs, those of a pair 16 bits apart. Each eight have an even number set, so the
+// last of them can also carry a bit of the scale: it is flipped if that bit is set.
 struct IQ2_XXS {
     static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 66, HEAD = 2, BODY = 8, TABLE = 2048;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
-        body[0] = read32(block + 2 + 8 * run), body[1] = read32(block + 6 + 8 * run), head[0] = read16(block);
+        const u32 stored = read32(block + 6 + 8 * run);
+        UNROLL for (int eighth = 0; eighth < 4; eighth++) {
+            const u32 signs = even_signs(stored >> 7 * eighth) ^ (stored >> (28 + eighth) & 1) << 7;
+            UNROLL for (int k = 0; k < 8; k++) body[1] |= (signs >> k & 1) << (k % 2 * 16 + k / 2 * 4 + eighth);
+        }
+        body[0] = read32(block + 2 + 8 * run), head[0] = read16(block);
     }
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
-        uint2 magnitudes = ((const uint2*)table)[body[0] >> 8 * eighth & 255];
-        with_signs(magnitudes, even_signs(body[1] >> 7 * eighth), odd_scale(head, body[1] >> 28, 8), out);
+        u32 odd = body[1] ^ body[1] << 16;
+        odd ^= odd << 8, odd ^= odd << 4;
+        const u32 signs = body[1] ^ (odd & 0xf0000000), scale = odd_scale(head, odd >> 28, 8);
+        const uint2 magnitudes = ((const uint2*)table)[body[0] >> 8 * eighth & 255];
+        UNROLL for (int i = 0; i < 4; i++) {
+            out[i] = scaled_pair(magnitudes, i, scale) ^ (signs << (15 - 4 * i - eighth) & 0x80008000);
+        }
     }
 };
 

@@ -2,10 +2,9 @@
 
 use pronghorn_model::{Attention, Indexer, PAGE_TOKENS};
 
-use super::matmul::Projected;
+use super::product::{Ahead, Product, Projected};
 use super::residual::PROJECTIONS;
 use super::{Purpose, Writer};
-use crate::description::TILE_ROWS;
 use crate::launch::{Argument, Launch, Traffic};
 
 /// What the kernels of one layer share.
@@ -44,18 +43,21 @@ impl Writer<'_> {
         let mut matrices = vec![&attention.query, &attention.key, &attention.value];
         matrices.extend(indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]));
         let index_keys = indexer.map_or(0, |indexer| PAGE_TOKENS / indexer.block_tokens * indexer.head_size);
+        let page_bytes = 2 * (2 * PAGE_TOKENS * kv_heads * head_size + index_keys);
+        let cache = self.layout.cache(index, self.limits.pages * page_bytes);
+        let ahead = Some(Ahead { what: "PAGES", start: cache, size: page_bytes });
         let layer = Layer {
             attention,
-            projected: self.project("attention in", &matrices, input, PROJECTIONS, false),
-            cache: self
-                .layout
-                .cache(index, self.limits.pages * 2 * (2 * PAGE_TOKENS * kv_heads * head_size + index_keys)),
+            projected: self.project("attention in", Product { ahead, ..Product::of(&matrices, input) }, PROJECTIONS),
+            cache,
             queries: self.per_row("queries", 2 * heads * head_size),
             index_queries: self.per_row("index queries", indexer.map_or(0, |indexer| 2 * indexer.query.rows())),
             chosen: self.per_row("chosen", indexer.map_or(0, |indexer| 4 * (indexer.budget + 1))),
-            attended: self.per_row("attended", 2 * heads * head_size),
+            attended: self.input("attended", heads * head_size),
         };
-        self.prepare(index, &layer);
+        if !self.attend_prepares(attention) {
+            self.prepare(index, &layer);
+        }
         if let Some(indexer) = indexer.filter(|indexer| self.limits.context / indexer.block_tokens > indexer.budget) {
             self.choose(indexer, &layer);
         }
@@ -63,25 +65,42 @@ impl Writer<'_> {
         self.leave("attention out", &attention.output, layer.attended);
     }
 
+    /// Whether kernels/fresh_heads.cuh serves.
+    fn attend_prepares(&self, attention: &Attention) -> bool {
+        self.program.purpose == Purpose::Decode
+            && attention.indexer.is_none()
+            && matches!(attention.head_size, 64 | 128)
+            && 2 * self.model.rotation.frequencies.len() == attention.head_size
+            && attention.heads + 2 * attention.kv_heads <= 16 * attention.kv_heads
+    }
+
+    fn optional_vector(&mut self, values: Option<&Vec<f32>>) -> Argument {
+        values.map_or(Argument::NULL, |values| self.layout.vector(values))
+    }
+
+    /// Adds what a kernel needs to normalise and rotate queries and keys.
+    fn with_rotation(&mut self, launch: Launch, layer: &Layer) -> Launch {
+        let (norms, rotation) = (layer.attention.norms.as_ref(), &self.model.rotation);
+        launch
+            .constants([("KEY_COLUMN", layer.projected.columns[1]), ("VALUE_COLUMN", layer.projected.columns[2])])
+            .constants([("PAIRS", rotation.frequencies.len()), ("NEIGHBOURS", rotation.neighbours.into())])
+            .argument("frequencies", self.layout.vector(&rotation.frequencies))
+            .argument("query_norm", self.optional_vector(norms.map(|norms| &norms[0])))
+            .argument("key_norm", self.optional_vector(norms.map(|norms| &norms[1])))
+            .argument("epsilon", self.model.epsilon)
+    }
+
     fn prepare(&mut self, index: usize, layer: &Layer) {
-        let (attention, rotation) = (layer.attention, &self.model.rotation);
-        let indexer = attention.indexer.as_ref();
+        let (attention, indexer) = (layer.attention, layer.attention.indexer.as_ref());
         let heads = attention.heads + 2 * attention.kv_heads + indexer.map_or(0, |indexer| indexer.heads + 1);
         let column = |index: usize| layer.projected.columns.get(index).copied().unwrap_or(0);
         let state = indexer.map(|indexer| self.layout.state(("index", index), 4 * indexer.head_size));
-        let mut vector = |values: Option<&Vec<f32>>| values.map_or(Argument::NULL, |values| self.layout.vector(values));
-        let launch = (layer.launch("prepare", [self.program.rows, heads.div_ceil(4)], 128))
-            .constants([("KEY_COLUMN", column(1)), ("VALUE_COLUMN", column(2))])
+        let launch = (self.with_rotation(layer.launch("prepare", [self.rows(), heads.div_ceil(4)], 128), layer))
             .constants([("INDEX_QUERY_COLUMN", column(3)), ("INDEX_KEY_COLUMN", column(4))])
-            .constants([("PAIRS", rotation.frequencies.len()), ("NEIGHBOURS", rotation.neighbours.into())])
             .define("INDEXED", if indexer.is_some() { "1" } else { "0" })
-            .argument("frequencies", vector(Some(&rotation.frequencies)))
-            .argument("query_norm", vector(attention.norms.as_ref().map(|norms| &norms[0])))
-            .argument("key_norm", vector(attention.norms.as_ref().map(|norms| &norms[1])))
-            .argument("index_query_norm", vector(indexer.map(|indexer| &indexer.query_norm)))
-            .argument("index_key_norm", vector(indexer.map(|indexer| &indexer.key_norm)))
-            .argument("state", state.unwrap_or(Argument::NULL))
-            .argument("epsilon", self.model.epsilon);
+            .argument("index_query_norm", self.optional_vector(indexer.map(|indexer| &indexer.query_norm)))
+            .argument("index_key_norm", self.optional_vector(indexer.map(|indexer| &indexer.key_norm)))
+            .argument("state", state.unwrap_or(Argument::NULL));
         self.push(launch);
     }
 
@@ -105,24 +124,31 @@ impl Writer<'_> {
         let (row_bytes, stage_keys) = (2 * head_size, self.division.stage_keys);
         let stage_bytes = 2 * stage_keys * row_bytes;
         if self.program.purpose == Purpose::Mixed {
-            let launch = (layer.launch("attend", [tiles, kv_heads], 2 * TILE_ROWS).label("attend prompts"))
+            let launch = (layer.launch("attend", [tiles * kv_heads, 1], 128).label("attend prompts"))
                 .constants([("WIDE", 1), ("DECODE", 0), ("WARP_KEYS", stage_keys), ("STAGES", 2)])
-                .shared(TILE_ROWS * row_bytes + 2 * stage_bytes)
+                .constants([("TILES", self.division.tile_rows / 64)])
+                .define("PREPARES", "0")
+                .shared(self.division.tile_rows * row_bytes + 2 * stage_bytes)
                 .argument("partials", partials);
             self.push(launch);
         }
         // Two blocks share a multiprocessor where its memory allows.
         let stages = ((self.card.shared_bytes / 2 - 1024).saturating_sub(16 * row_bytes) / stage_bytes).clamp(2, 4);
-        let launch = (layer.launch("attend", [runs, kv_heads], 2 * stage_keys))
+        let launch = (layer.launch("attend", [runs * kv_heads, 1], 2 * stage_keys))
             .constants([
                 ("WIDE", 0),
                 ("DECODE", (self.program.purpose == Purpose::Decode).into()),
                 ("WARP_KEYS", 16),
                 ("STAGES", stages),
+                ("TILES", 1),
             ])
             .shared(16 * row_bytes + stages * stage_bytes)
             .traffic(Traffic { per_key: 4 * kv_heads * head_size, ..Traffic::default() })
             .argument("partials", partials);
+        let launch = match self.attend_prepares(layer.attention) {
+            true => self.with_rotation(launch, layer).define("PREPARES", "1"),
+            false => launch.define("PREPARES", "0"),
+        };
         self.push(launch);
         let cut = lone.min(self.division.runs / 2).max(1);
         let pairs = (16 * cut.next_power_of_two()).min(256);

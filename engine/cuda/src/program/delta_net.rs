@@ -1,39 +1,77 @@
-//! Gated DeltaNet: projections, one kernel for the convolution, the recurrence and the gate, and the output.
+//! Gated DeltaNet: projections, the recurrence for lone tokens and by chunks for prompts, and the output.
 
 use pronghorn_model::{DeltaNet, OutputGate};
 
-use super::residual::PROJECTIONS;
+use super::product::{Ahead, Product};
+use super::residual::{PROJECTIONS, RESULTS};
 use super::{Purpose, Writer};
+use crate::description::Division;
 use crate::launch::{Argument, Launch, Traffic};
+
+const SCAN_STAGES: usize = 5;
 
 impl Writer<'_> {
     pub(super) fn write_delta_net(&mut self, layer: usize, net: &DeltaNet, input: Argument) {
         let DeltaNet { key_heads, value_heads, head_size: size, taps, .. } = *net;
-        // The narrow matrices go first, as their few blocks take the longest.
-        let projected =
-            self.project("delta net in", &[&net.beta, &net.alpha, &net.qkv, &net.gate], input, PROJECTIONS, false);
-        let chunk = if self.program.purpose == Purpose::Decode { 1 } else { 16 };
         let state_bytes = 4 * value_heads * (size * size + (taps - 1) * 3 * size);
-        let output = self.per_row("attended", 2 * value_heads * size);
-        let launch = Launch::new("delta_net", [value_heads, self.sequences()], 2 * size)
-            .label("delta net")
-            .resident(if chunk == 1 { 2 } else { 1 })
-            .traffic(Traffic { per_sequence: 2 * state_bytes, ..Traffic::default() })
-            .shared(4 * (3 * size * (2 * chunk + 2 * taps - 1) + chunk * (size + 2)))
-            .constants([("SIZE", size), ("KEY_HEADS", key_heads), ("VALUE_HEADS", value_heads), ("TAPS", taps)])
-            .constants([("CHUNK", chunk), ("SILU_GATE", (net.output_gate == OutputGate::Silu).into())])
-            .constants([("BETA_COLUMN", projected.columns[0]), ("ALPHA_COLUMN", projected.columns[1])])
-            .constants([("QKV_COLUMN", projected.columns[2]), ("GATE_COLUMN", projected.columns[3])])
-            .constants([("STRIDE", projected.stride)])
-            .argument("projections", projected.values)
-            .argument("state", self.layout.state(("delta net", layer), state_bytes))
-            .argument("convolution", self.layout.vector(&net.convolution))
-            .argument("decay", self.layout.vector(&net.decay))
-            .argument("step_bias", self.layout.vector(&net.step_bias))
-            .argument("norm", self.layout.vector(&net.norm))
-            .argument("epsilon", self.model.epsilon)
-            .argument("output", output);
-        self.push(launch);
+        let state = self.layout.state(("delta net", layer), state_bytes);
+        // The narrow matrices go first, as their few blocks take the longest.
+        let product = Product::of(&[&net.beta, &net.alpha, &net.qkv, &net.gate], input);
+        let ahead = Some(Ahead { what: "SLOTS", start: state, size: state_bytes });
+        let projected = self.project("delta net in", Product { ahead, ..product }, PROJECTIONS);
+
+        let (output, epsilon) = (self.input("attended", value_heads * size), self.model.epsilon);
+        let [convolution, decay, step_bias, norm] =
+            [&net.convolution, &net.decay, &net.step_bias, &net.norm].map(|values| self.layout.vector(values));
+        let launch = |kernel, label, blocks, threads| {
+            (Launch::new(kernel, blocks, threads).label(label))
+                .constants([("SIZE", size), ("KEY_HEADS", key_heads), ("VALUE_HEADS", value_heads), ("TAPS", taps)])
+                .constants([("SILU_GATE", (net.output_gate == OutputGate::Silu).into()), ("STRIDE", projected.stride)])
+                .constants([("BETA_COLUMN", projected.columns[0]), ("ALPHA_COLUMN", projected.columns[1])])
+                .constants([("QKV_COLUMN", projected.columns[2]), ("GATE_COLUMN", projected.columns[3])])
+                .argument("projections", projected.values)
+                .argument("state", state)
+                .argument("convolution", convolution)
+                .argument("decay", decay)
+                .argument("step_bias", step_bias)
+                .argument("norm", norm)
+                .argument("epsilon", epsilon)
+                .argument("output", output)
+        };
+        if self.program.purpose == Purpose::Mixed {
+            let (chunks, keys_bytes, values_bytes) =
+                (Division::chunks(self.rows(), self.sequences()), 64 * size, 32 * size + 1152);
+            // The last block's results have been added by now, so their room is free.
+            let keys_end = chunks * key_heads * keys_bytes;
+            let keys = self.layout.reserve(RESULTS, keys_end + chunks * value_heads * values_bytes);
+            let scan_threads = (2 * size).min(128);
+            let launches = [
+                launch(
+                    "delta_prepare",
+                    "delta prepare",
+                    [chunks, key_heads],
+                    ((2 + value_heads / key_heads) * size / 4).next_multiple_of(32),
+                )
+                .resident(3),
+                launch(
+                    "delta_scan",
+                    "delta scan",
+                    [value_heads * 2 * size / scan_threads, self.sequences()],
+                    scan_threads,
+                )
+                .constants([("STAGES", SCAN_STAGES)])
+                .shared(SCAN_STAGES * (keys_bytes + values_bytes)),
+                launch("delta_gate", "delta gate", [chunks, value_heads], size),
+            ];
+            for launch in launches {
+                let launch = launch.constants([("KEYS_BYTES", keys_bytes), ("VALUES_BYTES", values_bytes)]);
+                self.push(launch.argument("keys", keys).argument("values", Argument::Address(RESULTS, keys_end)));
+            }
+        }
+        let traffic = Traffic { per_sequence: 2 * state_bytes, ..Traffic::default() };
+        self.push(
+            launch("delta_net", "delta net", [value_heads, self.sequences()], 2 * size).resident(2).traffic(traffic),
+        );
         self.leave("delta net out", &net.output, output);
     }
 }

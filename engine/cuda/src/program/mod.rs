@@ -6,8 +6,10 @@
 mod attention;
 mod delta_net;
 mod feed_forward;
+mod gemm;
 mod matmul;
 mod ngram;
+mod product;
 mod residual;
 mod shape;
 mod support;
@@ -16,15 +18,16 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 
 use pronghorn_model::{
-    Attention, Blocks, DeltaNet, Entry, Experts, Limits, MAX_EDITS, MAX_TOP_LOGPROBS, Matrix, Mlp, Model, Ngram,
-    forward,
+    Attention, Blocks, DeltaNet, Entry, Experts, FeedForward, Limits, MAX_EDITS, MAX_TOP_LOGPROBS, Matrix, Mlp, Model,
+    Ngram, forward,
 };
 
 use crate::description::{DeviceDraw, Division, OUTPUT_COUNT, TOKEN_COUNT};
 use crate::formats::as_packed;
 use crate::launch::{Argument, Launch, Region};
-use crate::layout::Layout;
+use crate::layout::{Layout, Order};
 use crate::{Card, Result};
+use product::Product;
 use shape::{Problem, Shape};
 
 pub const LOGITS: Region = Region::Scratch("logits");
@@ -85,6 +88,8 @@ impl Blueprint {
                 shapes: &mut shapes,
                 program,
                 counters: 0,
+                weighted: purpose == Purpose::Head
+                    && model.layers.last().is_some_and(|layer| matches!(layer.feed, FeedForward::Experts(_))),
             };
             let Ok(()) = if purpose == Purpose::Head {
                 writer.head(&model.output_entry, &model.output)
@@ -115,6 +120,8 @@ struct Writer<'a> {
     program: Program,
     /// How many have been handed out.
     counters: usize,
+    /// Whether the last block's parts are experts, each with its weight.
+    weighted: bool,
 }
 
 impl Writer<'_> {
@@ -138,6 +145,11 @@ impl Writer<'_> {
     /// Scratch memory with this many bytes for each row.
     fn per_row(&mut self, name: &'static str, bytes: usize) -> Argument {
         self.layout.scratch(name, self.program.rows * bytes)
+    }
+
+    /// Scratch memory for a product's input.
+    fn input(&mut self, name: &'static str, columns: usize) -> Argument {
+        self.per_row(name, 2 * crate::layout::padded(columns))
     }
 
     /// Integers that are zero at the start of every step.
@@ -174,7 +186,7 @@ impl Blocks for Writer<'_> {
         let launch = Launch::new("embed", [self.rows(), 1], 128)
             .constants([("WIDTH", self.model.width), ("STREAMS", self.model.streams)])
             .define("Format", as_packed(embedding.format()).name())
-            .argument("tiles", self.layout.tiles(embedding, false))
+            .argument("tiles", self.layout.tiles(embedding, Order::Natural))
             .argument("table", self.layout.table(embedding.format()))
             .argument("residual", self.residual());
         self.push(launch);
@@ -215,7 +227,7 @@ impl Blocks for Writer<'_> {
             return Ok(());
         }
         let input = self.enter(entry);
-        let logits = self.project("head", &[output], input, LOGITS, false);
+        let logits = self.project("head", Product::of(&[output], input), LOGITS);
         let launch = Launch::new("sample", [self.rows(), 1], 1024)
             .constants([("VOCABULARY", self.model.vocabulary), ("STRIDE", logits.stride)])
             .constants([("MOST_EDITS", MAX_EDITS), ("TOP_LOGPROBS", MAX_TOP_LOGPROBS)])

@@ -3,6 +3,7 @@
 use pronghorn_model::Ngram;
 
 use super::Writer;
+use super::product::Product;
 use super::residual::PROJECTIONS;
 use crate::launch::{Launch, Region};
 
@@ -15,7 +16,7 @@ impl Writer<'_> {
         // Wanted only for completing the residual: the gate normalises it again, in f32.
         self.normalise(&ngram.query_norm);
         let state = self.layout.state(("n-gram", 0), 4 * (ID_WORDS + ngram.reach() * streams * width));
-        let gathered = self.per_row("mixed", 2 * ngram.key.columns());
+        let gathered = self.input("mixed", ngram.key.columns());
         let launch = Launch::new("ngram_gather", [self.rows(), heads], 32)
             .constants([("SIZE", ngram.size()), ("HEADS", heads), ("ROW_WIDTH", ngram.table.columns())])
             .define("END_OF_TEXT", format!("{}u", ngram.end_of_text))
@@ -30,7 +31,7 @@ impl Writer<'_> {
             .argument("gathered", gathered);
         self.push(launch);
 
-        let projected = self.project("n-gram in", &[&ngram.key, &ngram.value], gathered, PROJECTIONS, false);
+        let projected = self.project("n-gram in", Product::of(&[&ngram.key, &ngram.value], gathered), PROJECTIONS);
         let launch = Launch::new("ngram_gate", [self.rows(), streams], 512)
             .constants([
                 ("WIDTH", width),

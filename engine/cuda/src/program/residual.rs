@@ -3,10 +3,11 @@
 use pronghorn_model::{Entry, Matrix};
 
 use super::Writer;
-use super::matmul::{Finish, Operand, Product};
+use super::product::{Finish, Product};
 use crate::launch::{Argument, Launch, Region};
+use crate::layout::padded;
 
-/// `[token][part][width]` f32.
+/// `[token][part][width]` f16, shrunk.
 pub const RESULTS: Region = Region::Scratch("results");
 pub const PROJECTIONS: Region = Region::Scratch("projections");
 
@@ -22,16 +23,21 @@ impl Writer<'_> {
     /// Completes the residual, and returns it normalised.
     pub(super) fn normalise(&mut self, weights: &[f32]) -> Argument {
         let (width, streams) = (self.model.width, self.model.streams);
-        let normed = self.per_row("normed", 2 * streams * width);
+        let normed = self.input("normed", streams * width);
         let parts = std::mem::take(&mut self.program.pending_parts);
-        let launch = Launch::new("enter", [self.rows(), streams], (width / 4).next_multiple_of(32).min(1024))
-            .constants([("WIDTH", width), ("STREAMS", streams), ("PARTS", parts), ("HEAD", self.is_head().into())])
-            .argument("residual", self.residual())
-            .argument("results", self.layout.reserve(RESULTS, 0))
-            .argument("shares", self.shares())
-            .argument("norm", self.layout.vector(weights))
-            .argument("epsilon", self.model.epsilon)
-            .argument("normed", normed);
+        // Many tokens get small blocks, whose threads each have several loads in flight.
+        let each = if self.rows() * streams > 2 * self.card.multiprocessors { 16 } else { 4 };
+        let launch =
+            Launch::new("enter", [self.rows() * streams, 1], (width / each).next_multiple_of(32).clamp(32, 1024))
+                .constants([("WEIGHTED", std::mem::take(&mut self.weighted).into())])
+                .argument("expert_weights", self.per_row("expert weights", 0))
+                .constants([("WIDTH", width), ("STREAMS", streams), ("PARTS", parts), ("HEAD", self.is_head().into())])
+                .argument("residual", self.residual())
+                .argument("results", self.layout.reserve(RESULTS, 0))
+                .argument("shares", self.shares())
+                .argument("norm", self.layout.vector(weights))
+                .argument("epsilon", self.model.epsilon)
+                .argument("normed", normed);
         self.push(launch);
         normed
     }
@@ -44,9 +50,9 @@ impl Writer<'_> {
         };
         let normed = self.normalise(&gated.norm);
         let matrices: Vec<_> = [&gated.down].into_iter().chain(&gated.inject).collect();
-        let projected = self.project("residual down", &matrices, normed, PROJECTIONS, true);
+        let projected = self.project("residual down", Product::of(&matrices, normed).cut(), PROJECTIONS);
         let (rank, streams, width) = (gated.down.rows(), self.model.streams, self.model.width);
-        let low = self.per_row("low", 2 * rank);
+        let low = self.input("low", rank);
         let launch = Launch::new("low_rank", [self.rows(), (rank + streams).div_ceil(128)], 128)
             .constants([("RANK", rank), ("STREAMS", streams), ("SHARES", gated.inject.is_some().into())])
             .constants([("PARTS", projected.parts), ("STRIDE", projected.stride)])
@@ -57,14 +63,18 @@ impl Writer<'_> {
         self.push(launch);
 
         let mixed = Region::Scratch("mixed");
-        let product =
-            Product { factors: normed, ..Product::new(Finish::Mix, vec![Operand::plain(&gated.up)], low, rank) };
-        self.multiply("residual up", product, mixed, width);
+        let product = Product { finish: Finish::Mix, normed, ..Product::of(&[&gated.up], low) };
+        self.multiply("residual up", product, mixed, padded(width));
         mixed.into()
     }
 
     /// Ends a block with a product by `matrix`.
     pub(super) fn leave(&mut self, label: &'static str, matrix: &Matrix, input: Argument) {
-        self.program.pending_parts = self.project(label, &[matrix], input, RESULTS, true).parts;
+        self.program.pending_parts = self.multiply(
+            label,
+            Product { finish: Finish::Leave, ..Product::of(&[matrix], input).cut() },
+            RESULTS,
+            self.model.width,
+        );
     }
 }

@@ -4,7 +4,7 @@
 //! are all resident at once. Every division is tried against a rough model of the time. The choice depends only on
 //! the sizes and the card, never on a measurement, so the same input always gives the same output.
 
-use super::matmul::{Operand, Product};
+use super::product::{Operand, Product};
 use crate::Card;
 use crate::formats::{Tiling, as_packed};
 
@@ -66,6 +66,7 @@ pub struct Problem {
     pub works: Vec<Work>,
     tokens: usize,
     may_cut: bool,
+    routed: bool,
 }
 
 impl Problem {
@@ -79,7 +80,7 @@ impl Problem {
                 ((routing.share_used(rows) * routing.experts as f64).round() as usize).max(rows * routing.used / tokens)
             });
             Work {
-                pairs: operand.pairs(),
+                pairs: product.pairs(operand),
                 groups,
                 units: operand.first.columns().div_ceil(unit_columns),
                 unit_columns,
@@ -87,7 +88,12 @@ impl Problem {
                 table_bytes: a.table + if formats[0] == formats[1] { 0 } else { b.table },
             }
         };
-        Self { works: product.operands.iter().map(work).collect(), tokens, may_cut: product.may_cut }
+        Self {
+            works: product.operands.iter().map(work).collect(),
+            tokens,
+            may_cut: product.may_cut,
+            routed: product.routing.is_some(),
+        }
     }
 
     pub fn solve(&self, card: &Card) -> Shape {
@@ -95,6 +101,7 @@ impl Problem {
         let main = self.works.iter().max_by_key(|work| work.pairs * work.groups).unwrap_or(&self.works[0]);
         let plentiful = warps >= PLENTY_OF_WARPS * card.multiprocessors;
         let most_parts = if self.may_cut && !plentiful { main.units.min(16) } else { 1 };
+        let known = self.known_best(warps, main, card);
         let mut best: Option<(f64, Shape)> = None;
         for (row_warps, k_warps) in (1..=8).flat_map(|rows| (1..=16 / rows).map(move |k| (rows, k))) {
             for (parts, resident) in (1..=most_parts).flat_map(|parts| (1..=8).map(move |resident| (parts, resident))) {
@@ -105,13 +112,31 @@ impl Problem {
                     && k_warps <= main.units.div_ceil(parts)
                     && shape.shared_bytes(&self.works) <= budget;
                 if possible && shape.stages(main) > 1 {
-                    let steady = plentiful && k_warps == 1 && row_warps == if self.tokens <= 8 { 4 } else { 8 };
-                    let cycles = self.cycles(&shape, main, card) * if steady { 0.5 } else { 1.0 };
+                    let cycles = match known == Some((row_warps, k_warps)) {
+                        // Experts stream best with as many blocks at once as fit.
+                        true if self.routed && (row_warps, k_warps) == (4, 1) => 1.0 / resident as f64,
+                        is_known => self.cycles(&shape, main, card) * if is_known { 0.3 } else { 1.0 },
+                    };
                     best = best.filter(|best| best.0 <= cycles).or(Some((cycles, shape)));
                 }
             }
         }
         best.expect("two warps with two stages fit every supported card").1
+    }
+
+    /// The row and column warps, where measurements overrule the model.
+    fn known_best(&self, warps: usize, main: &Work, card: &Card) -> Option<(usize, usize)> {
+        match (self.routed && self.tokens <= 8, warps / card.multiprocessors) {
+            // Half the card's warps, so that the down product can load its weights beside the one before it.
+            (true, ..5) => {
+                let rounds = main.units.div_ceil(12 * card.multiprocessors / warps);
+                let k_warps = main.units.div_ceil(rounds).min(8);
+                Some((if k_warps >= 4 { 1 } else { 2 }, k_warps))
+            }
+            (true, 8..) => Some((4, 1)),
+            (_, PLENTY_OF_WARPS..) => Some((if self.tokens <= 8 { 4 } else { 8 }, 1)),
+            _ => None,
+        }
     }
 
     fn cycles(&self, shape: &Shape, main: &Work, card: &Card) -> f64 {

@@ -33,7 +33,12 @@ pub fn check(model: &Model, limits: &Limits) -> Result<()> {
         require(indexer_fits, &|| "an indexer of these sizes".into())?;
     }
     for net in model.delta_net_layers() {
-        require(matches!(net.head_size, 32 | 64 | 128) && net.taps <= 8, &|| "a DeltaNet of these sizes".into())?;
+        require(
+            matches!(net.head_size, 32 | 64 | 128)
+                && (2..=8).contains(&net.taps)
+                && net.value_heads <= 8 * net.key_heads,
+            &|| "a DeltaNet of these sizes".into(),
+        )?;
     }
     for layer in &model.layers {
         if let FeedForward::Experts(experts) = &layer.feed {

@@ -1,0 +1,70 @@
+// What the kernels of Gated DeltaNet share.
+//
+// A value head's part of the slot is its state, and then the last TAPS - 1 inputs of the convolution for its query, key
+// and value. Heads that share a key head each keep a copy, so none waits for another. Of the state, thread 4c + t has
+// value columns 2c and 2c + 1, and in every 16 keys the t-th four. It is stored in the order in which threads hold it.
+#pragma once
+#include "input.cuh"
+#include "step.cuh"
+
+constexpr int QUADS = SIZE / 4, HELD = SIZE / 16, HEAD_QUADS = SIZE * QUADS + (TAPS - 1) * 3 * QUADS;
+
+DEVICE float4* state_of(const Args& args, int slot, int head) {
+    return (float4*)((u8*)args.state + slot * args.slot_bytes.bits) + head * HEAD_QUADS;
+}
+
+// Of `held` for value column `column` of a thread's two.
+DEVICE int state_index(int thread, int column, int held) { return (2 * held + column) * 2 * SIZE + thread; }
+
+// Part 0 is the query, 1 the key and 2 the value.
+DEVICE int history_index(int age, int part, int quad) { return SIZE * QUADS + (3 * age + part) * QUADS + quad; }
+DEVICE int channel_of(int head, int part, int quad) {
+    return (part * KEY_HEADS + (part == 2 ? head : head % KEY_HEADS)) * SIZE + 4 * quad;
+}
+
+DEVICE const float* projections_of(const Args& args, int token) {
+    return (const float*)args.projections + (u64)token * STRIDE;
+}
+DEVICE float4 quad_at(const Args& args, int token, int column) {
+    return *(const float4*)(projections_of(args, token) + column);
+}
+
+// Four channels of the convolution. `window` is the inputs before the next, the oldest first.
+struct Convolution {
+    float4 weights[TAPS], window[TAPS - 1];
+
+    DEVICE Convolution(const Args& args, int channel) {
+        const float* from = (const float*)args.convolution + channel * TAPS;
+        UNROLL for (int tap = 0; tap < TAPS; tap++) {
+            weights[tap] = {from[tap], from[TAPS + tap], from[2 * TAPS + tap], from[3 * TAPS + tap]};
+        }
+    }
+
+    // Queries and keys come out with length 1, as the QUADS lanes of a head share their squares.
+    DEVICE float4 next(float4 input, bool normalised, float epsilon) {
+        float4 sum = weights[TAPS - 1] * input;
+        UNROLL for (int age = 0; age < TAPS - 1; age++) {
+            sum = sum + weights[age] * window[age];
+            window[age] = age < TAPS - 2 ? window[(age + 1) % (TAPS - 1)] : input;
+        }
+        sum = {silu(sum.x), silu(sum.y), silu(sum.z), silu(sum.w)};
+        const float squares = warp_reduce<QUADS>(dot(sum, sum), Sum());
+        return sum * (normalised ? rsqrtf(squares + epsilon) : 1);
+    }
+};
+
+DEVICE float log_decay(float alpha, float rate, float bias) {
+    const float x = alpha + bias;
+    return rate * (x > 20 ? x : log1pf(expf(x)));
+}
+
+// `result` is a quad of Sᵀq for a query of length 1. The QUADS lanes of a head call this together.
+DEVICE float4 gated(float4 result, float4 norm, float4 z, float epsilon) {
+    auto gate = [](float x) { return SILU_GATE ? silu(x) : sigmoid(x); };
+    const float factor = rsqrtf(warp_reduce<QUADS>(dot(result, result), Sum()) / SIZE + epsilon * SIZE);
+    return result * factor * norm * float4{gate(z.x), gate(z.y), gate(z.z), gate(z.w)};
+}
+
+DEVICE u32* output_of(const Args& args, int token) {
+    return (u32*)args.output + token * (padded(VALUE_HEADS * SIZE) / 2);
+}
