@@ -1,5 +1,6 @@
 //! Choosing a device and starting its backend. Nothing else in the engine names one.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -125,9 +126,14 @@ impl DeviceFlags {
         wishes.default_pool = wishes.default_pool.min(CPU_POOL_TOKENS);
         // Mapped weights can be paged in and out, so only the rest has to fit.
         let unmapped = |limits: &Limits| MemoryPlan { weights: 0, ..pronghorn_cpu::plan(model, limits) };
-        let free = host_memory("/proc/meminfo", "MemAvailable").unwrap_or(usize::MAX);
+        let free = [host_memory("/proc/meminfo", "MemAvailable"), memory_quota()]
+            .into_iter()
+            .flatten()
+            .min()
+            .unwrap_or(usize::MAX);
         let limits = fit(&wishes, free, unmapped).context("the host has too little memory")?;
         let plan = pronghorn_cpu::plan(model, &limits);
+        options.weight_bytes = (free - unmapped(&limits).total()).saturating_sub((self.fit_target as usize) << 20);
         if plan.weights > free {
             tracing::warn!(
                 "the weights ({}) exceed free memory, so they will be read from disk again and again",
@@ -148,6 +154,16 @@ pub fn open_gpu(portable: bool) -> Result<Gpu, pronghorn_cuda::Error> {
 
 /// The CPU's pool when no size is given.
 const CPU_POOL_TOKENS: usize = 1 << 15;
+
+/// The lowest limit of the control groups that the process is in.
+fn memory_quota() -> Option<usize> {
+    let groups = std::fs::read_to_string("/proc/self/cgroup").ok()?;
+    let group = Path::new("/sys/fs/cgroup").join(groups.lines().find_map(|line| line.strip_prefix("0::/"))?);
+    group
+        .ancestors()
+        .filter_map(|group| std::fs::read_to_string(group.join("memory.max")).ok()?.trim().parse().ok())
+        .min()
+}
 
 /// A figure in bytes from one of the kernel's tables of `Name: 123 kB`.
 pub fn host_memory(table: &str, name: &str) -> Option<usize> {

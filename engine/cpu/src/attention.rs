@@ -4,9 +4,12 @@ use std::ops::Range;
 
 use pronghorn_model::{Attention, Indexer};
 
-use crate::math::{Turn, add_scaled, dot, rms_norm, scale, sigmoid, softmax, top_indices};
-use crate::state::Cache;
+use crate::math::{LANES, Turn, add_scaled, dot, rms_norm, softmax, times_sigmoid, top_indices, total, vectorised};
+use crate::state::{Cache, Paged};
 use crate::step::{Step, Token};
+
+/// Keys or values that are widened at a time, for all the heads that share them.
+const KEYS: usize = 16;
 
 impl Step<'_> {
     pub fn attend(&mut self, layer: usize, attention: &Attention, input: &[f32]) -> Vec<f32> {
@@ -83,26 +86,68 @@ fn attend_group(
 ) -> Vec<f32> {
     let (size, group) = (attention.head_size, attention.heads / attention.kv_heads);
     let heads = || queries.chunks(queries.len() / group);
-    let positions = || visible.iter().cloned().flatten().enumerate();
-    let count = visible.iter().map(Range::len).sum();
-    let (mut row, mut scores, mut results) = (vec![0.0; size], vec![0.0; group * count], vec![0.0; group * size]);
-    for (index, position) in positions() {
-        cache.keys.read(token.sequence.pages, position, kv_head * size, &mut row);
-        heads().zip(scores.chunks_mut(count)).for_each(|(head, scores)| scores[index] = dot(&head[..size], &row));
+    let positions: Vec<usize> = visible.iter().cloned().flatten().collect();
+    let (count, blocks) = (positions.len(), || positions.chunks(KEYS).zip((0..).step_by(KEYS)));
+    let (mut rows, mut scores, mut results) =
+        (vec![0.0; KEYS * size], vec![0.0; group * count], vec![0.0; group * size]);
+    let read = |paged: &Paged, positions: &[usize], rows: &mut [f32]| {
+        for (&position, row) in positions.iter().zip(rows.chunks_mut(size)) {
+            paged.read(token.sequence.pages, position, kv_head * size, row);
+        }
+    };
+    for (positions, first) in blocks() {
+        read(&cache.keys, positions, &mut rows);
+        for (head, scores) in heads().zip(scores.chunks_mut(count)) {
+            score(&head[..size], &rows, &mut scores[first..][..positions.len()]);
+        }
     }
-    scale(&mut scores, 1.0 / (size as f32).sqrt());
     scores.chunks_mut(count).for_each(softmax);
-    for (index, position) in positions() {
-        cache.values.read(token.sequence.pages, position, kv_head * size, &mut row);
-        results
-            .chunks_mut(size)
-            .zip(scores.chunks(count))
-            .for_each(|(sum, scores)| add_scaled(sum, scores[index], &row));
+    for (positions, first) in blocks() {
+        read(&cache.values, positions, &mut rows);
+        for (sum, scores) in results.chunks_mut(size).zip(scores.chunks(count)) {
+            add_weighted(sum, &rows, &scores[first..][..positions.len()]);
+        }
     }
-    for (result, head) in results.chunks_mut(size).zip(heads()) {
-        result.iter_mut().zip(&head[size..]).for_each(|(value, gate)| *value *= sigmoid(*gate));
-    }
+    results.chunks_mut(size).zip(heads()).for_each(|(result, head)| times_sigmoid(result, &head[size..]));
     results
+}
+
+vectorised! {
+    /// `keys` has a whole number of eights, of which any past the scores are ignored.
+    fn score(query: &[f32], keys: &[f32], scores: &mut [f32]) {
+        let (size, factor) = (query.len(), 1.0 / (query.len() as f32).sqrt());
+        let (query_eights, rest) = query.as_chunks::<8>();
+        for (scores, keys) in scores.chunks_mut(8).zip(keys.chunks_exact(8 * size)) {
+            let eights: [_; 8] = std::array::from_fn(|key| &keys[key * size..].as_chunks::<8>().0[..query_eights.len()]);
+            let mut sums = [[0.0; 8]; 8];
+            for (at, query) in query_eights.iter().enumerate() {
+                for (sum, key) in sums.iter_mut().zip(eights) {
+                    *sum = std::array::from_fn(|lane| sum[lane] + query[lane] * key[at][lane]);
+                }
+            }
+            let sums = std::hint::black_box(sums).map(total);
+            for (index, score) in scores.iter_mut().enumerate() {
+                let tail = if rest.is_empty() { 0.0 } else { dot(rest, &keys[(index + 1) * size - rest.len()..][..rest.len()]) };
+                *score = factor * (sums[index] + tail);
+            }
+        }
+    }
+
+    fn add_weighted(sum: &mut [f32], values: &[f32], weights: &[f32]) {
+        let rows = values.chunks_exact(sum.len()).zip(weights);
+        let (wide, rest) = sum.as_chunks_mut::<LANES>();
+        for (index, sum) in wide.iter_mut().enumerate() {
+            let mut held = *sum;
+            for (row, weight) in rows.clone() {
+                let row = &row.as_chunks::<LANES>().0[index];
+                (0..LANES).for_each(|lane| held[lane] += weight * row[lane]);
+            }
+            *sum = held;
+        }
+        if !rest.is_empty() {
+            rows.for_each(|(row, &weight)| add_scaled(rest, weight, &row[wide.len() * LANES..]));
+        }
+    }
 }
 
 #[cfg(test)]

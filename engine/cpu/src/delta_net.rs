@@ -2,7 +2,9 @@
 
 use pronghorn_model::{DeltaNet, OutputGate};
 
-use crate::math::{add_scaled, convolve, dot, rms_norm, scale, sigmoid, silu, softplus};
+use crate::math::{
+    LANES, convolve, dot, exp, rms_norm, scale, sigmoid, softplus, times_sigmoid, times_silu, vectorised,
+};
 use crate::step::Step;
 
 impl Step<'_> {
@@ -24,7 +26,7 @@ impl Step<'_> {
         }
         self.multiplier.pool.map(histories, |(history, rows)| {
             for row in rows.chunks_mut(channels) {
-                row.copy_from_slice(&convolve(history, row, &net.convolution, 1));
+                convolve(history, row, &net.convolution, 1);
                 for head in row[..2 * key_heads * size].chunks_mut(size) {
                     scale(head, 1.0 / (dot(head, head) + epsilon).sqrt());
                 }
@@ -38,11 +40,11 @@ impl Step<'_> {
                 let part = |index: usize| &mixed[row * channels + index * size..][..size];
                 let (query, key) = (part(head % key_heads), part(key_heads + head % key_heads));
                 let at = row * value_heads + head;
-                let decay = (net.decay[head] * softplus(alphas[at] + net.step_bias[head])).exp();
+                let decay = exp(net.decay[head] * softplus(alphas[at] + net.step_bias[head]));
                 update(state, [query, key, part(2 * key_heads + head)], decay, sigmoid(betas[at]), result);
                 rms_norm(result, size, &net.norm, epsilon);
-                let activation = if net.output_gate == OutputGate::Silu { silu } else { sigmoid };
-                result.iter_mut().zip(&gates[at * size..]).for_each(|(value, gate)| *value *= activation(*gate));
+                let gate = if net.output_gate == OutputGate::Silu { times_silu } else { times_sigmoid };
+                gate(result, &gates[at * size..]);
             }
             (rows, head, results)
         });
@@ -56,16 +58,38 @@ impl Step<'_> {
     }
 }
 
-/// One token of the recurrence. `result` starts at zero.
-fn update(state: &mut [f32], [query, key, value]: [&[f32]; 3], decay: f32, beta: f32, result: &mut [f32]) {
-    let mut delta = value.to_vec();
-    for (row, key) in state.chunks_mut(value.len()).zip(key) {
-        scale(row, decay);
-        add_scaled(&mut delta, -key, row);
+vectorised! {
+    /// One token of the recurrence. The state's columns are independent, so they go a few registers at a time.
+    fn update(state: &mut [f32], inputs: [&[f32]; 3], decay: f32, beta: f32, result: &mut [f32]) {
+        let (wide, rest) = result.as_chunks_mut::<LANES>();
+        for (index, result) in wide.iter_mut().enumerate() {
+            *result = update_columns(state, inputs, index * LANES, decay, beta);
+        }
+        for (column, result) in (wide.len() * LANES..).zip(rest) {
+            [*result] = update_columns(state, inputs, column, decay, beta);
+        }
     }
-    scale(&mut delta, beta);
-    for ((row, key), query) in state.chunks_mut(value.len()).zip(key).zip(query) {
-        add_scaled(row, *key, &delta);
-        add_scaled(result, *query, row);
+}
+
+#[inline(always)]
+fn update_columns<const N: usize>(
+    state: &mut [f32],
+    [query, key, value]: [&[f32]; 3],
+    first: usize,
+    decay: f32,
+    beta: f32,
+) -> [f32; N] {
+    let (mut delta, mut result) = ([0.0; N], [0.0; N]);
+    for (row, key) in state.chunks_exact(value.len()).zip(key) {
+        let row = &row[first..][..N];
+        (0..N).for_each(|i| delta[i] += key * row[i]);
     }
+    (0..N).for_each(|i| delta[i] = beta * (value[first + i] - decay * delta[i]));
+    for ((row, key), query) in state.chunks_exact_mut(value.len()).zip(key).zip(query) {
+        let row = &mut row[first..][..N];
+        let updated: [f32; N] = std::array::from_fn(|i| decay * row[i] + key * delta[i]);
+        (0..N).for_each(|i| result[i] += query * updated[i]);
+        row.copy_from_slice(&updated);
+    }
+    result
 }

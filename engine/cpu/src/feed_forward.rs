@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 
 use pronghorn_model::{Experts, Mlp};
 
-use crate::math::{add_scaled, sigmoid, silu, softmax, top_indices};
+use crate::math::{add_scaled, sigmoid, softmax, times_silu, top_indices};
 use crate::matmul::Product;
 use crate::step::Step;
+
+/// Values that are worth handing to another thread.
+const PIECE: usize = 1 << 14;
 
 /// Matrix `index` of an MLP, and its input.
 type Call<'a> = (&'a Mlp, usize, &'a [f32]);
@@ -50,12 +53,17 @@ impl Step<'_> {
         let widening = calls
             .iter()
             .flat_map(|&(mlp, index, input)| [&mlp.gate, &mlp.up].map(|matrix| Product { matrix, index, input }));
-        let wide = self.multiplier.all(&widening.collect::<Vec<_>>());
-        let hidden = self.multiplier.pool.map(wide.chunks(2), |pair| {
-            pair[0].iter().zip(&pair[1]).map(|(gate, up)| silu(*gate) * up).collect::<Vec<_>>()
-        });
+        let mut wide = self.multiplier.all(&widening.collect::<Vec<_>>());
+        let pieces =
+            wide.as_chunks_mut().0.iter_mut().flat_map(|[gate, up]| up.chunks_mut(PIECE).zip(gate.chunks(PIECE)));
+        if calls.iter().map(|call| call.2.len()).sum::<usize>() > 2 * PIECE {
+            self.multiplier.pool.map(pieces, |(up, gate)| times_silu(up, gate));
+        } else {
+            pieces.for_each(|(up, gate)| times_silu(up, gate));
+        }
+        let hidden = wide.iter().skip(1).step_by(2);
         let narrowing =
-            calls.iter().zip(&hidden).map(|(&(mlp, index, _), input)| Product { matrix: &mlp.down, index, input });
+            calls.iter().zip(hidden).map(|(&(mlp, index, _), input)| Product { matrix: &mlp.down, index, input });
         self.multiplier.all(&narrowing.collect::<Vec<_>>())
     }
 }

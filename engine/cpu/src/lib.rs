@@ -1,17 +1,20 @@
-//! The CPU backend: memory-mapped weights, 8-bit dot products and a pool of threads.
+//! The CPU backend: weights repacked in panels, 8-bit dot products and a pool of threads.
 //!
 //! Each token's arithmetic is the same whatever else is in its batch and however many threads there are.
 
 mod attention;
-#[cfg(target_arch = "x86_64")]
+#[cfg_attr(not(target_arch = "x86_64"), path = "no_avx2.rs")]
 mod avx2;
 mod delta_net;
 mod feed_forward;
 mod math;
 mod matmul;
 mod ngram;
+mod panel;
 mod pool;
+mod repack;
 mod residual;
+mod rounded;
 mod state;
 mod step;
 
@@ -31,11 +34,17 @@ pub struct CpuOptions {
     pub threads: usize,
     /// Multiply in f32 by the scalar decoders' weights: the slow twin of every fast kernel.
     pub exact: bool,
+    /// The memory that weights may take. What does not fit stays in the file, and is repacked at every use.
+    pub weight_bytes: usize,
 }
 
 impl Default for CpuOptions {
     fn default() -> Self {
-        Self { threads: std::thread::available_parallelism().map_or(1, usize::from), exact: false }
+        Self {
+            threads: std::thread::available_parallelism().map_or(1, usize::from),
+            exact: false,
+            weight_bytes: usize::MAX,
+        }
     }
 }
 
@@ -49,7 +58,7 @@ pub struct CpuBackend {
     profile: Option<Vec<KernelTime>>,
 }
 
-/// Weights are mapped from the file, and the cache is claimed from the system only as it fills.
+/// Weights count at their size in the file, and the cache is claimed from the system only as it fills.
 pub fn plan(model: &Model, limits: &Limits) -> MemoryPlan {
     let tied = model.output.name() == model.embedding.name();
     let matrices = model.matrices().into_iter().chain((!tied).then_some(&model.embedding));
@@ -66,8 +75,9 @@ pub fn plan(model: &Model, limits: &Limits) -> MemoryPlan {
 
 impl CpuBackend {
     pub fn new(model: Arc<Model>, limits: Limits, options: CpuOptions) -> Result<Self, BackendError> {
-        let multiplier = Multiplier::new(options.threads, options.exact)
+        let mut multiplier = Multiplier::new(options.threads, options.exact)
             .map_err(|error| BackendError::Device(format!("cannot start {} threads: {error}", options.threads)))?;
+        multiplier.repack(&model.matrices(), options.weight_bytes);
         Ok(Self { state: State::new(&model, &limits), model, limits, multiplier, logits: Vec::new(), profile: None })
     }
 

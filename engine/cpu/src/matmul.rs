@@ -1,16 +1,21 @@
 //! Products of weight matrices with the tokens of a batch.
 
-use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use pronghorn_gguf::Format;
 use pronghorn_model::Matrix;
 
+use crate::avx2::Avx2;
 use crate::math::dot;
+use crate::panel::{self, Layout, ROWS};
 use crate::pool::Pool;
+use crate::repack::Repacked;
+use crate::rounded::{Run, TILE_TOKENS, round_tile};
 
 /// Multiplications that make a task worth handing to another thread.
-const TASK_WORK: usize = 1 << 17;
+const TASK_WORK: usize = 1 << 16;
+/// The most bytes of weights in a task of several tiles, so that they stay in the L2 cache from one to the next.
+const TASK_BYTES: usize = 1 << 17;
 
 /// Matrix `index` of `matrix` times each row of `input`, which is `[tokens][columns]`.
 #[derive(Clone, Copy)]
@@ -20,52 +25,45 @@ pub struct Product<'a> {
     pub input: &'a [f32],
 }
 
-/// Activations as 8-bit integers with a scale for each 32.
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-#[derive(Default)]
-pub struct Rounded {
-    pub integers: Vec<i8>,
-    pub scales: Vec<f32>,
-    /// Of each 16 rounded values: what a format's offsets multiply.
-    pub sums: Vec<f32>,
-}
-
-impl Rounded {
-    fn new(values: &[f32]) -> Self {
-        let mut rounded = Self { integers: vec![0; values.len()], ..Self::default() };
-        for (run, integers) in values.chunks_exact(32).zip(rounded.integers.chunks_exact_mut(32)) {
-            let scale = run.iter().fold(0f32, |most, value| most.max(value.abs())) / 127.0;
-            let inverse = if scale > f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 };
-            for (integer, value) in integers.iter_mut().zip(run) {
-                *integer = (value * inverse + 0.5f32.copysign(*value)) as i8;
-            }
-            rounded.scales.push(scale);
-            let sum = |half: &[i8]| scale * half.iter().map(|&integer| i32::from(integer)).sum::<i32>() as f32;
-            rounded.sums.extend(integers.chunks(16).map(sum));
-        }
-        rounded
-    }
-}
-
-/// Writes `[rows][tokens]` products of whole rows of weights with the input, as given and as rounded.
-pub type Kernel = fn(Format, &[u8], usize, &[f32], &Rounded, &mut [f32]);
-
 pub struct Multiplier {
     pub pool: Pool,
-    fast: Option<Kernel>,
+    fast: Option<Avx2>,
+    repacked: Repacked,
     weight_bytes: AtomicUsize,
+}
+
+/// Some rows of a product. `out` has each token's results for them.
+struct Task<'a> {
+    product: Product<'a>,
+    tiles: &'a [Vec<Run>],
+    first_row: usize,
+    out: Vec<&'a mut [f32]>,
+}
+
+impl Product<'_> {
+    fn tokens(&self) -> usize {
+        self.input.len() / self.matrix.columns()
+    }
 }
 
 impl Multiplier {
     pub fn new(threads: usize, exact: bool) -> std::io::Result<Self> {
-        #[cfg(target_arch = "x86_64")]
-        let fast = crate::avx2::kernel();
-        #[cfg(not(target_arch = "x86_64"))]
-        let fast = None;
+        let fast = Avx2::detect();
         if fast.is_none() {
             tracing::warn!("this CPU has no AVX2, so the slow scalar kernels are used");
         }
-        Ok(Self { pool: Pool::new(threads)?, fast: fast.filter(|_| !exact), weight_bytes: 0.into() })
+        Ok(Self {
+            pool: Pool::new(threads)?,
+            fast: fast.filter(|_| !exact),
+            repacked: Repacked::default(),
+            weight_bytes: 0.into(),
+        })
+    }
+
+    pub fn repack(&mut self, matrices: &[&Matrix], budget: usize) {
+        if self.fast.is_some() {
+            self.repacked = Repacked::new(matrices, budget, &self.pool);
+        }
     }
 
     /// The weight bytes read since the last call.
@@ -86,72 +84,119 @@ impl Multiplier {
 
     /// Computes the products together. Each result is `[tokens][rows]`.
     pub fn all(&self, products: &[Product]) -> Vec<Vec<f32>> {
-        let runs: Vec<_> = products.chunk_by(|a, b| std::ptr::eq(a.input, b.input)).collect();
-        let rounded = self.pool.map(&runs, |run| {
-            let wanted = self.fast.is_some() && run.iter().any(|product| !product.matrix.format().is_float());
-            if wanted { Rounded::new(run[0].input) } else { Rounded::default() }
+        let sharing: Vec<_> = products.chunk_by(|a, b| std::ptr::eq(a.input, b.input)).collect();
+        let tile_count = |products: &[Product]| {
+            let rounds = self.fast.is_some() && products.iter().any(|product| !product.matrix.format().is_float());
+            if rounds { products[0].tokens().div_ceil(TILE_TOKENS) } else { 0 }
+        };
+        let pieces = sharing.iter().flat_map(|products| {
+            let columns = products[0].matrix.columns();
+            products[0]
+                .input
+                .chunks(TILE_TOKENS * columns)
+                .take(tile_count(products))
+                .map(move |values| (values, columns))
         });
-        let rounded = runs.iter().zip(&rounded).flat_map(|(run, rounded)| std::iter::repeat_n(rounded, run.len()));
+        let tiles = self.pool.map(pieces, |(values, columns)| round_tile(values, columns));
 
-        let mut tasks: Vec<(usize, &Rounded, Range<usize>)> = Vec::new();
-        for ((which, product), rounded) in products.iter().enumerate().zip(rounded) {
-            let rows = product.matrix.rows();
-            let step = (TASK_WORK / product.input.len().max(1)).max(rows / (16 * self.pool.threads())).max(16);
-            tasks.extend((0..rows).step_by(step).map(|row| (which, rounded, row..rows.min(row + step))));
-            self.weight_bytes.fetch_add(rows * product.matrix.row_bytes(), Ordering::Relaxed);
-        }
-        let pieces = self.pool.map(&tasks, |(which, rounded, rows)| {
-            let Product { matrix, index, input } = products[*which];
-            let weights = &matrix.bytes(index)[rows.start * matrix.row_bytes()..rows.end * matrix.row_bytes()];
-            let mut piece = vec![0.0; rows.len() * input.len() / matrix.columns()];
-            self.fast.unwrap_or(exact)(matrix.format(), weights, matrix.columns(), input, rounded, &mut piece);
-            piece
-        });
-
-        let sized =
-            |product: &Product| vec![0.0; product.input.len() / product.matrix.columns() * product.matrix.rows()];
-        let mut results: Vec<_> = products.iter().map(sized).collect();
-        for ((which, _, rows), piece) in tasks.into_iter().zip(pieces) {
-            let tokens = piece.len() / rows.len();
-            for (token, result) in results[which].chunks_mut(products[which].matrix.rows()).enumerate() {
-                let column = piece[token..].iter().step_by(tokens);
-                result[rows.clone()].iter_mut().zip(column).for_each(|(result, value)| *result = *value);
+        let mut results: Vec<_> =
+            products.iter().map(|product| vec![0.0; product.tokens() * product.matrix.rows()]).collect();
+        let work: usize = products.iter().map(|product| product.input.len() * product.matrix.rows()).sum();
+        let task_work = TASK_WORK.max(work / (8 * self.pool.threads()));
+        let (mut tasks, mut tiles, mut outs) = (Vec::new(), &tiles[..], results.iter_mut());
+        for products in sharing {
+            let tiles = tiles.split_off(..tile_count(products)).unwrap_or_default();
+            for (&product, out) in products.iter().zip(&mut outs) {
+                let (rows, row_bytes) = (product.matrix.rows(), product.matrix.row_bytes());
+                let most = if product.tokens() > TILE_TOKENS { TASK_BYTES / row_bytes } else { rows };
+                let step = (task_work / product.input.len().max(1)).min(most).max(1).next_multiple_of(2 * ROWS);
+                let mut tokens: Vec<_> = out.chunks_mut(rows).map(|token| token.chunks_mut(step)).collect();
+                for first_row in (0..if tokens.is_empty() { 0 } else { rows }).step_by(step) {
+                    tasks.push(Task {
+                        product,
+                        tiles,
+                        first_row,
+                        out: tokens.iter_mut().filter_map(Iterator::next).collect(),
+                    });
+                }
+                self.weight_bytes.fetch_add(rows * row_bytes, Ordering::Relaxed);
             }
         }
+        self.pool.map(tasks, |task| self.run(task));
         results
+    }
+
+    fn run(&self, Task { product: Product { matrix, index, input }, tiles, first_row, mut out }: Task) {
+        let (format, columns, rows) = (matrix.format(), matrix.columns(), out[0].len());
+        let stored = &matrix.bytes(index)[first_row * matrix.row_bytes()..][..rows * matrix.row_bytes()];
+        let Some(fast) = self.fast else { return exact(format, stored, input, &mut out) };
+        if format.is_float() {
+            let tiles = input.chunks(TILE_TOKENS * columns).zip(out.chunks_mut(TILE_TOKENS));
+            return tiles.for_each(|(input, out)| fast.multiply_floats(format, stored, input, out));
+        }
+        let (layout, mut fresh) = (Layout::of(format), Vec::new());
+        let panels = match self.repacked.panels(matrix, index) {
+            Some(panels) => &panels[layout.bytes(first_row, columns)..][..layout.bytes(rows, columns)],
+            None => {
+                fresh.resize(layout.bytes(rows, columns), 0);
+                panel::pack(format, stored, columns, &mut fresh);
+                &fresh
+            }
+        };
+        tiles
+            .iter()
+            .zip(out.chunks_mut(TILE_TOKENS))
+            .for_each(|(tile, out)| fast.multiply_panels(format, panels, tile, out));
     }
 }
 
-fn exact(format: Format, weights: &[u8], columns: usize, input: &[f32], _: &Rounded, out: &mut [f32]) {
-    let mut row = vec![0.0; columns];
-    for (stored, out) in weights.chunks(format.bytes(columns)).zip(out.chunks_mut(input.len() / columns)) {
+fn exact(format: Format, stored: &[u8], input: &[f32], out: &mut [&mut [f32]]) {
+    let mut row = vec![0.0; input.len() / out.len()];
+    for (index, stored) in stored.chunks(format.bytes(row.len())).enumerate() {
         format.decode(stored, &mut row);
-        out.iter_mut().zip(input.chunks(columns)).for_each(|(out, token)| *out = dot(&row, token));
+        out.iter_mut().zip(input.chunks(row.len())).for_each(|(out, token)| out[index] = dot(&row, token));
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use pronghorn_gguf::Random;
+    use pronghorn_gguf::{Gguf, Metadata, Random, TensorEntry};
 
     use super::*;
 
+    fn random_matrix(format: Format, rows: usize, columns: usize) -> Matrix {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let entry = TensorEntry { name: "weights".into(), dims: vec![columns, rows], format };
+        let fill = |_, _, bytes: &mut [u8]| format.fill_random(bytes, 0.1, &mut Random::new(1));
+        pronghorn_gguf::write(file.path(), &Metadata::default(), &[entry], fill).unwrap();
+        Matrix::new(Gguf::open(file.path()).unwrap().tensors()[0].clone())
+    }
+
     #[test]
-    fn the_fast_kernel_matches_its_twin_in_every_format() {
-        let Some(fast) = Multiplier::new(1, false).unwrap().fast else { return };
+    fn the_fast_kernels_match_their_twin_in_every_format_packed_or_not_alone_or_in_a_batch() {
         let mut random = Random::new(3);
         for &format in Format::ALL {
-            let (rows, tokens, columns) = (5, 7, if format.is_float() { 77 } else { 3 * format.block_weights() });
-            let mut weights = vec![0; rows * format.bytes(columns)];
-            format.fill_random(&mut weights, 0.1, &mut random);
-            // Whole numbers that reach 127 in each run survive rounding, so the two must agree closely.
-            let value = |at: usize| (if at % 32 == 3 { 127.0 } else { random.below(255) as f32 - 127.0 }, at / 32 % 3);
+            let (rows, tokens, columns) =
+                (21, TILE_TOKENS + 3, if format.is_float() { 77 } else { 3 * format.block_weights() });
+            let matrix = random_matrix(format, rows, columns);
+            // Whole numbers that reach 127 in each run survive rounding, so the two must agree closely. The first
+            // token has every sum at its largest.
+            let value = |at: usize| {
+                (if at % 32 == 3 || at < columns { 127.0 } else { random.below(255) as f32 - 127.0 }, at / 32 % 3)
+            };
             let input: Vec<f32> = (0..tokens * columns).map(value).map(|(x, run)| x * [0.25, 1.0, 32.0][run]).collect();
-            let (mut got, mut expected) = (vec![0.0; rows * tokens], vec![0.0; rows * tokens]);
-            fast(format, &weights, columns, &input, &Rounded::new(&input), &mut got);
-            exact(format, &weights, columns, &input, &Rounded::default(), &mut expected);
+            let expected = Multiplier::new(1, true).unwrap().one(&matrix, &input);
+            let mut fast = Multiplier::new(2, false).unwrap();
+            let got = fast.one(&matrix, &input);
             let size = dot(&expected, &expected).sqrt();
             assert!(got.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-5 * size), "{format}");
+
+            fast.repack(&[&matrix], usize::MAX);
+            assert_eq!(fast.repacked.panels(&matrix, 0).is_some(), fast.fast.is_some() && !format.is_float());
+            let alone: Vec<f32> = input.chunks(columns).flat_map(|token| fast.one(&matrix, token)).collect();
+            assert!(alone == got, "{format}");
+            fast.repack(&[&matrix], matrix.total_bytes() / 2);
+            assert!(fast.repacked.panels(&matrix, 0).is_none());
         }
     }
 }

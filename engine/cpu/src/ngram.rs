@@ -37,7 +37,8 @@ impl Step<'_> {
             add_scaled(residual, 1.0, &gated);
             rms_norm(&mut gated, width, &ngram.convolution_norm, epsilon);
             let history = &mut self.state.slots[token.sequence.slot][part.start + remembered..part.end];
-            add_scaled(residual, 1.0, &convolve(history, &gated, &ngram.convolution, ngram.size()));
+            convolve(history, &mut gated, &ngram.convolution, ngram.size());
+            add_scaled(residual, 1.0, &gated);
         }
     }
 }

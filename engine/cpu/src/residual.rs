@@ -2,7 +2,7 @@
 
 use pronghorn_model::{Entry, Model};
 
-use crate::math::{add_scaled, rms_norm, sigmoid, silu};
+use crate::math::{add_scaled, rms_norm, sigmoid, silu, times_sigmoid};
 use crate::matmul::Multiplier;
 
 pub struct Residual<'a> {
@@ -28,14 +28,14 @@ impl Residual<'_> {
         let mut low = self.multiplier.one(&gated.down, &normed);
         low.iter_mut().for_each(|value| *value = silu(*value / streams as f32));
         let gates = self.multiplier.one(&gated.up, &low);
+        let injected = gated.inject.iter().flat_map(|inject| self.multiplier.one(inject, &normed)).collect::<Vec<_>>();
         let mut input = vec![0.0; normed.len() / streams];
-        for (row, (normed, gates)) in normed.chunks(width).zip(gates.chunks(width)).enumerate() {
-            for ((mean, value), gate) in input[row / streams * width..].iter_mut().zip(normed).zip(gates) {
-                *mean += sigmoid(*gate) * value / streams as f32;
-            }
-        }
-        let injected = gated.inject.iter().flat_map(|inject| self.multiplier.one(inject, &normed));
-        (input, injected.map(|value| 2.0 * sigmoid(value / streams as f32)).collect())
+        let rows = input.chunks_mut(width).zip(normed.chunks_mut(streams * width).zip(gates.chunks(streams * width)));
+        self.multiplier.pool.map(rows, |(mean, (normed, gates))| {
+            times_sigmoid(normed, gates);
+            normed.chunks(width).for_each(|stream| add_scaled(mean, 1.0 / streams as f32, stream));
+        });
+        (input, injected.into_iter().map(|value| 2.0 * sigmoid(value / streams as f32)).collect())
     }
 
     pub fn write_back(&mut self, result: &[f32], shares: &[f32]) {

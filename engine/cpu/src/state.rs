@@ -6,6 +6,8 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use pronghorn_model::{Attention, Limits, Mixer, Model, PAGE_TOKENS};
 
+const F16_MOST: f32 = f16::MAX.to_f32_const();
+
 pub struct State {
     /// One for each layer; empty for those without attention.
     pub caches: Vec<Cache>,
@@ -36,18 +38,21 @@ impl Paged {
     }
 
     fn start(&self, pages: &[u32], row: usize) -> usize {
-        (pages[row / self.rows] as usize * self.rows + row % self.rows) * self.width
+        // The rows of a page divide PAGE_TOKENS, so they are a power of two.
+        (pages[row >> self.rows.ilog2()] as usize * self.rows + (row & (self.rows - 1))) * self.width
     }
 
     pub fn write(&mut self, pages: &[u32], row: usize, values: &[f32]) {
         let start = self.start(pages, row);
-        for (bits, value) in self.bits[start..][..self.width].iter_mut().zip(values) {
-            *bits = f16::from_f32(value.clamp(f16::MIN.into(), f16::MAX.into())).to_bits();
-        }
+        let bounded: Vec<f32> = values[..self.width].iter().map(|value| value.clamp(-F16_MOST, F16_MOST)).collect();
+        bytemuck::cast_slice_mut::<u16, f16>(&mut self.bits[start..][..self.width]).convert_from_f32_slice(&bounded);
     }
 
     pub fn read(&self, pages: &[u32], row: usize, column: usize, out: &mut [f32]) {
         let bits = &self.bits[self.start(pages, row) + column..][..out.len()];
+        if let Some(avx2) = crate::avx2::Avx2::detect().filter(|_| out.len().is_multiple_of(8)) {
+            return avx2.widen(bits, out);
+        }
         bytemuck::cast_slice::<u16, f16>(bits).convert_to_f32_slice(out);
     }
 }

@@ -1,4 +1,4 @@
-//! Scalar decoders. Every block format unpacks to small integers with a scale and an offset for each 16.
+//! Scalar decoders. Every block format unpacks to small integers, with a small scale and offset for each 16.
 
 use half::{bf16, f16};
 
@@ -8,20 +8,21 @@ use crate::codebooks::{self, IQ4_LEVELS, MXFP4_LEVELS};
 /// The run of weights that shares a scale and an offset in [`Unpacked`].
 pub const GROUP: usize = 16;
 
-/// Weight `i` is `scales[i / GROUP] × integers[i] − offsets[i / GROUP]`.
+/// Weight `i` is `factor × scales[i / GROUP] × integers[i] − minimum × offsets[i / GROUP]`.
 #[derive(Default)]
 pub struct Unpacked {
     pub integers: Vec<i8>,
-    pub scales: Vec<f32>,
-    /// All zero unless the format [has offsets](Format::has_offset).
-    pub offsets: Vec<f32>,
+    pub scales: Vec<i8>,
+    pub offsets: Vec<u8>,
+    /// The factor and the minimum of each block. The minimum is zero unless the format [has offsets](Format::has_offset).
+    pub factors: Vec<[f32; 2]>,
 }
 
-/// One block's share of an [`Unpacked`].
+/// One block's share of an [`Unpacked`]. Scales and offsets start as 1.
 struct Block<'a> {
     q: &'a mut [i8],
-    scales: &'a mut [f32],
-    offsets: &'a mut [f32],
+    scales: &'a mut [i8],
+    offsets: &'a mut [u8],
 }
 
 impl Format {
@@ -30,9 +31,11 @@ impl Format {
     pub fn unpack(self, bytes: &[u8], out: &mut Unpacked) {
         let weights = bytes.len() / self.block_bytes() * self.block_weights();
         out.integers.resize(weights, 0);
-        out.scales.resize(weights / GROUP, 0.0);
+        out.scales.clear();
+        out.scales.resize(weights / GROUP, 1);
         out.offsets.clear();
-        out.offsets.resize(weights / GROUP, 0.0);
+        out.offsets.resize(weights / GROUP, 1);
+        out.factors.clear();
         macro_rules! each_block {
             ($($format:ident => $decoder:expr,)*) => {
                 match self {
@@ -42,7 +45,7 @@ impl Format {
                         let factors = scales.zip(out.offsets.chunks_exact_mut(WEIGHTS / GROUP));
                         let blocks = bytes.chunks_exact(Format::$format.block_bytes()).zip(factors);
                         for (q, (block, (scales, offsets))) in out.integers.chunks_exact_mut(WEIGHTS).zip(blocks) {
-                            $decoder(block, Block { q, scales, offsets });
+                            out.factors.push($decoder(block, Block { q, scales, offsets }));
                         }
                     })*
                     Self::F32 | Self::F16 | Self::BF16 => panic!("{self} has no integers to unpack"),
@@ -85,7 +88,9 @@ impl Format {
                 let mut parts = Unpacked::default();
                 self.unpack(bytes, &mut parts);
                 for (i, value) in values {
-                    *value = parts.scales[i / GROUP] * f32::from(parts.integers[i]) - parts.offsets[i / GROUP];
+                    let [factor, minimum] = parts.factors[i / self.block_weights()];
+                    let (scale, offset) = (f32::from(parts.scales[i / GROUP]), f32::from(parts.offsets[i / GROUP]));
+                    *value = factor * scale * f32::from(parts.integers[i]) - minimum * offset;
                 }
             }
         }
@@ -123,82 +128,80 @@ fn split_nibbles(bytes: &[u8], out: &mut [i8], level: impl Fn(u8) -> i8) {
 
 /// Q4_0, Q4_1, Q5_0 and Q5_1: a scale, perhaps a minimum, perhaps 32 fifth bits, then nibbles.
 #[inline(always)]
-fn simple<const MINIMUM: bool, const FIFTH: bool>(b: &[u8], out: Block) {
-    out.scales.fill(half(b, 0));
-    if MINIMUM {
-        out.offsets.fill(-half(b, 2));
-    }
+fn simple<const MINIMUM: bool, const FIFTH: bool>(b: &[u8], out: Block) -> [f32; 2] {
     let centre = if MINIMUM { 0 } else { 8 << u8::from(FIFTH) };
     split_nibbles(&b[b.len() - 16..], out.q, |nibble| nibble as i8 - centre);
     if FIFTH {
         let fifth = word(b, b.len() - 20);
         out.q.iter_mut().enumerate().for_each(|(i, q)| *q += ((fifth >> i) & 1) as i8 * 16);
     }
+    [half(b, 0), if MINIMUM { -half(b, 2) } else { 0.0 }]
 }
 
 #[inline(always)]
-fn q8_0(b: &[u8], out: Block) {
-    out.scales.fill(half(b, 0));
+fn q8_0(b: &[u8], out: Block) -> [f32; 2] {
     out.q.iter_mut().zip(&b[2..]).for_each(|(q, &byte)| *q = byte as i8);
+    [half(b, 0), 0.0]
 }
 
 #[inline(always)]
-fn q2_k(b: &[u8], out: Block) {
-    let (d, minimum) = (half(b, 80), half(b, 82));
+fn q2_k(b: &[u8], out: Block) -> [f32; 2] {
     for (group, &factors) in b[..16].iter().enumerate() {
-        out.scales[group] = d * f32::from(factors & 15);
-        out.offsets[group] = minimum * f32::from(factors >> 4);
+        out.scales[group] = (factors & 15) as i8;
+        out.offsets[group] = factors >> 4;
     }
     for (run, q) in out.q.chunks_exact_mut(32).enumerate() {
         for (q, low) in q.iter_mut().zip(&b[16 + run / 4 * 32..]) {
             *q = ((low >> (run % 4 * 2)) & 3) as i8;
         }
     }
+    [half(b, 80), half(b, 82)]
 }
 
 #[inline(always)]
-fn q3_k(b: &[u8], out: Block) {
-    let d = half(b, 108);
+fn q3_k(b: &[u8], out: Block) -> [f32; 2] {
     for group in 0..16 {
         let low = (b[96 + group % 8] >> (group / 8 * 4)) & 15;
         let high = (b[104 + group % 4] >> (group / 4 * 2)) & 3;
-        out.scales[group] = d * f32::from((low | high << 4) as i8 - 32);
+        out.scales[group] = (low | high << 4) as i8 - 32;
     }
     for (run, q) in out.q.chunks_exact_mut(32).enumerate() {
         for ((q, low), high) in q.iter_mut().zip(&b[32 + run / 4 * 32..]).zip(b) {
             *q = ((low >> (run % 4 * 2)) & 3 | ((high >> run) & 1) << 2) as i8 - 4;
         }
     }
+    [half(b, 108), 0.0]
 }
 
 /// Q4_K and Q5_K: two halves, eight 6-bit scales and minimums in 12 bytes, perhaps fifth bits, then nibbles.
 #[inline(always)]
-fn affine_k<const FIFTH: bool>(b: &[u8], out: Block) {
-    let (d, minimum, s) = (half(b, 0), half(b, 2), &b[4..16]);
+fn affine_k<const FIFTH: bool>(b: &[u8], out: Block) -> [f32; 2] {
+    let s = &b[4..16];
     let nibbles = &b[if FIFTH { 48 } else { 16 }..];
     for (run, q) in out.q.chunks_exact_mut(32).enumerate() {
         let (scale, offset) = match run {
             ..4 => (s[run] & 63, s[run + 4] & 63),
             _ => (s[run + 4] & 15 | s[run - 4] >> 6 << 4, s[run + 4] >> 4 | s[run] >> 6 << 4),
         };
-        out.scales[2 * run..][..2].fill(d * f32::from(scale));
-        out.offsets[2 * run..][..2].fill(minimum * f32::from(offset));
+        out.scales[2 * run..][..2].fill(scale as i8);
+        out.offsets[2 * run..][..2].fill(offset);
         for ((q, low), high) in q.iter_mut().zip(&nibbles[run / 2 * 32..][..32]).zip(&b[16..48]) {
             *q = ((low >> (run % 2 * 4)) & 15 | if FIFTH { ((high >> run) & 1) << 4 } else { 0 }) as i8;
         }
     }
+    [half(b, 0), half(b, 2)]
 }
 
 #[inline(always)]
-fn q6_k(b: &[u8], out: Block) {
-    let d = half(b, 208);
-    out.scales.iter_mut().zip(&b[192..]).for_each(|(scale, &byte)| *scale = d * f32::from(byte as i8));
+fn q6_k(b: &[u8], out: Block) -> [f32; 2] {
+    out.scales.iter_mut().zip(&b[192..]).for_each(|(scale, &byte)| *scale = byte as i8);
     for (run, q) in out.q.chunks_exact_mut(32).enumerate() {
         let (low, high) = (&b[run / 4 * 64 + run % 2 * 32..][..32], &b[128 + run / 4 * 32..][..32]);
         for ((q, low), high) in q.iter_mut().zip(low).zip(high) {
             *q = ((low >> (run % 4 / 2 * 4)) & 15 | ((high >> (run % 4 * 2)) & 3) << 4) as i8 - 32;
         }
     }
+    [half(b, 208), 0.0]
 }
 
 /// A ternary codeword shifted by an eighth, counted in eighths.
@@ -209,37 +212,41 @@ fn ternary(out: &mut [i8], index: usize, shifted_down: bool) {
 }
 
 #[inline(always)]
-fn iq1_s(b: &[u8], out: Block) {
-    let d = half(b, 0);
+fn iq1_s(b: &[u8], out: Block) -> [f32; 2] {
     for run in 0..8 {
         let high = usize::from(short(b, 34 + 2 * run));
-        out.scales[2 * run..][..2].fill(d * (2 * ((high >> 12) & 7) + 1) as f32 / 8.0);
+        out.scales[2 * run..][..2].fill(2 * ((high >> 12) & 7) as i8 + 1);
         for i in 0..4 {
             let index = usize::from(b[2 + 4 * run + i]) | ((high >> (3 * i)) & 7) << 8;
             ternary(&mut out.q[32 * run + 8 * i..], index, high >> 15 == 1);
         }
     }
+    [half(b, 0) / 8.0, 0.0]
 }
 
 #[inline(always)]
-fn iq1_m(b: &[u8], out: Block) {
+fn iq1_m(b: &[u8], out: Block) -> [f32; 2] {
     // The block's f16 scale is spread over the top nibbles of the four words of 3-bit scales.
     let d = f16::from_bits((0..4).map(|i| short(b, 48 + 2 * i) >> 12 << (4 * i)).sum()).to_f32_const();
     for group in 0..16 {
         let scale = (short(b, 48 + group / 4 * 2) >> (group % 4 * 3)) & 7;
-        out.scales[group] = d * f32::from(2 * scale + 1) / 8.0;
+        out.scales[group] = 2 * scale as i8 + 1;
     }
     for (i, &low) in b[..32].iter().enumerate() {
         let high = usize::from(nibble(&b[32..], i));
         ternary(&mut out.q[8 * i..], usize::from(low) | (high & 7) << 8, high >= 8);
     }
+    [d / 8.0, 0.0]
 }
 
 #[inline(always)]
 fn signed<const N: usize>(out: &mut [i8], magnitudes: [i8; N], signs: u8) {
-    for (i, (q, magnitude)) in out[..N].iter_mut().zip(magnitudes).enumerate() {
-        *q = if signs & (1 << i) == 0 { magnitude } else { -magnitude };
-    }
+    // All at once: no magnitude is zero, so negating one carries nothing into the next.
+    const ONES: u64 = u64::MAX / 255;
+    let negative = ((((u64::from(signs) * ONES) & 0x8040_2010_0804_0201) + 127 * ONES) >> 7) & ONES;
+    let word = u64::from_le_bytes(std::array::from_fn(|i| magnitudes.get(i).map_or(1, |&magnitude| magnitude as u8)));
+    let bytes = ((word ^ (255 * negative)) + negative).to_le_bytes();
+    out[..N].iter_mut().zip(bytes).for_each(|(q, byte)| *q = byte as i8);
 }
 
 /// Seven stored signs, and the eighth that makes their number even.
@@ -250,88 +257,91 @@ fn even_signs(bits: u32) -> u8 {
 }
 
 #[inline(always)]
-fn iq2_xxs(b: &[u8], out: Block) {
-    let d = half(b, 0);
+fn iq2_xxs(b: &[u8], out: Block) -> [f32; 2] {
     for run in 0..8 {
         let rest = word(b, 6 + 8 * run);
-        out.scales[2 * run..][..2].fill(d * (0.5 + (rest >> 28) as f32) * 0.25);
+        out.scales[2 * run..][..2].fill(2 * (rest >> 28) as i8 + 1);
         for i in 0..4 {
             let codeword = codebooks::IQ2_XXS[usize::from(b[2 + 8 * run + i])];
             signed(&mut out.q[32 * run + 8 * i..], codeword, even_signs(rest >> (7 * i)));
         }
     }
+    [half(b, 0) / 8.0, 0.0]
 }
 
 #[inline(always)]
-fn iq2_scales(d: f32, nibbles: &[u8], scales: &mut [f32]) {
+fn iq2_scales(nibbles: &[u8], scales: &mut [i8]) {
     for (group, scale) in scales.iter_mut().enumerate() {
-        *scale = d * (0.5 + f32::from(nibble(nibbles, group))) * 0.25;
+        *scale = 2 * nibble(nibbles, group) as i8 + 1;
     }
 }
 
 #[inline(always)]
-fn iq2_xs(b: &[u8], out: Block) {
-    iq2_scales(half(b, 0), &b[66..], out.scales);
+fn iq2_xs(b: &[u8], out: Block) -> [f32; 2] {
+    iq2_scales(&b[66..], out.scales);
     for i in 0..32 {
         let code = short(b, 2 + 2 * i);
         signed(&mut out.q[8 * i..], codebooks::IQ2_XS[usize::from(code & 511)], even_signs(u32::from(code >> 9)));
     }
+    [half(b, 0) / 8.0, 0.0]
 }
 
 #[inline(always)]
-fn iq2_s(b: &[u8], out: Block) {
-    iq2_scales(half(b, 0), &b[74..], out.scales);
+fn iq2_s(b: &[u8], out: Block) -> [f32; 2] {
+    iq2_scales(&b[74..], out.scales);
     for i in 0..32 {
         let index = usize::from(b[2 + i]) | usize::from((b[66 + i / 4] >> (i % 4 * 2)) & 3) << 8;
         signed(&mut out.q[8 * i..], codebooks::IQ2_S[index], b[34 + i]);
     }
+    [half(b, 0) / 8.0, 0.0]
 }
 
 #[inline(always)]
-fn iq3_xxs(b: &[u8], out: Block) {
-    let d = half(b, 0);
+fn iq3_xxs(b: &[u8], out: Block) -> [f32; 2] {
     for run in 0..8 {
         let rest = word(b, 66 + 4 * run);
-        out.scales[2 * run..][..2].fill(d * (0.5 + (rest >> 28) as f32) * 0.5);
+        out.scales[2 * run..][..2].fill(2 * (rest >> 28) as i8 + 1);
         for i in 0..8 {
             let signs = even_signs(rest >> (i / 2 * 7)) >> (i % 2 * 4);
             signed(&mut out.q[32 * run + 4 * i..], codebooks::IQ3_XXS[usize::from(b[2 + 8 * run + i])], signs);
         }
     }
+    [half(b, 0) / 4.0, 0.0]
 }
 
 #[inline(always)]
-fn iq3_s(b: &[u8], out: Block) {
-    let d = half(b, 0);
+fn iq3_s(b: &[u8], out: Block) -> [f32; 2] {
     for (group, scale) in out.scales.iter_mut().enumerate() {
-        *scale = d * f32::from(1 + 2 * nibble(&b[106..], group / 2));
+        *scale = 2 * nibble(&b[106..], group / 2) as i8 + 1;
     }
     for i in 0..64 {
         let index = usize::from(b[2 + i]) | usize::from((b[66 + i / 8] >> (i % 8)) & 1) << 8;
         signed(&mut out.q[4 * i..], codebooks::IQ3_S[index], nibble(&b[74..], i));
     }
+    [half(b, 0), 0.0]
 }
 
 #[inline(always)]
-fn iq4_nl(b: &[u8], out: Block) {
-    out.scales.fill(half(b, 0));
+fn iq4_nl(b: &[u8], out: Block) -> [f32; 2] {
     split_nibbles(&b[2..], out.q, |nibble| IQ4_LEVELS[usize::from(nibble)]);
+    [half(b, 0), 0.0]
 }
 
 #[inline(always)]
-fn iq4_xs(b: &[u8], out: Block) {
-    let d = half(b, 0);
+fn iq4_xs(b: &[u8], out: Block) -> [f32; 2] {
     for (run, q) in out.q.chunks_exact_mut(32).enumerate() {
         let scale = nibble(&b[4..], run) | ((short(b, 2) >> (2 * run)) as u8 & 3) << 4;
-        out.scales[2 * run..][..2].fill(d * f32::from(scale as i8 - 32));
+        out.scales[2 * run..][..2].fill(scale as i8 - 32);
         split_nibbles(&b[8 + 16 * run..], q, |nibble| IQ4_LEVELS[usize::from(nibble)]);
     }
+    [half(b, 0), 0.0]
 }
 
 #[inline(always)]
-fn mxfp4(b: &[u8], out: Block) {
+fn mxfp4(b: &[u8], out: Block) -> [f32; 2] {
     // 2^(exponent − 128): half the stated power, since the levels are doubled to make them whole.
     let exponent = u32::from(b[0]);
-    out.scales.fill(f32::from_bits(if exponent < 2 { 0x0020_0000 << exponent } else { (exponent - 1) << 23 }));
+    let factor = f32::from_bits(if exponent < 2 { 0x0020_0000 << exponent } else { (exponent - 1) << 23 });
     split_nibbles(&b[1..], out.q, |nibble| MXFP4_LEVELS[usize::from(nibble)]);
+    [factor, 0.0]
 }

@@ -1,0 +1,218 @@
+//! The layout of quantised weights for the CPU: panels of eight rows, one to each 32-bit lane of a vector.
+//!
+//! A panel is the file's blocks in turn. A block is its rows' factors, then their minimums if it has offsets, then its
+//! runs of 32 columns. A run is its rows' small scales and offsets, if the block has several runs, and then unsigned
+//! codes. Vector `j` of a run has columns `4j` to `4j + 3`; narrow codes put several vectors in one.
+//!
+//! Every weight keeps its value. The codebook formats grow, since a look-up for each row would cost more than the bytes.
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use pronghorn_gguf::codebooks::{IQ4_LEVELS, MXFP4_LEVELS};
+use pronghorn_gguf::{Format, GROUP, Unpacked};
+
+use crate::math::vectorised;
+
+pub const ROWS: usize = 8;
+
+/// Calls a function whose constant is the place of a quantised format in `Format::ALL`.
+macro_rules! by_format {
+    ($format:expr, $function:ident $arguments:tt) => {
+        by_format!($format, $function $arguments,
+            Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K
+            IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS MXFP4)
+    };
+    ($format:expr, $function:ident $arguments:tt, $($name:ident)*) => {
+        match $format {
+            $(Format::$name => $function::<{ Format::$name as usize }> $arguments,)*
+            Format::F32 | Format::F16 | Format::BF16 => unreachable!("floats have no panels"),
+        }
+    };
+}
+
+/// Repeats the body for 0 to 7, so that everything that follows from the index is known.
+macro_rules! unrolled {
+    (|$index:ident| $body:block) => { unrolled!($index $body 0 1 2 3 4 5 6 7) };
+    ($index:ident $body:block $($value:literal)*) => { $({ let $index: usize = $value; $body })* };
+}
+pub(crate) use {by_format, unrolled};
+
+#[derive(Clone, Copy)]
+pub struct Layout {
+    /// 2, 4, 5, 6 or 8.
+    pub bits: usize,
+    /// What the codes stand for, if not themselves. With the centre added, none is negative.
+    pub levels: Option<[i8; 16]>,
+    /// An integer is its code, or its level, less this.
+    pub centre: u8,
+    /// In a block.
+    pub runs: usize,
+    /// The scales of a run: 1 or 2.
+    pub groups: usize,
+    pub offsets: bool,
+    /// Factors are f16 in this unit, or f32 if it is zero.
+    pub unit: f32,
+}
+
+impl Layout {
+    pub const fn of(format: Format) -> Self {
+        use Format::*;
+        const IQ1: [i8; 16] = [-9, -7, -1, 1, 7, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9];
+        const IQ2: [i8; 16] = [-43, -25, -8, 8, 25, 43, 43, 43, 43, 43, 43, 43, 43, 43, 43, 43];
+        const IQ3_COARSE: [i8; 16] = [-62, -52, -44, -36, -28, -20, -12, -4, 4, 12, 20, 28, 36, 44, 52, 62];
+        const IQ3_FINE: [i8; 16] = [-15, -13, -11, -9, -7, -5, -3, -1, 1, 3, 5, 7, 9, 11, 13, 15];
+        const MXFP4_IN_ORDER: [i8; 16] = {
+            let (mut levels, mut i) = ([12; 16], 0);
+            while i < 8 {
+                (levels[7 - i], levels[7 + i], i) = (-MXFP4_LEVELS[i], MXFP4_LEVELS[i], i + 1);
+            }
+            levels
+        };
+        let (bits, levels, centre, groups, unit) = match format {
+            Q4_0 => (4, None, 8, 1, 1.0),
+            Q4_1 | Q4_K => (4, None, 0, 1, 1.0),
+            Q5_0 => (5, None, 16, 1, 1.0),
+            Q5_1 | Q5_K => (5, None, 0, 1, 1.0),
+            Q2_K => (2, None, 0, 2, 1.0),
+            Q3_K => (4, None, 4, 2, 1.0),
+            Q6_K => (6, None, 32, 2, 1.0),
+            IQ1_S => (2, None, 0, 1, 0.125),
+            IQ1_M => (4, Some(IQ1), 9, 2, 0.125),
+            IQ2_XXS => (4, Some(IQ2), 43, 1, 0.125),
+            IQ2_XS | IQ2_S => (4, Some(IQ2), 43, 2, 0.125),
+            IQ3_XXS => (4, Some(IQ3_COARSE), 62, 1, 0.25),
+            IQ3_S => (4, Some(IQ3_FINE), 15, 1, 1.0),
+            IQ4_NL | IQ4_XS => (4, Some(IQ4_LEVELS), 128, 1, 1.0),
+            MXFP4 => (4, Some(MXFP4_IN_ORDER), 12, 1, 0.0),
+            Q8_0 | F32 | F16 | BF16 => (8, None, 128, 1, 1.0),
+        };
+        let offsets = format.has_offset() || matches!(format, IQ1_S);
+        Self { bits, levels, centre, runs: format.block_weights().div_ceil(32), groups, offsets, unit }
+    }
+
+    pub const fn factor_bytes(&self) -> usize {
+        ROWS * if self.unit == 0.0 { 4 } else { 2 }
+    }
+
+    pub const fn head_bytes(&self) -> usize {
+        self.factor_bytes() * (1 + self.offsets as usize)
+    }
+
+    /// Of a run's scales and offsets.
+    pub const fn small_bytes(&self) -> usize {
+        if self.runs > 1 { ROWS * self.groups * (1 + self.offsets as usize) } else { 0 }
+    }
+
+    pub const fn run_bytes(&self) -> usize {
+        self.small_bytes() + 32 * self.bits
+    }
+
+    pub const fn block_bytes(&self) -> usize {
+        self.head_bytes() + self.runs * self.run_bytes()
+    }
+
+    /// Rows are padded to a whole panel.
+    pub const fn bytes(&self, rows: usize, columns: usize) -> usize {
+        rows.div_ceil(ROWS) * (columns / 32 / self.runs) * self.block_bytes()
+    }
+}
+
+/// `stored` is whole rows as the file has them.
+pub fn pack(format: Format, stored: &[u8], columns: usize, panels: &mut [u8]) {
+    by_format!(format, pack_as(stored, columns, panels))
+}
+
+vectorised! {
+    fn pack_as<const FORMAT: usize>(stored: &[u8], columns: usize, panels: &mut [u8]) {
+        let (format, layout) = const { (Format::ALL[FORMAT], Layout::of(Format::ALL[FORMAT])) };
+        let mut rows = <[Unpacked; ROWS]>::default();
+        let row_bytes = format.bytes(columns);
+        for (stored, panel) in stored.chunks(ROWS * row_bytes).zip(panels.chunks_mut(layout.bytes(ROWS, columns))) {
+            // The last panel is padded with its first row.
+            for (row, stored) in rows.iter_mut().zip(stored.chunks(row_bytes).cycle()) {
+                format.unpack(stored, row);
+                to_codes(format, &layout, row);
+            }
+            for (index, block) in panel.chunks_exact_mut(layout.block_bytes()).enumerate() {
+                write_block(&layout, &rows, index, block);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn to_codes(format: Format, layout: &Layout, row: &mut Unpacked) {
+    if format == Format::IQ1_S {
+        // An integer is 8 × its code, less 7 or 9 for a whole run.
+        for ((integers, scale), offset) in
+            row.integers.as_chunks_mut::<GROUP>().0.iter_mut().zip(&mut row.scales).zip(&mut row.offsets)
+        {
+            (*offset, *scale) = (*scale as u8 * if integers[0] & 2 == 0 { 7 } else { 9 }, 8 * *scale);
+            integers.iter_mut().for_each(|integer| *integer = ((*integer as u8).wrapping_add(12) >> 3) as i8);
+        }
+        row.factors.iter_mut().for_each(|factors| factors[1] = factors[0]);
+    } else if let Some(levels) = layout.levels {
+        for integer in &mut row.integers {
+            let mut code = 0i8;
+            unrolled!(|j| {
+                code =
+                    code.wrapping_add(i8::from(*integer > levels[j])).wrapping_add(i8::from(*integer > levels[j + 8]))
+            });
+            *integer = code;
+        }
+    } else {
+        row.integers.iter_mut().for_each(|integer| *integer = integer.wrapping_add_unsigned(layout.centre));
+    }
+}
+
+#[inline(always)]
+fn write_block(layout: &Layout, rows: &[Unpacked; ROWS], index: usize, block: &mut [u8]) {
+    let (head, runs) = block.split_at_mut(layout.head_bytes());
+    for (which, bytes) in head.chunks_exact_mut(layout.factor_bytes()).enumerate() {
+        let factors: [f32; ROWS] = std::array::from_fn(|row| rows[row].factors[index][which]);
+        if layout.unit == 0.0 {
+            bytes.copy_from_slice(bytemuck::cast_slice(&factors));
+        } else {
+            let mut halves = [f16::ZERO; ROWS];
+            halves.convert_from_f32_slice(&factors.map(|factor| factor / layout.unit));
+            bytes.copy_from_slice(bytemuck::cast_slice(&halves));
+        }
+    }
+    for (run, bytes) in (index * layout.runs..).zip(runs.chunks_exact_mut(layout.run_bytes())) {
+        let (small, codes) = bytes.split_at_mut(layout.small_bytes());
+        for (at, bytes) in small.as_chunks_mut::<ROWS>().0.iter_mut().enumerate() {
+            let (group, is_offset) = (2 * run + (at & (layout.groups - 1)), at >= layout.groups);
+            *bytes =
+                std::array::from_fn(
+                    |row| if is_offset { rows[row].offsets[group] } else { rows[row].scales[group] as u8 },
+                );
+        }
+        let mut vectors = [[0u32; ROWS]; 8];
+        unrolled!(|row| {
+            let quads: [u32; 8] = bytemuck::cast(rows[row].integers.as_chunks::<32>().0[run]);
+            unrolled!(|j| { vectors[j][row] = quads[j] });
+        });
+        match layout.bits {
+            2 => write_plane::<2>(&vectors, 0, codes),
+            8 => write_plane::<8>(&vectors, 0, codes),
+            _ => write_plane::<4>(&vectors, 0, codes),
+        }
+        match layout.bits {
+            5 => write_plane::<1>(&vectors, 4, &mut codes[128..]),
+            6 => write_plane::<2>(&vectors, 4, &mut codes[128..]),
+            _ => {}
+        }
+    }
+}
+
+/// BITS bits of every code, from bit `from`. Vector `j` goes to bit `j × BITS` of the plane's bytes, counted across them.
+#[inline(always)]
+fn write_plane<const BITS: usize>(vectors: &[[u32; ROWS]; 8], from: u32, out: &mut [u8]) {
+    let (mask, mut plane) = (((1 << BITS) - 1) * 0x0101_0101, [[0u32; ROWS]; BITS]);
+    unrolled!(|j| {
+        for (word, quad) in plane[j * BITS / 8].iter_mut().zip(vectors[j]) {
+            *word |= ((quad >> from) & mask) << (j * BITS % 8);
+        }
+    });
+    out[..32 * BITS].copy_from_slice(bytemuck::cast_slice(plane.as_flattened()));
+}

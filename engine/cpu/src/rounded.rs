@@ -1,0 +1,44 @@
+//! Activations as 8-bit integers, with a scale for each run of 32.
+
+use crate::math::{ROUNDER, vectorised};
+
+/// The most tokens that meet a panel of weights at a time.
+pub const TILE_TOKENS: usize = 32;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub struct Run {
+    /// Four integers each.
+    pub quads: [i32; 8],
+    pub scale: f32,
+    /// Of the rounded values, which a format's offsets multiply: of all, and of each half.
+    pub sum: f32,
+    pub half_sums: [f32; 2],
+}
+
+vectorised! {
+    /// From `[tokens][columns]` to `[columns / 32][tokens]`.
+    pub fn round_tile(values: &[f32], columns: usize) -> Vec<Run> {
+        let tokens = values.len() / columns;
+        let mut runs = vec![Run::default(); values.len() / 32];
+        for (token, row) in values.chunks_exact(columns).enumerate() {
+            for (index, values) in row.as_chunks::<32>().0.iter().enumerate() {
+                // Magnitudes order as their bits do, and NaN above them all, so that it reaches the results.
+                let most = values.iter().fold(0, |most, value| most.max(value.abs().to_bits()));
+                let scale = f32::from_bits(most) / 127.0;
+                let inverse = if scale > f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 };
+                let (mut integers, mut sums) = ([0i8; 32], [0; 2]);
+                for (integer, value) in integers.iter_mut().zip(values) {
+                    *integer = (value * inverse + ROUNDER).to_bits() as i8;
+                }
+                for (sum, half) in sums.iter_mut().zip(integers.as_chunks::<16>().0) {
+                    *sum = half.iter().map(|&integer| i16::from(integer)).sum::<i16>();
+                }
+                let (sum, half_sums) = (scale * f32::from(sums[0] + sums[1]), sums.map(|sum| scale * f32::from(sum)));
+                runs[index * tokens + token] = Run { quads: bytemuck::cast(integers), scale, sum, half_sums };
+            }
+        }
+        runs
+    }
+}
