@@ -15,6 +15,8 @@ pub enum Region {
     /// Pinned on the host.
     Draws,
     Scratch(&'static str),
+    /// Scratch memory for inputs of this many columns alone, so that their padding stays zero.
+    Padded(&'static str, usize),
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -83,7 +83,7 @@ pub fn plan(card: &Card, model: &Model, limits: &Limits, table_place: TablePlace
             Region::NgramTable => &mut plan.ngram_table,
             Region::Cache => &mut plan.cache,
             Region::State => &mut plan.state,
-            Region::Step | Region::Draws | Region::Scratch(_) => &mut plan.scratch,
+            Region::Step | Region::Draws | Region::Scratch(_) | Region::Padded(..) => &mut plan.scratch,
         } += bytes;
     }
     Ok(plan)

@@ -25,7 +25,7 @@ use pronghorn_model::{
 use crate::description::{DeviceDraw, Division, OUTPUT_COUNT, TOKEN_COUNT};
 use crate::formats::as_packed;
 use crate::launch::{Argument, Launch, Region};
-use crate::layout::{Layout, Order};
+use crate::layout::{Layout, Order, padded};
 use crate::{Card, Result};
 use product::Product;
 use shape::{Problem, Shape};
@@ -149,7 +149,8 @@ impl Writer<'_> {
 
     /// Scratch memory for a product's input.
     fn input(&mut self, name: &'static str, columns: usize) -> Argument {
-        self.per_row(name, 2 * crate::layout::padded(columns))
+        let region = if padded(columns) == columns { Region::Scratch(name) } else { Region::Padded(name, columns) };
+        self.layout.reserve(region, self.rows() * 2 * padded(columns))
     }
 
     /// Integers that are zero at the start of every step.
