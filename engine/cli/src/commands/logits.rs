@@ -34,7 +34,7 @@ pub struct Logits {
     parallel: Vec<usize>,
 }
 
-/// Until a list has this many tokens left, the sequences beside it get one token a step, so a long list stays cheap.
+/// Until a list has this many tokens left, the sequences beside it are one token long, so a long list stays cheap.
 const SHARED_IN_FULL: usize = 512;
 
 impl Logits {
@@ -44,7 +44,8 @@ impl Logits {
         let longest = lists.iter().map(Vec::len).max().unwrap_or(1);
         let (slots, context) =
             (self.parallel.iter().copied().max().unwrap_or(1), longest.next_multiple_of(PAGE_TOKENS));
-        let workload = Workload { pool: Some(slots * context), slots: Some(slots), context: Some(context) };
+        let pool = context + (slots - 1) * self.shared_tokens(longest).next_multiple_of(PAGE_TOKENS);
+        let workload = Workload { pool: Some(pool), slots: Some(slots), context: Some(context) };
         let mut placement = self.device.place(&model, workload)?;
         let limits = &mut placement.limits;
         limits.batch_outputs =
@@ -59,6 +60,11 @@ impl Logits {
             })?;
         }
         out.flush().with_context(failed)
+    }
+
+    /// How many of a list's last positions the other sequences keep pace with.
+    fn shared_tokens(&self, length: usize) -> usize {
+        self.last.unwrap_or(length).max(SHARED_IN_FULL).min(length)
     }
 
     fn read_lists(&self, vocabulary: usize) -> Result<Vec<Vec<u32>>> {
@@ -87,11 +93,12 @@ impl Logits {
     ) -> Result<()> {
         let (limits, others) = (backend.limits(), parallel - 1);
         let first_wanted = tokens.len().saturating_sub(self.last.unwrap_or(usize::MAX));
-        let first_shared = first_wanted.min(tokens.len().saturating_sub(SHARED_IN_FULL));
-        let each = tokens.len().div_ceil(PAGE_TOKENS) as u32;
+        let first_shared = tokens.len() - self.shared_tokens(tokens.len());
+        let (mut next_page, lengths) =
+            (0.., std::iter::repeat_n(tokens.len() - first_shared, others).chain([tokens.len()]));
         let pages: Vec<Vec<u32>> =
-            (0..parallel as u32).map(|slot| (slot * each..(slot + 1) * each).collect()).collect();
-        let (mut random, mut position, mut others_position) = (Random::new(0), 0, 0);
+            lengths.map(|length| next_page.by_ref().take(length.div_ceil(PAGE_TOKENS)).collect()).collect();
+        let (mut random, mut position) = (Random::new(0), 0usize);
         while position < tokens.len() {
             let (wanted, shared) = (position >= first_wanted, position >= first_shared);
             let length = match (wanted, shared) {
@@ -102,7 +109,7 @@ impl Logits {
             let length = length.min(if shared { limits.batch_tokens / parallel } else { limits.batch_tokens - others });
             let others_length = if shared { length } else { 1 };
             let noise: Vec<u32> = (0..others * others_length).map(|_| random.below(vocabulary) as u32).collect();
-            let pieces = noise.chunks(others_length).map(|tokens| (tokens, others_position));
+            let pieces = noise.chunks(others_length).map(|tokens| (tokens, position.saturating_sub(first_shared)));
             let pieces = pieces.chain([(&tokens[position..][..length], position)]).zip(&pages).enumerate();
             let sequences =
                 pieces.map(|(slot, ((tokens, position), pages))| Sequence { tokens, position, slot, pages }).collect();
@@ -111,7 +118,7 @@ impl Logits {
             outputs.extend((0..rows).map(|offset| Output::greedy(others, offset)));
             backend.step(&Batch { sequences, outputs })?;
             (others..others + rows).try_for_each(|output| take(backend.logits(output)?))?;
-            (position, others_position) = (position + length, others_position + others_length);
+            position += length;
         }
         Ok(())
     }
