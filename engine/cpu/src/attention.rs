@@ -9,7 +9,9 @@ use crate::state::{Cache, Paged};
 use crate::step::{Step, Token};
 
 /// Keys or values that are widened at a time, for all the heads that share them.
-const KEYS: usize = 16;
+const KEYS: usize = 32;
+/// The tokens of a prompt that share them too.
+const TOKENS: usize = 8;
 
 impl Step<'_> {
     pub fn attend(&mut self, layer: usize, attention: &Attention, input: &[f32]) -> Vec<f32> {
@@ -36,12 +38,26 @@ impl Step<'_> {
             None => self.tokens.iter().map(|token| std::iter::once(0..token.position + 1).collect()).collect(),
         };
         let cache = &self.state.caches[layer];
-        let groups =
-            self.multiplier.pool.map(queries.chunks(heads / kv_heads * stride).enumerate(), |(index, group)| {
-                let (token, kv_head) = (index / kv_heads, index % kv_heads);
-                attend_group(attention, cache, &self.tokens[token], &visible[token], kv_head, group)
-            });
-        self.multiplier.one(&attention.output, &groups.concat())
+        // Neighbours in a prompt see the same keys, but for the last few.
+        let neighbours = |a: &Token, b: &Token| attention.indexer.is_none() && std::ptr::eq(a.sequence, b.sequence);
+        let (mut joined, mut tasks, mut first) = (vec![0.0; self.tokens.len() * heads * size], Vec::new(), 0);
+        let mut results = joined.chunks_mut(size);
+        for tokens in self.tokens.chunk_by(neighbours).flat_map(|tokens| tokens.chunks(TOKENS)) {
+            let mut groups: Vec<Vec<Head>> = (0..kv_heads).map(|_| Vec::new()).collect();
+            for (index, result) in (first * heads..(first + tokens.len()) * heads).zip(&mut results) {
+                let count = visible[index / heads].iter().map(Range::len).sum();
+                let (query, gate) = queries[index * stride..][..stride].split_at(size);
+                groups[index % heads / (heads / kv_heads)].push(Head { query, gate, scores: vec![0.0; count], result });
+            }
+            first += tokens.len();
+            tasks.extend(
+                groups.into_iter().enumerate().map(|group| (tokens[0].sequence.pages, &visible[first - 1], group)),
+            );
+        }
+        self.multiplier
+            .pool
+            .map(tasks, |(pages, visible, (kv_head, heads))| attend_group(cache, pages, visible, kv_head, heads));
+        self.multiplier.one(&attention.output, &joined)
     }
 
     /// Adds the new tokens to the index, and returns the positions that each may read.
@@ -75,41 +91,32 @@ impl Step<'_> {
     }
 }
 
-/// The results of the query heads that share `kv_head`.
-fn attend_group(
-    attention: &Attention,
-    cache: &Cache,
-    token: &Token,
-    visible: &[Range<usize>],
-    kv_head: usize,
-    queries: &[f32],
-) -> Vec<f32> {
-    let (size, group) = (attention.head_size, attention.heads / attention.kv_heads);
-    let heads = || queries.chunks(queries.len() / group);
-    let positions: Vec<usize> = visible.iter().cloned().flatten().collect();
-    let (count, blocks) = (positions.len(), || positions.chunks(KEYS).zip((0..).step_by(KEYS)));
-    let (mut rows, mut scores, mut results) =
-        (vec![0.0; KEYS * size], vec![0.0; group * count], vec![0.0; group * size]);
-    let read = |paged: &Paged, positions: &[usize], rows: &mut [f32]| {
-        for (&position, row) in positions.iter().zip(rows.chunks_mut(size)) {
-            paged.read(token.sequence.pages, position, kv_head * size, row);
+/// One head of one token. It sees as many of its group's keys as it has scores.
+struct Head<'a> {
+    query: &'a [f32],
+    /// Empty if the attention is not gated.
+    gate: &'a [f32],
+    scores: Vec<f32>,
+    result: &'a mut [f32],
+}
+
+fn attend_group(cache: &Cache, pages: &[u32], visible: &[Range<usize>], kv_head: usize, mut heads: Vec<Head>) {
+    let (size, positions) = (heads[0].query.len(), visible.iter().cloned().flatten().collect::<Vec<_>>());
+    let mut rows = vec![0.0; KEYS * size];
+    let mut sweep = |paged: &Paged, heads: &mut [Head], work: fn(&mut Head, &[f32], Range<usize>)| {
+        for (positions, first) in positions.chunks(KEYS).zip((0..).step_by(KEYS)) {
+            for (&position, row) in positions.iter().zip(rows.chunks_mut(size)) {
+                paged.read(pages, position, kv_head * size, row);
+            }
+            for head in heads.iter_mut().filter(|head| head.scores.len() > first) {
+                work(head, &rows, first..head.scores.len().min(first + KEYS));
+            }
         }
     };
-    for (positions, first) in blocks() {
-        read(&cache.keys, positions, &mut rows);
-        for (head, scores) in heads().zip(scores.chunks_mut(count)) {
-            score(&head[..size], &rows, &mut scores[first..][..positions.len()]);
-        }
-    }
-    scores.chunks_mut(count).for_each(softmax);
-    for (positions, first) in blocks() {
-        read(&cache.values, positions, &mut rows);
-        for (sum, scores) in results.chunks_mut(size).zip(scores.chunks(count)) {
-            add_weighted(sum, &rows, &scores[first..][..positions.len()]);
-        }
-    }
-    results.chunks_mut(size).zip(heads()).for_each(|(result, head)| times_sigmoid(result, &head[size..]));
-    results
+    sweep(&cache.keys, &mut heads, |head, keys, which| score(head.query, keys, &mut head.scores[which]));
+    heads.iter_mut().for_each(|head| softmax(&mut head.scores));
+    sweep(&cache.values, &mut heads, |head, values, which| add_weighted(head.result, values, &head.scores[which]));
+    heads.iter_mut().for_each(|head| times_sigmoid(head.result, head.gate));
 }
 
 vectorised! {
@@ -125,10 +132,11 @@ vectorised! {
                     *sum = std::array::from_fn(|lane| sum[lane] + query[lane] * key[at][lane]);
                 }
             }
-            let sums = std::hint::black_box(sums).map(total);
+            // Keeps the compiler from vectorising across the keys for the sake of the totals.
+let sums = std::hint::black_box(&sums);
             for (index, score) in scores.iter_mut().enumerate() {
                 let tail = if rest.is_empty() { 0.0 } else { dot(rest, &keys[(index + 1) * size - rest.len()..][..rest.len()]) };
-                *score = factor * (sums[index] + tail);
+                *score = factor * (total(sums[index]) + tail);
             }
         }
     }

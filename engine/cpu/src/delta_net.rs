@@ -87,8 +87,12 @@ fn update_columns<const N: usize>(
     (0..N).for_each(|i| delta[i] = beta * (value[first + i] - decay * delta[i]));
     for ((row, key), query) in state.chunks_exact_mut(value.len()).zip(key).zip(query) {
         let row = &mut row[first..][..N];
-        let updated: [f32; N] = std::array::from_fn(|i| decay * row[i] + key * delta[i]);
-        (0..N).for_each(|i| result[i] += query * updated[i]);
+        let mut updated = [0.0; N];
+        updated.copy_from_slice(row);
+        for i in 0..N {
+            updated[i] = decay * updated[i] + key * delta[i];
+            result[i] += query * updated[i];
+        }
         row.copy_from_slice(&updated);
     }
     result

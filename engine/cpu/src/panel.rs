@@ -182,10 +182,9 @@ fn write_block(layout: &Layout, rows: &[Unpacked; ROWS], index: usize, block: &m
         let (small, codes) = bytes.split_at_mut(layout.small_bytes());
         for (at, bytes) in small.as_chunks_mut::<ROWS>().0.iter_mut().enumerate() {
             let (group, is_offset) = (2 * run + (at & (layout.groups - 1)), at >= layout.groups);
-            *bytes =
-                std::array::from_fn(
-                    |row| if is_offset { rows[row].offsets[group] } else { rows[row].scales[group] as u8 },
-                );
+            unrolled!(|row| {
+                bytes[row] = if is_offset { rows[row].offsets[group] } else { rows[row].scales[group] as u8 }
+            });
         }
         let mut vectors = [[0u32; ROWS]; 8];
         unrolled!(|row| {
