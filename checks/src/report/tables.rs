@@ -17,6 +17,10 @@ fn thousands(number: f64) -> String {
     }
 }
 
+fn nats(kl: f64) -> String {
+    if kl < 1e-4 { format!("{kl:.1e}") } else { format!("{kl:.5}") }
+}
+
 /// What a reader must know beside a record's figures.
 fn caveats(project: &Project, record: &Record) -> impl Iterator<Item = &'static str> {
     let on_device = project.records.iter().filter(|other| other.device == record.device);
@@ -45,12 +49,14 @@ fn figures(record: &Record, gate: &Gate, cell: Cell) -> Option<[String; 3]> {
     if gate.axis == Axis::Accuracy {
         let same_top = 100.0 * record.mean(cell, false, |draw| draw.same_top)?;
         let high = if result.figure > record.accuracy.warning_kl { " (high)" } else { "" };
-        let cut =
-            record.mean(cell, true, |draw| draw.kl).map(|kl| format!(", KL {kl:.5} on the cut")).unwrap_or_default();
+        let cut = record
+            .mean(cell, true, |draw| draw.kl)
+            .map(|kl| format!(", KL {} on the cut", nats(kl)))
+            .unwrap_or_default();
         return Some([
             String::new(),
             String::new(),
-            format!("KL {:.5}{high}, same top {same_top:.0}%{cut}", result.figure),
+            format!("KL {}{high}, same top {same_top:.0}%{cut}", nats(result.figure)),
         ]);
     }
     let own = |arm| {
@@ -122,8 +128,10 @@ pub fn headline(project: &Project) -> String {
         let accuracy = spec.gates.iter().filter(|gate| gate.axis == Axis::Accuracy);
         let results =
             accuracy.flat_map(|gate| gate.cells().into_iter().filter_map(|cell| project.result(spec, gate, cell)));
-        text +=
-            &results.map(|result| result.figure).reduce(f64::max).map_or(" |\n".into(), |kl| format!(" {kl:.5} |\n"));
+        text += &results
+            .map(|result| result.figure)
+            .reduce(f64::max)
+            .map_or(" |\n".into(), |kl| format!(" {} |\n", nats(kl)));
     }
     let caveats =
         joined(rungs().flat_map(|rung| caveats(project, rung.record)).filter(|note| !note.starts_with("n-gram")));
