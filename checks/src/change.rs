@@ -10,7 +10,7 @@ use crate::pairs::{Arm, Leg, Outcome};
 use crate::project::Project;
 use crate::quiet::Signal;
 use crate::ratio::Verdict;
-use crate::record::{Engine, Host, Measured, Record, Weights, median, ratios};
+use crate::record::{Engine, Host, Measured, Record, Weights, median_rate, ratios};
 use crate::score::{Evidence, Score};
 use crate::spec::{Cell, Device, Gate};
 
@@ -47,7 +47,7 @@ pub struct Timed {
 fn kind_of_machine(host: &Host, device: Device) -> String {
     match (device, &host.gpu) {
         (Device::Cuda, Some(gpu)) => gpu.split(", driver").next().unwrap_or(gpu).into(),
-        _ => format!("{}, {} threads", host.cpu, host.threads),
+        _ => host.processor(),
     }
 }
 
@@ -75,8 +75,7 @@ impl Change {
 
     /// An arm's median in the primary cell.
     pub fn rate(&self, arm: Arm) -> Result<f64> {
-        median(&self.first()?.legs, arm, self.primary, |sample| Some(sample.rate()))
-            .context("the primary cell was not measured")
+        median_rate(&self.first()?.legs, arm, self.primary).context("the primary cell was not measured")
     }
 
     /// The oracle's newest rate in the same cell of the anchor row, on this kind of machine.
@@ -89,9 +88,7 @@ impl Change {
                 && kind_of_machine(&record.host, record.device) == kind_of_machine(&self.host, self.device)
                 && anchor.gates.iter().filter(alike).any(|other| project.counts_for(record, anchor, other))
         });
-        records
-            .filter_map(|record| median(&record.legs, Arm::Reference, self.primary, |sample| Some(sample.rate())))
-            .next()
+        records.filter_map(|record| median_rate(&record.legs, Arm::Reference, self.primary)).next()
     }
 
     pub fn score(&self, project: &Project, frontier: &Frontier) -> Result<Score> {

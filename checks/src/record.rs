@@ -114,6 +114,12 @@ pub struct CellResult {
     pub range: (f64, f64),
 }
 
+impl Host {
+    pub fn processor(&self) -> String {
+        format!("{}, {} threads", self.cpu, self.threads)
+    }
+}
+
 impl Measured {
     pub fn sample(&self, cell: Cell) -> Option<&Sample> {
         self.samples.iter().find(|sample| sample.cell == cell)
@@ -139,6 +145,10 @@ pub fn ratios(legs: &[Leg<Measured>], cell: Cell) -> Option<Ratios> {
 pub fn median(legs: &[Leg<Measured>], arm: Arm, cell: Cell, figure: impl Fn(&Sample) -> Option<f64>) -> Option<f64> {
     let kept = legs.iter().filter(|leg| leg.arm == arm && leg.discarded.is_none());
     Some(Ratios::new(kept.map(|leg| figure(leg.measured.sample(cell)?)).collect::<Option<_>>()?)?.median())
+}
+
+pub fn median_rate(legs: &[Leg<Measured>], arm: Arm, cell: Cell) -> Option<f64> {
+    median(legs, arm, cell, |sample| Some(sample.rate()))
 }
 
 /// The signals that must be quiet.

@@ -171,6 +171,11 @@ impl Spec {
         self.gates.iter().find(|gate| gate.id == id)
     }
 
+    /// Every cell of every gate.
+    pub fn cells(&self) -> impl Iterator<Item = (&Gate, Cell)> {
+        self.gates.iter().flat_map(|gate| gate.cells().into_iter().map(move |cell| (gate, cell)))
+    }
+
     /// The gate with the row's artifact and decisions filled in, as a record holds it.
     pub fn resolve(&self, gate: &Gate) -> Gate {
         let decisions = self.decisions.iter().map(|decision| (decision.id.clone(), decision.choice.clone()));

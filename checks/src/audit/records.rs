@@ -114,7 +114,7 @@ fn against_spec(audit: &mut Auditor<Record>, project: &Project, spec: &Spec, gat
 
 fn debts(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec) {
     let mut undecided = Vec::new();
-    for (gate, cell) in spec.gates.iter().flat_map(|gate| gate.cells().into_iter().map(move |cell| (gate, cell))) {
+    for (gate, cell) in spec.cells() {
         let open =
             |record: &Record| record.result(gate, cell).is_none_or(|result| result.verdict == Verdict::Inconclusive);
         undecided.extend(

@@ -11,7 +11,7 @@ use crate::document::{Finding, read_text};
 use crate::pairs::Arm;
 use crate::project::Project;
 use crate::ratio::Verdict;
-use crate::record::{Record, Sample, median};
+use crate::record::{Record, Sample, median, median_rate};
 use crate::spec::{Axis, Cell, Device, Gate, Spec};
 
 pub const README: &str = "README.md";
@@ -38,12 +38,11 @@ struct Rung<'a> {
 /// For each row on a GPU that has any, the measured rungs at its shortest context.
 fn ladders(project: &Project) -> Vec<(&Spec, Vec<Rung<'_>>)> {
     let ladder = |spec: &Spec| {
-        let gates = || spec.gates.iter().filter(|gate| gate.axis == Axis::Decode);
-        let shortest = gates().flat_map(|gate| &gate.context).min().copied();
+        let gates = spec.gates.iter().filter(|gate| gate.axis == Axis::Decode);
+        let shortest = gates.flat_map(|gate| &gate.context).min().copied();
         let rung = |(gate, cell): (&Gate, Cell)| {
             let record = project.newest(spec, gate, cell).filter(|_| Some(cell.context) == shortest)?;
-            let (result, rate) =
-                (record.result(gate, cell)?, |arm| median(&record.legs, arm, cell, |sample| Some(sample.rate())));
+            let (result, rate) = (record.result(gate, cell)?, |arm| median_rate(&record.legs, arm, cell));
             let limit = |sample: &Sample| Some(sample.tokens as f64 / sample.least_cost?);
             Some(Rung {
                 concurrency: cell.concurrency,
@@ -55,7 +54,7 @@ fn ladders(project: &Project) -> Vec<(&Spec, Vec<Rung<'_>>)> {
                 record,
             })
         };
-        let cells = gates().flat_map(|gate| gate.cells().into_iter().map(move |cell| (gate, cell)));
+        let cells = spec.cells().filter(|(gate, _)| gate.axis == Axis::Decode);
         let mut rungs: Vec<_> = cells.filter_map(rung).collect();
         rungs.sort_by_key(|rung| rung.concurrency);
         rungs

@@ -6,7 +6,7 @@ use super::{Rung, ladders, word};
 use crate::pairs::Arm;
 use crate::project::Project;
 use crate::ratio::Verdict;
-use crate::record::{Record, Weights, median};
+use crate::record::{Record, Weights, median, median_rate};
 use crate::spec::{Axis, Cell, Device, Gate, Spec};
 
 fn thousands(number: f64) -> String {
@@ -35,8 +35,7 @@ fn caveats(project: &Project, record: &Record) -> impl Iterator<Item = &'static 
 }
 
 fn machine(record: &Record) -> String {
-    let cpu = || format!("{}, {} threads", record.host.cpu, record.host.threads);
-    record.host.gpu.clone().filter(|_| record.device == Device::Cuda).unwrap_or_else(cpu)
+    record.host.gpu.clone().filter(|_| record.device == Device::Cuda).unwrap_or_else(|| record.host.processor())
 }
 
 fn joined(words: impl IntoIterator<Item = impl Into<String>>) -> String {
@@ -64,7 +63,7 @@ fn figures(record: &Record, gate: &Gate, cell: Cell) -> Option<[String; 3]> {
         Some(match gate.axis {
             Axis::DeviceMemory | Axis::HostMemory => format!("{:.1} GiB", cost / f64::from(1 << 30)),
             Axis::Ttft | Axis::Gap | Axis::Start => format!("{} ms", thousands(1000.0 * cost)),
-            _ => thousands(median(&record.legs, arm, cell, |sample| Some(sample.rate()))?),
+            _ => thousands(median_rate(&record.legs, arm, cell)?),
         })
     };
     let ratio =
@@ -93,9 +92,9 @@ pub fn results(project: &Project) -> String {
         let state = format!("{:?}", spec.state).to_lowercase();
         summary += &format!("| {} | {state} | {all} | {pass} | {fail} | {} |\n", spec.title(), all - pass - fail);
 
-        let cells = spec.gates.iter().flat_map(|gate| gate.cells().into_iter().map(move |cell| (gate, cell)));
-        let machines =
-            joined(cells.filter_map(|(gate, cell)| project.newest(spec, gate, cell)).map(|record| machine(record)));
+        let machines = joined(
+            spec.cells().filter_map(|(gate, cell)| project.newest(spec, gate, cell)).map(|record| machine(record)),
+        );
         if !machines.is_empty() {
             sections += &format!("\n## {}\n\n{machines}.\n\n", spec.title());
             sections += "| Gate | Context | Sequences | Pronghorn | Oracle | Result | Verdict | Notes |\n";
