@@ -46,7 +46,7 @@ impl Tool {
     pub fn of(axis: Axis) -> Self {
         match axis {
             Axis::Accuracy => Self::Logits,
-            Axis::Prefill | Axis::Decode => Self::Bench,
+            Axis::Prefill | Axis::Decode | Axis::Resident => Self::Bench,
             _ => Self::Server,
         }
     }

@@ -77,7 +77,10 @@ pub enum Axis {
     Gap,
     Start,
     DeviceMemory,
+    /// The peak resident memory of a server.
     HostMemory,
+    /// The same of a benchmark.
+    Resident,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,4 +1,6 @@
-//! Prefill and decode, by each engine's batched benchmark.
+//! Prefill, decode and resident memory, by each engine's batched benchmark.
+
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -37,7 +39,13 @@ pub fn leg(program: &Program, workload: &Workload) -> Result<Observed> {
         ("generate", workload.generate().to_string()),
         ("pool", workload.pool(most(&concurrencies), most(&contexts)).to_string()),
     ];
-    let output = program.spawn(workload, &values)?.finish()?;
+    let (mut process, mut resident) = (program.spawn(workload, &values)?, None);
+    // The peak cannot be read once the process has ended, but it does not fall while memory is given back.
+    while process.child.try_wait()?.is_none() {
+        resident = process.peak_resident_bytes().or(resident);
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    let output = process.finish()?;
 
     let rows: Vec<Row> =
         output.lines().filter_map(|line| serde_json::from_str(&line[line.find('{')?..]).ok()).collect();
@@ -46,6 +54,10 @@ pub fn leg(program: &Program, workload: &Workload) -> Result<Observed> {
         let row = row.with_context(|| format!("{} gave no row for {cell:?}", program.binary.display()))?;
         Ok(match gate.axis {
             Axis::Prefill => Sample { cell, tokens: row.pl * row.pp, cost: row.t_pp, least_cost: None },
+            Axis::Resident => {
+                let cost = resident.context("the engine's resident memory could not be read")?;
+                Sample { cell, tokens: row.pl * row.tg, cost, least_cost: None }
+            }
             _ => Sample { cell, tokens: row.pl * row.tg, cost: row.t_tg, least_cost: row.least_t_tg },
         })
     };

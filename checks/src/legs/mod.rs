@@ -186,6 +186,11 @@ impl Process {
         Ok(String::from_utf8_lossy(&std::fs::read(&self.log)?).into_owned())
     }
 
+    fn peak_resident_bytes(&self) -> Option<f64> {
+        let status = procfs::process::Process::new(self.child.id() as i32).ok()?.status().ok()?;
+        status.vmhwm.map(|kibibytes| 1024.0 * kibibytes as f64)
+    }
+
     fn failure(&self) -> String {
         let output = self.output().unwrap_or_default();
         format!("the engine failed:\n{}", &output[output.floor_char_boundary(output.len().saturating_sub(600))..])

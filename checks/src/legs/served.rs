@@ -105,10 +105,7 @@ pub fn leg(program: &Program, workload: &Workload) -> Result<Observed> {
                 Axis::Start => Some(start_seconds),
                 // Neither engine gives memory back while it runs, so what it holds after its load is its peak.
                 Axis::DeviceMemory => machine.card_bytes_used().map(|bytes| bytes as f64 - table_bytes),
-                Axis::HostMemory => procfs::process::Process::new(server.child.id() as i32)?
-                    .status()?
-                    .vmhwm
-                    .map(|kibibytes| 1024.0 * kibibytes as f64),
+                Axis::HostMemory => server.peak_resident_bytes(),
                 _ => Some(seconds),
             };
             let cost = cost.with_context(|| format!("{:?} cannot be measured here", gate.axis))?;

@@ -61,7 +61,7 @@ fn figures(record: &Record, gate: &Gate, cell: Cell) -> Option<[String; 3]> {
     let own = |arm| {
         let cost = median(&record.legs, arm, cell, |sample| Some(sample.cost))?;
         Some(match gate.axis {
-            Axis::DeviceMemory | Axis::HostMemory => format!("{:.1} GiB", cost / f64::from(1 << 30)),
+            Axis::DeviceMemory | Axis::HostMemory | Axis::Resident => format!("{:.2} GiB", cost / f64::from(1 << 30)),
             Axis::Ttft | Axis::Gap | Axis::Start => format!("{} ms", thousands(1000.0 * cost)),
             _ => thousands(median_rate(&record.legs, arm, cell)?),
         })

@@ -155,6 +155,16 @@ pub fn open_gpu(portable: bool) -> Result<Gpu, pronghorn_cuda::Error> {
 /// The CPU's pool when no size is given.
 const CPU_POOL_TOKENS: usize = 1 << 15;
 
+/// The CPU takes each step's activations from the heap. Left alone, glibc returns them to the system at once, and every
+/// page faults again at the next step.
+fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 32 << 20), (libc::M_TRIM_THRESHOLD, 256 << 20)] {
+        // SAFETY: `mallopt` takes plain numbers, and changes only where later allocations come from.
+        unsafe { libc::mallopt(setting, bytes) };
+    }
+}
+
 /// The lowest limit of the control groups that the process is in.
 fn memory_quota() -> Option<usize> {
     let groups = std::fs::read_to_string("/proc/self/cgroup").ok()?;
@@ -218,7 +228,10 @@ impl Placement {
         self.describe().iter().for_each(|line| tracing::info!("{line}"));
         tracing::debug!("in effect: {}", self.decisions());
         Ok(match self.target {
-            Target::Cpu(options) => Box::new(CpuBackend::new(self.model, self.limits, options)?),
+            Target::Cpu(options) => {
+                keep_freed_memory();
+                Box::new(CpuBackend::new(self.model, self.limits, options)?)
+            }
             Target::Cuda(gpu, place) => Box::new(CudaBackend::new(gpu, self.model, self.limits, place)?),
         })
     }

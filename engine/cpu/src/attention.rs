@@ -4,13 +4,11 @@ use std::ops::Range;
 
 use pronghorn_model::{Attention, Indexer};
 
-use crate::math::{LANES, Turn, add_scaled, dot, rms_norm, softmax, times_sigmoid, top_indices, total, vectorised};
-use crate::state::{Cache, Paged};
+use crate::heads::{Head, attend_group};
+use crate::math::{Turn, add_scaled, dot, rms_norm, top_indices};
 use crate::step::{Step, Token};
 
-/// Keys or values that are widened at a time, for all the heads that share them.
-const KEYS: usize = 32;
-/// The tokens of a prompt that share them too.
+/// The tokens of a prompt that share one reading of the keys and values.
 const TOKENS: usize = 8;
 
 impl Step<'_> {
@@ -45,9 +43,9 @@ impl Step<'_> {
         for tokens in self.tokens.chunk_by(neighbours).flat_map(|tokens| tokens.chunks(TOKENS)) {
             let mut groups: Vec<Vec<Head>> = (0..kv_heads).map(|_| Vec::new()).collect();
             for (index, result) in (first * heads..(first + tokens.len()) * heads).zip(&mut results) {
-                let count = visible[index / heads].iter().map(Range::len).sum();
+                let keys = visible[index / heads].iter().map(Range::len).sum();
                 let (query, gate) = queries[index * stride..][..stride].split_at(size);
-                groups[index % heads / (heads / kv_heads)].push(Head { query, gate, scores: vec![0.0; count], result });
+                groups[index % heads / (heads / kv_heads)].push(Head { query, gate, keys, result });
             }
             first += tokens.len();
             tasks.extend(
@@ -88,73 +86,6 @@ impl Step<'_> {
             let tail = candidates * block_tokens..token.position + 1;
             chosen.into_iter().map(|block| block * block_tokens..(block + 1) * block_tokens).chain([tail]).collect()
         })
-    }
-}
-
-/// One head of one token. It sees as many of its group's keys as it has scores.
-struct Head<'a> {
-    query: &'a [f32],
-    /// Empty if the attention is not gated.
-    gate: &'a [f32],
-    scores: Vec<f32>,
-    result: &'a mut [f32],
-}
-
-fn attend_group(cache: &Cache, pages: &[u32], visible: &[Range<usize>], kv_head: usize, mut heads: Vec<Head>) {
-    let (size, positions) = (heads[0].query.len(), visible.iter().cloned().flatten().collect::<Vec<_>>());
-    let mut rows = vec![0.0; KEYS * size];
-    let mut sweep = |paged: &Paged, heads: &mut [Head], work: fn(&mut Head, &[f32], Range<usize>)| {
-        for (positions, first) in positions.chunks(KEYS).zip((0..).step_by(KEYS)) {
-            for (&position, row) in positions.iter().zip(rows.chunks_mut(size)) {
-                paged.read(pages, position, kv_head * size, row);
-            }
-            for head in heads.iter_mut().filter(|head| head.scores.len() > first) {
-                work(head, &rows, first..head.scores.len().min(first + KEYS));
-            }
-        }
-    };
-    sweep(&cache.keys, &mut heads, |head, keys, which| score(head.query, keys, &mut head.scores[which]));
-    heads.iter_mut().for_each(|head| softmax(&mut head.scores));
-    sweep(&cache.values, &mut heads, |head, values, which| add_weighted(head.result, values, &head.scores[which]));
-    heads.iter_mut().for_each(|head| times_sigmoid(head.result, head.gate));
-}
-
-vectorised! {
-    /// `keys` has a whole number of eights, of which any past the scores are ignored.
-    fn score(query: &[f32], keys: &[f32], scores: &mut [f32]) {
-        let (size, factor) = (query.len(), 1.0 / (query.len() as f32).sqrt());
-        let (query_eights, rest) = query.as_chunks::<8>();
-        for (scores, keys) in scores.chunks_mut(8).zip(keys.chunks_exact(8 * size)) {
-            let eights: [_; 8] = std::array::from_fn(|key| &keys[key * size..].as_chunks::<8>().0[..query_eights.len()]);
-            let mut sums = [[0.0; 8]; 8];
-            for (at, query) in query_eights.iter().enumerate() {
-                for (sum, key) in sums.iter_mut().zip(eights) {
-                    *sum = std::array::from_fn(|lane| sum[lane] + query[lane] * key[at][lane]);
-                }
-            }
-            // Keeps the compiler from vectorising across the keys for the sake of the totals.
-let sums = std::hint::black_box(&sums);
-            for (index, score) in scores.iter_mut().enumerate() {
-                let tail = if rest.is_empty() { 0.0 } else { dot(rest, &keys[(index + 1) * size - rest.len()..][..rest.len()]) };
-                *score = factor * (total(sums[index]) + tail);
-            }
-        }
-    }
-
-    fn add_weighted(sum: &mut [f32], values: &[f32], weights: &[f32]) {
-        let rows = values.chunks_exact(sum.len()).zip(weights);
-        let (wide, rest) = sum.as_chunks_mut::<LANES>();
-        for (index, sum) in wide.iter_mut().enumerate() {
-            let mut held = *sum;
-            for (row, weight) in rows.clone() {
-                let row = &row.as_chunks::<LANES>().0[index];
-                (0..LANES).for_each(|lane| held[lane] += weight * row[lane]);
-            }
-            *sum = held;
-        }
-        if !rest.is_empty() {
-            rows.for_each(|(row, &weight)| add_scaled(rest, weight, &row[wide.len() * LANES..]));
-        }
     }
 }
 

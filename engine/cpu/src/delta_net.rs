@@ -82,7 +82,9 @@ fn update_columns<const N: usize>(
     let (mut delta, mut result) = ([0.0; N], [0.0; N]);
     for (row, key) in state.chunks_exact(value.len()).zip(key) {
         let row = &row[first..][..N];
-        (0..N).for_each(|i| delta[i] += key * row[i]);
+        for i in 0..N {
+            delta[i] = key.mul_add(row[i], delta[i]);
+        }
     }
     (0..N).for_each(|i| delta[i] = beta * (value[first + i] - decay * delta[i]));
     for ((row, key), query) in state.chunks_exact_mut(value.len()).zip(key).zip(query) {
@@ -90,8 +92,8 @@ fn update_columns<const N: usize>(
         let mut updated = [0.0; N];
         updated.copy_from_slice(row);
         for i in 0..N {
-            updated[i] = decay * updated[i] + key * delta[i];
-            result[i] += query * updated[i];
+            updated[i] = key.mul_add(delta[i], decay * updated[i]);
+            result[i] = query.mul_add(updated[i], result[i]);
         }
         row.copy_from_slice(&updated);
     }

@@ -7,6 +7,7 @@ mod attention;
 mod avx2;
 mod delta_net;
 mod feed_forward;
+mod heads;
 mod math;
 mod matmul;
 mod ngram;

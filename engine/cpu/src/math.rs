@@ -3,7 +3,7 @@
 use pronghorn_model::Rotation;
 
 macro_rules! vectorised {
-    ($($function:item)*) => { $(#[multiversion::multiversion(targets("x86_64+avx2"))] $function)* };
+    ($($function:item)*) => { $(#[multiversion::multiversion(targets("x86_64+avx2+fma"))] $function)* };
 }
 pub(crate) use vectorised;
 

@@ -10,7 +10,7 @@ use crate::math::dot;
 use crate::panel::{self, Layout, ROWS};
 use crate::pool::Pool;
 use crate::repack::Repacked;
-use crate::rounded::{Run, TILE_TOKENS, round_tile};
+use crate::rounded::{TILE_TOKENS, Tile, round_tile};
 
 /// Multiplications that make a task worth handing to another thread.
 const TASK_WORK: usize = 1 << 16;
@@ -35,7 +35,7 @@ pub struct Multiplier {
 /// Some rows of a product. `out` has each token's results for them.
 struct Task<'a> {
     product: Product<'a>,
-    tiles: &'a [Vec<Run>],
+    tiles: &'a [Tile],
     first_row: usize,
     out: Vec<&'a mut [f32]>,
 }
@@ -89,15 +89,15 @@ impl Multiplier {
             let rounds = self.fast.is_some() && products.iter().any(|product| !product.matrix.format().is_float());
             if rounds { products[0].tokens().div_ceil(TILE_TOKENS) } else { 0 }
         };
-        let pieces = sharing.iter().flat_map(|products| {
-            let columns = products[0].matrix.columns();
-            products[0]
-                .input
-                .chunks(TILE_TOKENS * columns)
-                .take(tile_count(products))
-                .map(move |values| (values, columns))
+        let pieces = sharing.iter().flat_map(|&products| {
+            let tiles = products[0].input.chunks(TILE_TOKENS * products[0].matrix.columns());
+            tiles.take(tile_count(products)).map(move |values| (values, products))
         });
-        let tiles = self.pool.map(pieces, |(values, columns)| round_tile(values, columns));
+        let tiles = self.pool.map(pieces, |(values, products)| {
+            let formats = products.iter().map(|product| product.matrix.format()).filter(|format| !format.is_float());
+            let wanted = |wide| formats.clone().any(|format| Layout::of(format).wide == wide);
+            round_tile(values, products[0].matrix.columns(), wanted(false), wanted(true))
+        });
 
         let mut results: Vec<_> =
             products.iter().map(|product| vec![0.0; product.tokens() * product.matrix.rows()]).collect();

@@ -2,7 +2,7 @@
 
 use pronghorn_gguf::Format;
 
-use crate::rounded::Run;
+use crate::rounded::Tile;
 
 #[derive(Clone, Copy)]
 pub enum Avx2 {}
@@ -12,7 +12,7 @@ impl Avx2 {
         None
     }
 
-    pub fn multiply_panels(self, _: Format, _: &[u8], _: &[Run], _: &mut [&mut [f32]]) {
+    pub fn multiply_panels(self, _: Format, _: &[u8], _: &Tile, _: &mut [&mut [f32]]) {
         match self {}
     }
 

@@ -1,7 +1,7 @@
 //! The layout of quantised weights for the CPU: panels of eight rows, one to each 32-bit lane of a vector.
 //!
 //! A panel is the file's blocks in turn. A block is its rows' factors, then their minimums if it has offsets, then its
-//! runs of 32 columns. A run is its rows' small scales and offsets, if the block has several runs, and then unsigned
+//! runs of 32 columns. A run is its rows' small scales and offsets, if the block has several runs, and then the
 //! codes. Vector `j` of a run has columns `4j` to `4j + 3`; narrow codes put several vectors in one.
 //!
 //! Every weight keeps its value. The codebook formats grow, since a look-up for each row would cost more than the bytes.
@@ -41,10 +41,12 @@ pub(crate) use {by_format, unrolled};
 pub struct Layout {
     /// 2, 4, 5, 6 or 8.
     pub bits: usize,
-    /// What the codes stand for, if not themselves. With the centre added, none is negative.
+    /// What the codes stand for, if not themselves. Unless `wide`, none is negative with the centre added.
     pub levels: Option<[i8; 16]>,
     /// An integer is its code, or its level, less this.
     pub centre: u8,
+    /// Whether the integers fill a signed byte.
+    pub wide: bool,
     /// In a block.
     pub runs: usize,
     /// The scales of a run: 1 or 2.
@@ -82,12 +84,13 @@ impl Layout {
             IQ2_XS | IQ2_S => (4, Some(IQ2), 43, 2, 0.125),
             IQ3_XXS => (4, Some(IQ3_COARSE), 62, 1, 0.25),
             IQ3_S => (4, Some(IQ3_FINE), 15, 1, 1.0),
-            IQ4_NL | IQ4_XS => (4, Some(IQ4_LEVELS), 128, 1, 1.0),
+            IQ4_NL | IQ4_XS => (4, Some(IQ4_LEVELS), 0, 1, 1.0),
             MXFP4 => (4, Some(MXFP4_IN_ORDER), 12, 1, 0.0),
-            Q8_0 | F32 | F16 | BF16 => (8, None, 128, 1, 1.0),
+            Q8_0 | F32 | F16 | BF16 => (8, None, 0, 1, 1.0),
         };
         let offsets = format.has_offset() || matches!(format, IQ1_S);
-        Self { bits, levels, centre, runs: format.block_weights().div_ceil(32), groups, offsets, unit }
+        let wide = matches!(format, Q8_0 | IQ4_NL | IQ4_XS);
+        Self { bits, levels, centre, wide, runs: format.block_weights().div_ceil(32), groups, offsets, unit }
     }
 
     pub const fn factor_bytes(&self) -> usize {

@@ -3,7 +3,7 @@
 use crate::math::{ROUNDER, vectorised};
 
 /// The most tokens that meet a panel of weights at a time.
-pub const TILE_TOKENS: usize = 32;
+pub const TILE_TOKENS: usize = 64;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -17,11 +17,27 @@ pub struct Run {
     pub half_sums: [f32; 2],
 }
 
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub struct WideRun {
+    /// Two integers each: of every four, the even ones and then the odd.
+    pub pairs: [i32; 16],
+    pub scale: f32,
+}
+
+/// `[columns / 32][tokens]`, in the forms that were asked for.
+#[derive(Default)]
+pub struct Tile {
+    pub narrow: Vec<Run>,
+    pub wide: Vec<WideRun>,
+}
+
 vectorised! {
-    /// From `[tokens][columns]` to `[columns / 32][tokens]`.
-    pub fn round_tile(values: &[f32], columns: usize) -> Vec<Run> {
-        let tokens = values.len() / columns;
-        let mut runs = vec![Run::default(); values.len() / 32];
+    /// `values` is `[tokens][columns]`.
+    pub fn round_tile(values: &[f32], columns: usize, narrow: bool, wide: bool) -> Tile {
+        let (tokens, count) = (values.len() / columns, |wanted| if wanted { values.len() / 32 } else { 0 });
+        let mut tile = Tile { narrow: vec![Run::default(); count(narrow)], wide: vec![WideRun::default(); count(wide)] };
         for (token, row) in values.chunks_exact(columns).enumerate() {
             for (index, values) in row.as_chunks::<32>().0.iter().enumerate() {
                 // Magnitudes order as their bits do, and NaN above them all, so that it reaches the results.
@@ -32,13 +48,19 @@ vectorised! {
                 for (integer, value) in integers.iter_mut().zip(values) {
                     *integer = (value * inverse + ROUNDER).to_bits() as i8;
                 }
-                for (sum, half) in sums.iter_mut().zip(integers.as_chunks::<16>().0) {
-                    *sum = half.iter().map(|&integer| i16::from(integer)).sum::<i16>();
+                if let Some(run) = tile.wide.get_mut(index * tokens + token) {
+                    let ordered: [i16; 32] = std::array::from_fn(|at| integers[at & !3 | (at & 1) << 1 | (at & 2) >> 1].into());
+                    *run = WideRun { pairs: bytemuck::cast(ordered), scale };
                 }
-                let (sum, half_sums) = (scale * f32::from(sums[0] + sums[1]), sums.map(|sum| scale * f32::from(sum)));
-                runs[index * tokens + token] = Run { quads: bytemuck::cast(integers), scale, sum, half_sums };
+                if let Some(run) = tile.narrow.get_mut(index * tokens + token) {
+                    for (sum, half) in sums.iter_mut().zip(integers.as_chunks::<16>().0) {
+                        *sum = half.iter().map(|&integer| i16::from(integer)).sum::<i16>();
+                    }
+                    let (sum, half_sums) = (scale * f32::from(sums[0] + sums[1]), sums.map(|sum| scale * f32::from(sum)));
+                    *run = Run { quads: bytemuck::cast(integers), scale, sum, half_sums };
+                }
             }
         }
-        runs
+        tile
     }
 }

@@ -78,6 +78,20 @@ impl<'a> Step<'a> {
             step.residual.write_back(&result, &shares);
         })
     }
+
+    /// Nothing carries the last layer's result to later tokens, so from there on only the outputs' rows are computed.
+    fn feed_forward(
+        &mut self,
+        layer: usize,
+        name: &str,
+        entry: &Entry,
+        body: impl FnOnce(&mut Self, &[f32]) -> Vec<f32>,
+    ) -> Result<(), Infallible> {
+        if layer + 1 == self.model.layers.len() {
+            self.residual.keep_rows(&self.batch.output_rows());
+        }
+        if self.residual.values.is_empty() { Ok(()) } else { self.block(name, entry, body) }
+    }
 }
 
 impl Blocks for Step<'_> {
@@ -104,12 +118,12 @@ impl Blocks for Step<'_> {
         self.block("delta net", entry, |step, input| step.run_delta_net(layer, net, input))
     }
 
-    fn dense(&mut self, _: usize, entry: &Entry, mlp: &Mlp) -> Result<(), Infallible> {
-        self.block("feed-forward", entry, |step, input| step.run_mlp(mlp, input))
+    fn dense(&mut self, layer: usize, entry: &Entry, mlp: &Mlp) -> Result<(), Infallible> {
+        self.feed_forward(layer, "feed-forward", entry, |step, input| step.run_mlp(mlp, input))
     }
 
-    fn experts(&mut self, _: usize, entry: &Entry, experts: &Experts) -> Result<(), Infallible> {
-        self.block("experts", entry, |step, input| step.run_experts(experts, input))
+    fn experts(&mut self, layer: usize, entry: &Entry, experts: &Experts) -> Result<(), Infallible> {
+        self.feed_forward(layer, "experts", entry, |step, input| step.run_experts(experts, input))
     }
 
     fn head(&mut self, entry: &Entry, output: &Matrix) -> Result<(), Infallible> {
@@ -117,7 +131,6 @@ impl Blocks for Step<'_> {
             return Ok(());
         }
         self.timed("head", |step| {
-            step.residual.keep_rows(&step.batch.output_rows());
             step.logits = step.multiplier.one(output, &step.residual.read(entry).0);
         })
     }
