@@ -3,11 +3,28 @@
 // A value head's part of the slot is its state, and then the last TAPS - 1 inputs of the convolution for its query, key
 // and value. Heads that share a key head each keep a copy, so none waits for another. Of the state, thread 4c + t has
 // value columns 2c and 2c + 1, and in every 16 keys the t-th four. It is stored in the order in which threads hold it.
+//
+// A token's update of the state is a small fraction of its size. So lone tokens write the state only at every PERIOD-th
+// position, and in between leave their updates after the convolution's inputs, for each reader to apply again.
 #pragma once
 #include "input.cuh"
 #include "step.cuh"
 
-constexpr int QUADS = SIZE / 4, HELD = SIZE / 16, HEAD_QUADS = SIZE * QUADS + (TAPS - 1) * 3 * QUADS;
+constexpr int QUADS = SIZE / 4, HELD = SIZE / 16;
+
+struct Update {
+    float4 key[QUADS];
+    float4 columns[SIZE / 2];  // For each pair: the two deltas, and the decay.
+
+    // `state` is a thread's `held`-th four of its value column `column`.
+    DEVICE float4 applied(float4 state, int thread, int column, int held) const {
+        const float4 pair = columns[thread / 4];
+        return state * pair.z + key[4 * held + thread % 4] * (column ? pair.y : pair.x);
+    }
+};
+
+constexpr int UPDATES_START = SIZE * QUADS + (TAPS - 1) * 3 * QUADS, UPDATE_QUADS = sizeof(Update) / 16;
+constexpr int HEAD_QUADS = UPDATES_START + (PERIOD - 1) * UPDATE_QUADS;
 
 DEVICE float4* state_of(const Args& args, int slot, int head) {
     return (float4*)((u8*)args.state + slot * args.slot_bytes.bits) + head * HEAD_QUADS;

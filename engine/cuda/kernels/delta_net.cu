@@ -1,9 +1,10 @@
 // Gated DeltaNet for sequences of one token, from projections to gated output. A block is one value head (x) of one
-// sequence (y). It reads and writes the state once.
+// sequence (y). It reads the state once.
 #include "delta.cuh"
 
 KERNEL(delta_net) {
     __shared__ float4 mixed[3][QUADS], results[QUADS];
+    __shared__ Update deferred[PERIOD - 1];
     const Step* step = args.step;
     const Sequence sequence = step->find(step->sequences, blockIdx.y);
     if (sequence.count != 1) return begin(args.stamp);
@@ -12,6 +13,10 @@ KERNEL(delta_net) {
     const bool convolves = threadIdx.x / 32 * 32 < 3 * QUADS, gates = threadIdx.x / 32 == THREADS / 32 - 1;
     float4 *stored = state_of(args, sequence.slot, head), state[2][HELD];
     UNROLL for (int i = 0; i < 2 * HELD; i++) state[i % 2][i / 2] = stored[state_index(threadIdx.x, i % 2, i / 2)];
+    const int phase = sequence.position % PERIOD;
+    for (int i = threadIdx.x; i < phase * UPDATE_QUADS; i += THREADS)
+        copy_async((float4*)deferred + i, stored + UPDATES_START + i);
+    commit_copies();
     const float rate = ((const float*)args.decay)[head], bias = ((const float*)args.step_bias)[head];
     float4 norm, z;
     if (convolves) {
@@ -34,8 +39,14 @@ KERNEL(delta_net) {
         decay_and_beta[0] = expf(log_decay(projections[ALPHA_COLUMN + head], rate, bias));
         decay_and_beta[1] = sigmoid(projections[BETA_COLUMN + head]);
     }
+    await_copies<0>();
     __syncthreads();
 
+    for (int earlier = 0; earlier < phase; earlier++) {
+        UNROLL for (int i = 0; i < 2 * HELD; i++) {
+            state[i % 2][i / 2] = deferred[earlier].applied(state[i % 2][i / 2], threadIdx.x, i % 2, i / 2);
+        }
+    }
     const float decay = decay_and_beta[0], beta = decay_and_beta[1];
     float recalled[2] = {}, delta[2], result[2] = {};
     UNROLL for (int i = 0; i < 2 * HELD; i++) recalled[i % 2] += dot(state[i % 2][i / 2], mixed[1][i / 2 * 4 + t]);
@@ -45,8 +56,13 @@ KERNEL(delta_net) {
     }
     UNROLL for (int i = 0; i < 2 * HELD; i++) {
         const float4 updated = state[i % 2][i / 2] * decay + mixed[1][i / 2 * 4 + t] * delta[i % 2];
-        stored[state_index(threadIdx.x, i % 2, i / 2)] = updated;
+        if (phase == PERIOD - 1) stored[state_index(threadIdx.x, i % 2, i / 2)] = updated;
         result[i % 2] += dot(updated, mixed[0][i / 2 * 4 + t]);
+    }
+    if (phase < PERIOD - 1) {
+        Update& update = ((Update*)(stored + UPDATES_START))[phase];
+        if (threadIdx.x < QUADS) update.key[threadIdx.x] = mixed[1][threadIdx.x];
+        if (t == 0) update.columns[threadIdx.x / 4] = {delta[0], delta[1], decay, 0};
     }
     const float2 both = {warp_reduce<4>(result[0], Sum()), warp_reduce<4>(result[1], Sum())};
     if (t == 0) ((float2*)results)[threadIdx.x / 4] = both;

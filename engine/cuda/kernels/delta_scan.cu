@@ -65,9 +65,15 @@ KERNEL(delta_scan) {
 
     const int head = blockIdx.x / BLOCKS_A_HEAD, thread = blockIdx.x % BLOCKS_A_HEAD * THREADS + threadIdx.x;
     float4* stored = state_of(args, sequence.slot, head);
+    Update* deferred = (Update*)(stored + UPDATES_START);
+    float4 fours[2 * HELD];
+    UNROLL for (int i = 0; i < 2 * HELD; i++) fours[i] = stored[state_index(thread, i % 2, i / 2)];
+    for (int earlier = 0; earlier < sequence.position % PERIOD; earlier++) {
+        UNROLL for (int i = 0; i < 2 * HELD; i++) fours[i] = deferred[earlier].applied(fours[i], thread, i % 2, i / 2);
+    }
     float state[HELD][2][4];
     UNROLL for (int i = 0; i < 2 * HELD; i++) {
-        const float4 four = stored[state_index(thread, i % 2, i / 2)];
+        const float4 four = fours[i];
         float *low = state[i / 2][0] + i % 2 * 2, *high = state[i / 2][1] + i % 2 * 2;
         low[0] = four.x, low[1] = four.y, high[0] = four.z, high[1] = four.w;
     }
@@ -98,4 +104,8 @@ KERNEL(delta_scan) {
         const float *low = state[i / 2][0] + i % 2 * 2, *high = state[i / 2][1] + i % 2 * 2;
         stored[state_index(thread, i % 2, i / 2)] = {low[0], low[1], high[0], high[1]};
     }
+    // The state is now whole, so the updates that its position implies must change nothing.
+    if (thread % 4 < (sequence.position + sequence.count) % PERIOD)
+        deferred[thread % 4].columns[thread / 4] = {0, 0, 1, 0};
+    static_assert(PERIOD <= 5);
 }

@@ -1,4 +1,4 @@
-//! The bytes that a model holds, and that a step cannot avoid moving.
+//! The bytes that a model holds, and that a plain step moves.
 
 use crate::{Entry, FeedForward, Matrix, Mixer, Mlp, Model};
 

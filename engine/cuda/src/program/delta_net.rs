@@ -9,11 +9,13 @@ use crate::description::Division;
 use crate::launch::{Argument, Launch, Traffic};
 
 const SCAN_STAGES: usize = 5;
+/// The positions between two writes of the state in decoding.
+const PERIOD: usize = 4;
 
 impl Writer<'_> {
     pub(super) fn write_delta_net(&mut self, layer: usize, net: &DeltaNet, input: Argument) {
         let DeltaNet { key_heads, value_heads, head_size: size, taps, .. } = *net;
-        let state_bytes = 4 * value_heads * (size * size + (taps - 1) * 3 * size);
+        let state_bytes = 4 * value_heads * (size * size + (taps - 1 + PERIOD - 1) * 3 * size);
         let state = self.layout.state(("delta net", layer), state_bytes);
         // The narrow matrices go first, as their few blocks take the longest.
         let product = Product::of(&[&net.beta, &net.alpha, &net.qkv, &net.gate], input);
@@ -27,6 +29,7 @@ impl Writer<'_> {
             (Launch::new(kernel, blocks, threads).label(label))
                 .constants([("SIZE", size), ("KEY_HEADS", key_heads), ("VALUE_HEADS", value_heads), ("TAPS", taps)])
                 .constants([("SILU_GATE", (net.output_gate == OutputGate::Silu).into()), ("STRIDE", projected.stride)])
+                .constants([("PERIOD", PERIOD)])
                 .constants([("BETA_COLUMN", projected.columns[0]), ("ALPHA_COLUMN", projected.columns[1])])
                 .constants([("QKV_COLUMN", projected.columns[2]), ("GATE_COLUMN", projected.columns[3])])
                 .argument("projections", projected.values)
@@ -68,7 +71,8 @@ impl Writer<'_> {
                 self.push(launch.argument("keys", keys).argument("values", Argument::Address(RESULTS, keys_end)));
             }
         }
-        let traffic = Traffic { per_sequence: 2 * state_bytes, ..Traffic::default() };
+        let traffic =
+            Traffic { per_sequence: state_bytes + 4 * value_heads * size * size / PERIOD, ..Traffic::default() };
         self.push(
             launch("delta_net", "delta net", [value_heads, self.sequences()], 2 * size).resident(2).traffic(traffic),
         );
