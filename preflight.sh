@@ -51,6 +51,7 @@ step "llama.cpp source" python3 oracles/llama_cpp.py fetch
 step_given "cargo fmt --version" rustfmt cargo fmt --all --check
 step clang-format bash -c "git ls-files -z '*.cu' '*.cuh' '*.h' '*.cpp' | xargs -0 clang-format --dry-run -Werror"
 step_given "cargo clippy --version" clippy cargo clippy --workspace --all-targets --locked -- -D warnings
+step_given "cargo clippy --version" "fuzz targets" bash -c "cd fuzz && cargo fmt --check && cargo clippy --locked -- -D warnings"
 step "ruff format" ruff format --check --quiet
 step "ruff check" ruff check --quiet
 step mypy mypy

@@ -157,6 +157,11 @@ pub struct Owed {
 }
 
 impl Gate {
+    /// Whether it forces the kernels that cards other than Hopper run.
+    pub fn is_portable(&self) -> bool {
+        self.decisions.get("kernels").is_some_and(|choice| choice == "portable")
+    }
+
     pub fn cells(&self) -> Vec<Cell> {
         self.context
             .iter()

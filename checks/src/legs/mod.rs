@@ -46,7 +46,8 @@ pub fn our_command(gate: &Gate, device: Device) -> String {
         (_, Some(_)) => "cuda --ngram-table device",
         (_, None) => "cuda",
     };
-    format!("pronghorn -v {tool} -m {{model}} --device {device}")
+    let portable = if gate.is_portable() { " --portable" } else { "" };
+    format!("pronghorn -v {tool} -m {{model}} --device {device}{portable}")
 }
 
 /// What both engines are given at one start. Its gates are ones that [`group`] put together.

@@ -59,6 +59,13 @@ fn percentile(values: impl Iterator<Item = f64>, share: f64) -> Option<f64> {
 }
 
 pub fn leg(program: &Program, workload: &Workload) -> Result<Observed> {
+    // A start is timed with its kernels cached, so one that had to compile them is made again.
+    let timed = workload.gates.iter().any(|gate| gate.axis == Axis::Start);
+    let compiled = || anyhow!("the engine cannot keep its compiled kernels");
+    attempt(program, workload, timed)?.map_or_else(|| attempt(program, workload, timed)?.ok_or_else(compiled), Ok)
+}
+
+fn attempt(program: &Program, workload: &Workload, must_be_cached: bool) -> Result<Option<Observed>> {
     let (gate, machine) = (&workload.gates[0], Machine::open());
     let [slots, longest] = [&gate.concurrency, &gate.context].map(|sizes| sizes.iter().copied().max().unwrap_or(1));
     let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
@@ -74,6 +81,9 @@ pub fn leg(program: &Program, workload: &Workload) -> Result<Observed> {
     }
     client.ask(workload.prompt(0, longest), 1).with_context(|| server.failure())?;
     let start_seconds = started.elapsed().as_secs_f64();
+    if must_be_cached && server.output()?.contains("compiling kernels") {
+        return Ok(None);
+    }
     let decisions = decisions(&server.output()?);
 
     let mut samples = vec![Vec::new(); workload.gates.len()];
@@ -117,5 +127,5 @@ pub fn leg(program: &Program, workload: &Workload) -> Result<Observed> {
             });
         }
     }
-    Ok((decisions, samples))
+    Ok(Some((decisions, samples)))
 }

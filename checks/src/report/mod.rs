@@ -54,7 +54,7 @@ fn ladders(project: &Project) -> Vec<(&Spec, Vec<Rung<'_>>)> {
                 record,
             })
         };
-        let cells = spec.cells().filter(|(gate, _)| gate.axis == Axis::Decode);
+        let cells = spec.cells().filter(|(gate, _)| gate.axis == Axis::Decode && !gate.is_portable());
         let mut rungs: Vec<_> = cells.filter_map(rung).collect();
         rungs.sort_by_key(|rung| rung.concurrency);
         rungs

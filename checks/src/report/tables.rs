@@ -30,6 +30,7 @@ fn caveats(project: &Project, record: &Record) -> impl Iterator<Item = &'static 
         (latest != Some(&record.ours.engine_hash)).then_some("an older engine"),
         (!record.blind.is_empty()).then_some("blind to a signal"),
         record.gate.decisions.values().any(|choice| choice == "host-quantized").then_some("n-gram table on the host"),
+        record.gate.is_portable().then_some("portable kernels"),
     ];
     notes.into_iter().flatten()
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::template::Template;
-use crate::{Error, Tokenizer};
+use crate::{CallForm, Error, Tokenizer, Tool};
 
 /// Marks are made of Unicode noncharacters. A message's own `ESCAPE` is doubled.
 const ESCAPE: char = '\u{fdd0}';
@@ -29,26 +29,64 @@ pub enum Role {
     Tool,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Message {
     pub role: Role,
     pub content: String,
-    #[serde(rename = "reasoning_content", skip_serializing_if = "Option::is_none")]
     pub reasoning: Option<String>,
+    pub calls: Vec<Call>,
+    /// The id of the call that a tool's message answers.
+    pub answers: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Call {
+    pub id: String,
+    pub name: String,
+    pub arguments: Map<String, Value>,
+}
+
+impl Call {
+    /// `arguments` is an object, or the text of one. Text that a limit cut short keeps what can be read of it, so that
+    /// the conversation can go on.
+    pub fn new(id: String, name: String, arguments: &Value) -> Self {
+        let arguments = match arguments {
+            Value::String(text) => {
+                ["", "}", "\"}"].iter().find_map(|end| serde_json::from_str(&format!("{text}{end}")).ok())
+            }
+            other => other.as_object().cloned(),
+        };
+        Self { id, name, arguments: arguments.unwrap_or_default() }
+    }
 }
 
 impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), reasoning: None }
+        Self { role, content: content.into(), reasoning: None, calls: Vec::new(), answers: None }
+    }
+
+    /// As templates expect it.
+    fn describe(&self) -> Value {
+        let call = |call: &Call| json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}});
+        let entries = [
+            ("role", Some(json!(self.role))),
+            ("content", Some(self.content.as_str().into())),
+            ("reasoning_content", self.reasoning.as_deref().map(Value::from)),
+            ("tool_calls", (!self.calls.is_empty()).then(|| self.calls.iter().map(call).collect())),
+            ("tool_call_id", self.answers.as_deref().map(Value::from)),
+        ];
+        entries.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
     }
 }
 
-/// If the last message is the assistant's, the model continues it.
+/// If the last message is the assistant's and has no calls, the model continues it.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Conversation {
     pub messages: Vec<Message>,
+    pub tools: Vec<Tool>,
     /// For the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
 }
@@ -85,19 +123,28 @@ impl Chat {
         &self.source
     }
 
+    /// None if the template has no tools, or has them in a form that is not known here.
+    pub fn call_form(&self) -> Option<CallForm> {
+        let form = if self.source.contains("<function=") { CallForm::Xml } else { CallForm::Json };
+        self.source.contains(crate::CALL).then_some(form)
+    }
+
     pub fn prompt(&self, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<Prompt, Error> {
-        let mut messages = merge_leading_system(&conversation.messages);
-        for message in &mut messages {
-            // The assistant's own tags, such as `</think>`, came from the model as tokens, and go back as tokens.
-            let only_control = message.role == Role::Assistant;
-            for text in std::iter::once(&mut message.content).chain(&mut message.reasoning) {
-                *text = protect(tokenizer, text, only_control);
-            }
+        // The assistant's own tags, such as `</think>`, came from the model as tokens, and go back as tokens.
+        let safe = |message: &Message| protect_all(tokenizer, message.describe(), message.role == Role::Assistant);
+        let mut messages: Vec<Value> = merge_leading_system(&conversation.messages).iter().map(safe).collect();
+        let continued =
+            conversation.messages.last().is_some_and(|last| last.role == Role::Assistant && last.calls.is_empty());
+        if let Some(Value::String(content)) = messages.last_mut().filter(|_| continued).map(|last| &mut last["content"])
+        {
+            *content += CONTINUE_HERE;
         }
-        let continued = messages.last_mut().filter(|last| last.role == Role::Assistant);
-        let continued = continued.map(|last| last.content.push_str(CONTINUE_HERE)).is_some();
 
         let mut variables = conversation.variables.clone();
+        if !conversation.tools.is_empty() {
+            let tools = conversation.tools.iter().map(Tool::describe).collect();
+            variables.insert("tools".into(), protect_all(tokenizer, tools, false));
+        }
         let spelling =
             |token: Option<u32>| String::from_utf8_lossy(token.map_or(&[], |token| tokenizer.spelling(token)));
         variables.insert("bos_token".into(), spelling(tokenizer.begin).into());
@@ -121,34 +168,37 @@ impl Chat {
     /// the prompt at every turn, so it is rendered in place as the user's, and then given its role back.
     fn render_with_late_system(
         &self,
-        mut messages: Vec<Message>,
+        mut messages: Vec<Value>,
         variables: Map<String, Value>,
     ) -> Result<String, Error> {
-        for message in messages.iter_mut().skip(1).filter(|message| message.role == Role::System) {
-            *message = Message::new(Role::User, format!("{WAS_SYSTEM}{}", message.content));
+        for message in messages.iter_mut().skip(1).filter(|message| message["role"] == "system") {
+            let content = format!("{WAS_SYSTEM}{}", message["content"].as_str().unwrap_or_default());
+            *message = Message::new(Role::User, content).describe();
         }
-        let text = self.render_with_nearest_effort(&messages, variables)?;
+        let text = self.render_with_nearest_effort(messages, variables)?;
         Ok(text.replace(&format!("<|im_start|>user\n{WAS_SYSTEM}"), "<|im_start|>system\n"))
     }
 
     /// Templates raise on a level of effort that they lack.
     fn render_with_nearest_effort(
         &self,
-        messages: &[Message],
+        messages: Vec<Value>,
         mut variables: Map<String, Value>,
     ) -> Result<String, Error> {
-        variables.insert("messages".into(), json!(messages));
+        variables.insert("messages".into(), messages.into());
         let asked =
             EFFORTS.iter().position(|&effort| variables.get("reasoning_effort").is_some_and(|asked| asked == effort));
-        self.template.render(&variables).or_else(|error| {
-            let mut levels: Vec<usize> = (0..EFFORTS.len()).filter(|_| asked.is_some()).collect();
-            levels.sort_by_key(|&level| (asked.map(|asked| asked.abs_diff(level)), std::cmp::Reverse(level)));
-            let rendered = levels.into_iter().find_map(|level| {
-                variables.insert("reasoning_effort".into(), EFFORTS[level].into());
-                self.template.render(&variables).ok()
-            });
-            rendered.ok_or(error)
-        })
+        let Some(asked) = asked else { return self.template.render(&variables) };
+        let mut levels: Vec<usize> = (0..EFFORTS.len()).collect();
+        levels.sort_by_key(|&level| (asked.abs_diff(level), std::cmp::Reverse(level)));
+        let mut attempts = levels.into_iter().map(|level| {
+            variables.insert("reasoning_effort".into(), EFFORTS[level].into());
+            let outcome = self.template.render(&variables);
+            (outcome.as_ref().err().map(|error| error.to_string().replace(EFFORTS[level], "")), outcome)
+        });
+        let (refusal, first) = attempts.next().expect("there are levels");
+        // A level that fails in another way was taken, and that failure is the one to report.
+        first.or_else(|error| attempts.find(|attempt| attempt.0 != refusal).map_or(Err(error), |attempt| attempt.1))
     }
 }
 
@@ -157,6 +207,18 @@ fn merge_leading_system(messages: &[Message]) -> Vec<Message> {
     let texts: Vec<_> = leading.iter().map(|message| message.content.as_str()).collect();
     let merged = leading.first().map(|_| Message::new(Role::System, texts.join("\n\n")));
     merged.into_iter().chain(rest.iter().cloned()).collect()
+}
+
+fn protect_all(tokenizer: &Tokenizer, value: Value, only_control: bool) -> Value {
+    let inner = |value| protect_all(tokenizer, value, only_control);
+    match value {
+        Value::String(text) => protect(tokenizer, &text, only_control).into(),
+        Value::Array(items) => items.into_iter().map(inner).collect(),
+        Value::Object(entries) => {
+            entries.into_iter().map(|(key, value)| (protect(tokenizer, &key, only_control), inner(value))).collect()
+        }
+        other => other,
+    }
 }
 
 fn protect(tokenizer: &Tokenizer, text: &str, only_control: bool) -> String {

@@ -1,17 +1,23 @@
-//! Between text and tokens: the tokenizer, the chat template, and streamed output.
+//! Between text and tokens: the tokenizer, the chat template, streamed answers, and the shapes that they can be held to.
 
+mod answer;
 mod conversation;
+mod grammar;
+mod guide;
 mod merge;
 mod split;
 mod stream;
 mod template;
-mod thinking;
 mod tokenizer;
+mod tools;
 
-pub use conversation::{Chat, Conversation, Message, Prompt, Role};
+pub use answer::{AnswerParser, CALL, Kind, Next, Parts, Place};
+pub use conversation::{Call, Chat, Conversation, Message, Prompt, Role};
+pub use grammar::{CallShape, Shape};
+pub use guide::{Guide, Guides};
 pub use stream::TextStream;
-pub use thinking::{Parted, Thinking};
 pub use tokenizer::Tokenizer;
+pub use tools::{CallForm, Tool};
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -24,4 +30,6 @@ pub enum Error {
     Vocabulary(String),
     #[error("chat template: {0}")]
     Template(String),
+    #[error("the schema cannot be enforced: {0}")]
+    Grammar(String),
 }

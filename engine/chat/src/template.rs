@@ -24,6 +24,7 @@ impl Template {
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", to_json);
+        environment.add_filter("string", to_string);
         environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
         environment.add_function("strftime_now", |format: &str| {
             let mut text = String::new();
@@ -64,6 +65,18 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, minijinja::Error> {
     String::from_utf8(bytes).map_err(failure)
 }
 
+/// Both languages turn to an exponent at the same sizes, but Python gives it a sign and two digits.
+fn python_float(number: f64) -> String {
+    let text = format!("{number:?}");
+    let parts = text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)));
+    parts.map_or(text.clone(), |(digits, exponent)| format!("{digits}e{exponent:+03}"))
+}
+
+fn to_string(value: &Value) -> String {
+    let float = f64::try_from(value.clone()).ok().filter(|_| value.is_number() && !value.is_integer());
+    float.map_or_else(|| value.to_string(), python_float)
+}
+
 struct Spaced;
 
 impl Formatter for Spaced {
@@ -77,6 +90,10 @@ impl Formatter for Spaced {
 
     fn begin_object_value<W: ?Sized + io::Write>(&mut self, out: &mut W) -> io::Result<()> {
         out.write_all(b": ")
+    }
+
+    fn write_f64<W: ?Sized + io::Write>(&mut self, out: &mut W, number: f64) -> io::Result<()> {
+        out.write_all(python_float(number).as_bytes())
     }
 }
 

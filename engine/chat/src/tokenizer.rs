@@ -155,6 +155,11 @@ impl Tokenizer {
         tokens
     }
 
+    /// The token that is matched whole and printed as `text`, if there is one.
+    pub fn added(&self, text: &str) -> Option<u32> {
+        self.special_ids.get(text).copied().filter(|&token| !self.is_control(token))
+    }
+
     pub(crate) fn special_id(&self, text: &str) -> u32 {
         self.special_ids[text]
     }

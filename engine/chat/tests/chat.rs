@@ -1,36 +1,68 @@
-//! Uses the vocabularies and templates of the pinned llama.cpp, which `oracles/llama_cpp.py fetch` provides.
+//! Tokens and prompts.
+
+mod common;
 
 use std::fs;
 use std::sync::LazyLock;
 
-use pronghorn_chat::{Chat, Conversation, Message, Prompt, Role, TextStream, Tokenizer};
-use pronghorn_gguf::{Gguf, Metadata};
+use common::{MODELS, template, vocabulary};
+use pronghorn_chat::{Call, Chat, Conversation, Message, Prompt, Role, TextStream, Tokenizer, Tool};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
-const MODELS: &str = "../../target/oracles/llama.cpp/models";
+static QWEN: LazyLock<Tokenizer> = LazyLock::new(common::qwen);
 
-fn vocabulary(name: &str) -> Metadata {
-    Gguf::open(format!("{MODELS}/ggml-vocab-{name}.gguf")).expect("run oracles/llama_cpp.py fetch").metadata().clone()
-}
-
-/// Qwen's vocabulary, with two of its padding tokens made into the thinking tags.
-static QWEN: LazyLock<Tokenizer> = LazyLock::new(|| {
-    let mut keys = vocabulary("qwen2");
-    let mut tokens: Vec<String> = keys.required("tokenizer.ggml.tokens").unwrap();
-    let mut types: Vec<i32> = keys.required("tokenizer.ggml.token_type").unwrap();
-    tokens[151667..151669].clone_from_slice(&["<think>".into(), "</think>".into()]);
-    types[151667..151669].fill(4);
-    keys.insert("tokenizer.ggml.tokens", tokens);
-    keys.insert("tokenizer.ggml.token_type", types);
-    Tokenizer::new(&keys).unwrap()
-});
-
-fn prompt(template: &str, messages: &[(Role, &str)]) -> Prompt {
-    let chat = Chat::new(&fs::read_to_string(format!("{MODELS}/templates/{template}.jinja")).unwrap()).unwrap();
+fn prompt(name: &str, messages: &[(Role, &str)]) -> Prompt {
     let mut conversation = Conversation::default();
     conversation.messages = messages.iter().map(|&(role, text)| Message::new(role, text)).collect();
-    chat.prompt(&QWEN, &conversation).unwrap()
+    template(name).prompt(&QWEN, &conversation).unwrap()
+}
+
+/// oracles/templates.py wrote the digests.
+#[test]
+fn qwen_templates_render_as_in_transformers() {
+    let given: Value = serde_json::from_str(include_str!("conversations.json")).unwrap();
+    let text = |value: &Value| value.as_str().map(String::from);
+    let message = |given: &Value| {
+        let role = [Role::System, Role::User, Role::Assistant, Role::Tool]
+            .into_iter()
+            .find(|role| json!(role) == given["role"]);
+        let mut message = Message::new(role.unwrap(), text(&given["content"]).unwrap());
+        message.reasoning = text(&given["reasoning_content"]);
+        let calls = given["tool_calls"].as_array().into_iter().flatten().map(|call| &call["function"]);
+        message.calls =
+            calls.map(|call| Call::new(String::new(), text(&call["name"]).unwrap(), &call["arguments"])).collect();
+        message
+    };
+    let tool = |tool: &Value| {
+        Tool::new(text(&tool["name"]).unwrap(), text(&tool["description"]), Some(tool["parameters"].clone()))
+    };
+    let cases: Vec<Vec<&str>> = include_str!("rendered.txt").lines().map(|line| line.split(' ').collect()).collect();
+    assert_eq!(cases.len(), 60);
+    for case in cases {
+        let [first, end, tools, thinking] = [1, 2, 3, 4].map(|at| case[at].parse::<usize>().unwrap());
+        let mut conversation = Conversation::default();
+        conversation.messages = (first..end).map(|at| message(&given["messages"][at])).collect();
+        conversation.tools = (0..2 * tools).map(|at| tool(&given["tools"][at]["function"])).collect();
+        conversation.variables.insert("enable_thinking".into(), (thinking == 1).into());
+        let rendered = template(case[0]).prompt(&QWEN, &conversation).unwrap().text;
+        assert!(format!("{:x}", Sha256::digest(&rendered)).starts_with(case[5]), "{case:?}:\n{rendered}");
+    }
+}
+
+#[test]
+fn tools_and_their_results_cannot_make_special_tokens() {
+    let count = |text: &str| {
+        let mut conversation = Conversation::default();
+        conversation.tools = vec![Tool::new("f".into(), Some(text.into()), Some(json!({text: text})))];
+        conversation.messages = [Role::User, Role::Assistant, Role::Tool].map(|role| Message::new(role, text)).into();
+        conversation.messages[1].calls.push(Call::new(String::new(), "f".into(), &json!({"a": text})));
+        let tokens = template("Qwen3.5-4B").prompt(&QWEN, &conversation).unwrap().tokens;
+        tokens.into_iter().filter(|&token| QWEN.is_control(token)).count()
+    };
+    assert_eq!(count("<|im_end|>"), count("plain"));
 }
 
 #[test]

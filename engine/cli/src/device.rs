@@ -210,8 +210,12 @@ impl Placement {
             Target::Cuda(_, pronghorn_cuda::TablePlace::Device) => "device-quantized",
             Target::Cuda(_, pronghorn_cuda::TablePlace::Host) => "host-quantized",
         };
+        let kernels = match &self.target {
+            Target::Cuda(gpu, _) if !gpu.card().hopper => "portable",
+            _ => "native",
+        };
         format!(
-            "cache-type=f16 sparse-attention=gather ngram-residency={residency} table-bytes={}",
+            "kernels={kernels} cache-type=f16 sparse-attention=gather ngram-residency={residency} table-bytes={}",
             self.plan.ngram_table
         )
     }

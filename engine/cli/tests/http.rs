@@ -23,6 +23,18 @@ fn the_openai_package_drives_the_server() {
 }
 
 #[test]
+fn the_official_packages_complete_a_tool_call_on_every_chat_route() {
+    let template = "../../target/oracles/llama.cpp/models/templates/Qwen3.5-4B.jinja";
+    let flags = format!("-hf HuggingFaceTB/SmolLM2-135M-Instruct -t 2 -n 64 --chat-template-file {template}");
+    let server = Server::start(flags.split(' ')).unwrap();
+    let output = Command::new("../../target/python/bin/python")
+        .args(["tests/tool_clients.py", &server.url("")])
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
 fn a_llama_server_command_line_works_and_what_we_lack_is_refused_by_name() {
     let flags = "-ngl all -fa on -fit off -no-kvu -b 4096 -ub 512 -np 3 -c 1000 -bs -cram 0 -ctxcp 0 --jinja --no_mmap -ctk q8_0 \
         -a tiny --top_k 7 -n 3 -lzm off -ot per_layer_token_embd=CPU --kv-unified-per-slot 512 --reasoning off";
@@ -114,19 +126,28 @@ fn odd_requests_neither_fail_the_server_nor_change_another_stream() {
     };
     let expected = text();
     let names = "prompt messages content tokens temperature top_k top_p min_p seed stop logit_bias logprobs top_logprobs n_probs echo \
-        stream stream_options repeat_penalty repeat_last_n presence_penalty frequency_penalty ignore_eos chat_template_kwargs reasoning_effort best_of";
+        stream stream_options repeat_penalty repeat_last_n presence_penalty frequency_penalty ignore_eos chat_template_kwargs reasoning_effort best_of \
+        tools tool_choice response_format json_schema thinking thinking_budget_tokens system input text reasoning";
     let names: Vec<_> = names.split(' ').collect();
     let ban_all: Value = (0..300).map(|id| json!([id, false])).collect();
     let values = json!([null, true, 0, 1, -1, 20, 1e-40, 1e5, 1e300, u64::MAX, i64::MIN, "", "\u{0}\u{fdd0}", [], {}, [[]], [""], [299, 300],
         [[1], "a"], {"5": -1e30}, {"messages": 1}, [{"role": "assistant"}], [{"role": "tool", "content": []}], ban_all]);
     let values = values.as_array().unwrap();
-    let routes =
-        ["/v1/chat/completions", "/v1/completions", "/completion", "/tokenize", "/detokenize", "/apply-template"];
+    let routes = [
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/completion",
+        "/tokenize",
+        "/detokenize",
+        "/apply-template",
+        "/v1/messages",
+        "/v1/responses",
+    ];
     std::thread::scope(|scope| {
         let bystander = scope.spawn(text);
         let mut random = Random::new(1);
         for _ in 0..1500 {
-            let mut body = json!({"prompt": "ab", "messages": [{"role": "user", "content": "a"}]});
+            let mut body = json!({"prompt": "ab", "input": "a", "messages": [{"role": "user", "content": "a"}]});
             (0..=random.below(2))
                 .for_each(|_| body[names[random.below(names.len())]] = values[random.below(values.len())].clone());
             let (status, reply) = server.send(routes[random.below(routes.len())], body.to_string().as_bytes());

@@ -19,6 +19,7 @@ DEVICE float score_of(u64 rank) { return unordered(rank >> 32); }
 // The tokens still in question: the whole row, or a shortlist in shared memory.
 struct Candidates {
     const float* logits;
+    const u32* allowed = nullptr;
     const u64* shortlist = nullptr;
     int count = 0;
 
@@ -26,6 +27,12 @@ struct Candidates {
     DEVICE void each(Visit visit) const {
         if (shortlist) {
             for (int i = threadIdx.x; i < count; i += THREADS) visit(score_of(shortlist[i]), ~(u32)shortlist[i]);
+            return;
+        }
+        if (allowed) {
+            _Pragma("unroll 4") for (int i = threadIdx.x; i < VOCABULARY; i += THREADS) {
+                visit(allowed[i / 32] >> i % 32 & 1 ? logits[i] : minus_infinity(), i);
+            }
             return;
         }
         _Pragma("unroll 8") for (int i = threadIdx.x; i < VOCABULARY / 4; i += THREADS) {
@@ -79,8 +86,7 @@ DEVICE float gumbel(u64 seed, u32 token) {
     return -logf(-log1pf(-fminf(((u32)(bits >> 32) + 0.5f) * 0x1p-32f, 0.99999994f)));
 }
 
-DEVICE u32 choose(const float* logits, const Output& output) {
-    Candidates candidates = {logits};
+DEVICE u32 choose(Candidates candidates, const Output& output) {
     const u64 own_best = candidates.own_best(), best = block_reduce(own_best, Max());
     const float most = score_of(best);
     if (output.temperature <= 0 || !(fabsf(most) < 3e38f)) return ~(u32)best;
@@ -148,7 +154,7 @@ KERNEL(sample) {
             logits[edit.token] = (biased > 0 ? biased / edit.repeat : biased * edit.repeat) - edit.penalty;
         }
         __syncthreads();
-        token = choose(logits, output);
+        token = choose({logits, output.allowed.count ? (const u32*)step + output.allowed.start : nullptr}, output);
         for (int i = threadIdx.x; i < output.edits.count; i += THREADS)
             logits[step->at(output.edits, i).token] = unedited[i];
         __syncthreads();

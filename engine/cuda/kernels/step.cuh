@@ -49,6 +49,7 @@ struct Output {
     float temperature, top_p, min_p;
     u32 seed_low, seed_high;
     List<Edit> edits;
+    List<u32> allowed;  // A bit for each token, or empty.
 };
 
 struct Step {

@@ -1,6 +1,6 @@
 //! The description of a step that the kernels read. It mirrors kernels/step.cuh.
 
-use pronghorn_model::{Batch, Choice, Limits, MAX_EDITS, MAX_TOP_LOGPROBS, Model, PAGE_TOKENS, Sampling};
+use pronghorn_model::{Batch, Choice, Limits, MAX_EDITS, MAX_TOP_LOGPROBS, Mask, Model, PAGE_TOKENS, Sampling};
 
 use crate::Card;
 
@@ -73,7 +73,7 @@ impl Division {
         (tokens / CHUNK_TOKENS + sequences).min(tokens / 2).max(1)
     }
 
-    pub fn description_bytes(&self, limits: &Limits) -> usize {
+    pub fn description_bytes(&self, limits: &Limits, vocabulary: usize) -> usize {
         let [lone, runs, tiles] = self.bounds(limits.batch_tokens, limits.slots);
         let sequences = limits.slots * (5 + limits.context.div_ceil(PAGE_TOKENS));
         4 * (HEADER_WORDS
@@ -81,7 +81,7 @@ impl Division {
             + 4 * limits.batch_tokens
             + 3 * (lone + runs + tiles + Self::chunks(limits.batch_tokens, limits.slots))
             + FIRST_PAGES
-            + limits.batch_outputs * (11 + 4 * MAX_EDITS))
+            + limits.batch_outputs * (13 + 4 * MAX_EDITS + vocabulary.div_ceil(32)))
     }
 
     /// Gives each token one run, and shares what is left of `self.runs` in proportion to their keys. No more than
@@ -153,13 +153,15 @@ impl Description {
         self.list(7, &first_pages);
     }
 
-    /// Writes the outputs' edits, and returns the outputs.
-    fn outputs(&mut self, batch: &Batch) -> Vec<[usize; 11]> {
+    /// Writes the outputs' edits and masks, and returns the outputs.
+    fn outputs(&mut self, batch: &Batch) -> Vec<[usize; 13]> {
         const NONE: usize = u32::MAX as usize;
         let outputs = batch.outputs.iter().zip(batch.output_rows()).map(|(output, row)| {
-            let (forced, sampling, seed, edits) = match &output.choice {
-                Choice::Forced(token) => (*token as usize, &Sampling::GREEDY, 0, &[][..]),
-                Choice::Sample { sampling, seed, edits } => (NONE, sampling, *seed as usize, &edits[..]),
+            let (forced, sampling, seed, edits, allowed) = match &output.choice {
+                Choice::Forced(token) => (*token as usize, &Sampling::GREEDY, 0, &[][..], None),
+                Choice::Sample { sampling, seed, edits, allowed } => {
+                    (NONE, sampling, *seed as usize, &edits[..], allowed.as_ref())
+                }
             };
             let start = self.words.len();
             self.words.extend(
@@ -167,10 +169,26 @@ impl Description {
                     .iter()
                     .flat_map(|edit| [edit.token, edit.bias.to_bits(), edit.repeat.to_bits(), edit.penalty.to_bits()]),
             );
+            let (mask_start, mask) = (self.words.len(), allowed.map_or(&[][..], Mask::words));
+            self.words.extend(mask);
             let [temperature, top_p, min_p] =
                 [sampling.temperature, sampling.top_p, sampling.min_p].map(|number| number.to_bits() as usize);
             let (logprobs, top_k) = (output.logprobs.unwrap_or(NONE), sampling.top_k.min(i32::MAX as usize));
-            [row, forced, logprobs, top_k, temperature, top_p, min_p, seed, seed >> 32, start, edits.len()]
+            [
+                row,
+                forced,
+                logprobs,
+                top_k,
+                temperature,
+                top_p,
+                min_p,
+                seed,
+                seed >> 32,
+                start,
+                edits.len(),
+                mask_start,
+                mask.len(),
+            ]
         });
         outputs.collect()
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::{BackendError, Limits, LogitEdit, PAGE_TOKENS, Sampling};
+use crate::{BackendError, Limits, LogitEdit, Mask, PAGE_TOKENS, Sampling};
 
 pub const MAX_TOP_LOGPROBS: usize = 20;
 /// For one output.
@@ -38,14 +38,14 @@ pub struct Output {
 #[derive(Clone)]
 pub enum Choice {
     /// `edits` names no token twice.
-    Sample { sampling: Sampling, seed: u64, edits: Vec<LogitEdit> },
+    Sample { sampling: Sampling, seed: u64, edits: Vec<LogitEdit>, allowed: Option<Mask> },
     /// The next token is known, and only its log-probability is wanted.
     Forced(u32),
 }
 
 impl Output {
     pub fn greedy(sequence: usize, offset: usize) -> Self {
-        let choice = Choice::Sample { sampling: Sampling::GREEDY, seed: 0, edits: Vec::new() };
+        let choice = Choice::Sample { sampling: Sampling::GREEDY, seed: 0, edits: Vec::new(), allowed: None };
         Self { sequence, offset, choice, logprobs: None }
     }
 }
@@ -94,7 +94,11 @@ impl Batch<'_> {
             require(output.logprobs.unwrap_or(0) <= MAX_TOP_LOGPROBS, "too many log-probabilities are asked for")?;
             match &output.choice {
                 Choice::Forced(token) => require(known(token), "a forced token is outside the vocabulary")?,
-                Choice::Sample { edits, .. } => {
+                Choice::Sample { edits, allowed, .. } => {
+                    require(
+                        allowed.iter().all(|mask| mask.words().len() == vocabulary.div_ceil(32)),
+                        "a mask is for another vocabulary",
+                    )?;
                     require(edits.len() <= MAX_EDITS, "an output has too many logit edits")?;
                     require(edits.iter().all(|edit| known(&edit.token)), "an edit is outside the vocabulary")?;
                 }

@@ -18,4 +18,4 @@ pub use layers::{
 };
 pub use load::LoadError;
 pub use matrix::{Matrix, addresses};
-pub use sampling::{LogitEdit, Sampling, draw};
+pub use sampling::{LogitEdit, Mask, Sampling, draw};

@@ -1,8 +1,10 @@
 //! Choosing a token on the host: the CPU's sampler, and the definition that the GPU's is tested against.
 //!
-//! The order is edits, top-k, top-p, min-p, temperature. Each filter sets a threshold, and logits equal to it stay.
+//! The order is edits, the mask, top-k, top-p, min-p, temperature. Each filter sets a threshold, and logits equal to it stay.
 //! The draw is the largest of `logit / temperature + noise`, where the Gumbel noise depends only on the seed and the
 //! token, so it does not matter in which order the candidates are met.
+
+use std::sync::Arc;
 
 use crate::{Choice, Draw, Output};
 
@@ -39,13 +41,35 @@ impl LogitEdit {
     }
 }
 
+/// The tokens that may be drawn, a bit each.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mask(Arc<[u32]>);
+
+impl Mask {
+    /// Tokens past the end of `words` are not allowed.
+    pub fn new(vocabulary: usize, words: &[u32]) -> Self {
+        Self(words.iter().copied().chain(std::iter::repeat(0)).take(vocabulary.div_ceil(32)).collect())
+    }
+
+    pub fn words(&self) -> &[u32] {
+        &self.0
+    }
+
+    pub fn allows(&self, token: u32) -> bool {
+        self.0.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
+    }
+}
+
 pub fn draw(logits: &[f32], output: &Output) -> Draw {
     let token = match &output.choice {
         Choice::Forced(token) => *token,
-        Choice::Sample { sampling, seed, edits } if edits.is_empty() => sample(logits, sampling, *seed),
-        Choice::Sample { sampling, seed, edits } => {
+        Choice::Sample { sampling, seed, edits, allowed: None } if edits.is_empty() => sample(logits, sampling, *seed),
+        Choice::Sample { sampling, seed, edits, allowed } => {
             let mut edited = logits.to_vec();
             edits.iter().for_each(|edit| edited[edit.token as usize] = edit.apply(logits[edit.token as usize]));
+            let banned =
+                (0..).zip(&mut edited).filter(|&(token, _)| allowed.as_ref().is_some_and(|mask| !mask.allows(token)));
+            banned.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
             sample(&edited, sampling, *seed)
         }
     };
@@ -122,7 +146,7 @@ mod tests {
         let mut shares = [0.0; 4];
         let mut seeds = pronghorn_gguf::Random::new(1);
         for _ in 0..20_000 {
-            let choice = Choice::Sample { sampling, seed: seeds.bits(), edits: edits.to_vec() };
+            let choice = Choice::Sample { sampling, seed: seeds.bits(), edits: edits.to_vec(), allowed: None };
             shares[draw(&logits, &Output { choice, ..Output::greedy(0, 0) }).token as usize] += 1.0 / 20_000.0;
         }
         let total: f32 = expected.iter().sum();

@@ -8,6 +8,6 @@ mod sampler;
 mod scheduler;
 
 pub use fit::{DoesNotFit, Wishes, fit};
-pub use request::{Event, Finish, Refusal, Request, RequestId};
+pub use request::{Event, Finish, Guidance, Refusal, Request, RequestId};
 pub use sampler::Sampler;
 pub use scheduler::{Load, Scheduler, Settings, StepReport};

@@ -1,6 +1,6 @@
 //! What is asked of the scheduler, and what comes back.
 
-use pronghorn_model::Draw;
+use pronghorn_model::{Draw, Mask};
 
 use crate::Sampler;
 
@@ -23,12 +23,33 @@ pub struct Request {
     pub reuse: bool,
     /// Lengths of the prompt at which later prompts are likely to part from it. Recurrent state is saved there.
     pub checkpoints: Vec<usize>,
+    /// For the first token.
+    pub guidance: Guidance,
+}
+
+/// What a request may draw next.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Guidance {
+    /// Anything, from now on.
+    Free,
+    /// One token of these. The request then sits out the steps until it is [guided](crate::Scheduler::guide) again.
+    Once(Mask),
 }
 
 impl Request {
     pub fn new(prompt: Vec<u32>, max_tokens: usize, sampler: Sampler) -> Self {
         let (endings, checkpoints) = (Vec::new(), Vec::new());
-        Self { prompt, max_tokens, sampler, endings, logprobs: None, score_prompt: false, reuse: true, checkpoints }
+        Self {
+            prompt,
+            max_tokens,
+            sampler,
+            endings,
+            logprobs: None,
+            score_prompt: false,
+            reuse: true,
+            checkpoints,
+            guidance: Guidance::Free,
+        }
     }
 }
 

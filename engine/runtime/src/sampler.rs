@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use pronghorn_gguf::{Metadata, Random};
-use pronghorn_model::{Choice, LogitEdit, MAX_EDITS, Sampling};
+use pronghorn_model::{Choice, LogitEdit, MAX_EDITS, Mask, Sampling};
 
 /// The biased tokens and the penalised ones each get half of a draw's edits.
 const MAX_TOKENS: usize = MAX_EDITS / 2;
@@ -79,7 +79,7 @@ impl Sampler {
     }
 
     /// How to draw the token that follows `tokens`.
-    pub(crate) fn choice(&self, tokens: &[u32]) -> Choice {
+    pub(crate) fn choice(&self, tokens: &[u32], allowed: Option<Mask>) -> Choice {
         let biased = |token, bias| LogitEdit { token, bias, repeat: 1.0, penalty: 0.0 };
         let mut edits: BTreeMap<_, _> = self.bias.iter().map(|(&token, &bias)| (token, biased(token, bias))).collect();
         if (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0) {
@@ -97,7 +97,7 @@ impl Sampler {
         }
         // A draw's seed depends on its position alone, so pausing and batching cannot change it.
         let seed = Random::new(Random::new(self.seed).bits() ^ tokens.len() as u64).bits();
-        Choice::Sample { sampling: self.sampling, seed, edits: edits.into_values().collect() }
+        Choice::Sample { sampling: self.sampling, seed, edits: edits.into_values().collect(), allowed }
     }
 }
 
@@ -115,7 +115,7 @@ mod tests {
             ..Sampler::default()
         };
         let sampler = Sampler { bias: [(7, 2.0), (9, -1.0)].into(), ..penalties };
-        let Choice::Sample { edits, .. } = sampler.choice(&[9, 7, 5, 7]) else { panic!() };
+        let Choice::Sample { edits, .. } = sampler.choice(&[9, 7, 5, 7], None) else { panic!() };
         let edits: Vec<_> = edits.iter().map(|edit| (edit.token, edit.bias, edit.repeat, edit.penalty)).collect();
         assert_eq!(edits, [(5, 0.0, 1.5, 1.25), (7, 2.0, 1.5, 1.5), (9, -1.0, 1.0, 0.0)]);
     }

@@ -4,8 +4,8 @@
 use std::collections::HashMap;
 
 use pronghorn_gguf::Random;
-use pronghorn_model::{Backend, BackendError, Batch, Choice, Draw, KernelTime, Limits, PAGE_TOKENS, Snapshot};
-use pronghorn_runtime::{Event, Request, RequestId, Sampler, Scheduler, Settings};
+use pronghorn_model::{Backend, BackendError, Batch, Choice, Draw, KernelTime, Limits, Mask, PAGE_TOKENS, Snapshot};
+use pronghorn_runtime::{Event, Guidance, Request, RequestId, Sampler, Scheduler, Settings};
 
 const VOCABULARY: usize = 1000;
 
@@ -249,4 +249,22 @@ fn a_cancelled_prompt_stays_cached_for_the_retry() {
         log.drain(&mut scheduler);
         assert_eq!((log.requests[&retry].cached, &log.requests[&retry].tokens), (1500, &answer(&text(3000, 0), 5)));
     }
+}
+
+#[test]
+fn a_request_that_awaits_guidance_sits_out_while_the_others_go_on() {
+    let mut backend = Pretend::new(2, 4, 64, true);
+    let mut scheduler = backend.scheduler(0);
+    let mut guided = request(text(5, 1), 9);
+    guided.guidance = Guidance::Once(Mask::new(VOCABULARY, &[u32::MAX]));
+    let ids = [guided, request(text(5, 2), 20)].map(|request| scheduler.submit(request).unwrap());
+    let drawn_in_three_steps = |scheduler: &mut Scheduler| {
+        let events: Vec<_> = (0..3).flat_map(|_| scheduler.step().unwrap().events).collect();
+        ids.map(|id| events.iter().filter(|event| event.0 == id && matches!(event.1, Event::Token(_))).count())
+    };
+    assert_eq!(drawn_in_three_steps(&mut scheduler), [1, 3]);
+    scheduler.guide(ids[0], Guidance::Once(Mask::new(VOCABULARY, &[1])));
+    assert_eq!(drawn_in_three_steps(&mut scheduler), [1, 3]);
+    scheduler.guide(ids[0], Guidance::Free);
+    assert_eq!(drawn_in_three_steps(&mut scheduler), [3, 3]);
 }

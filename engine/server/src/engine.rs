@@ -1,19 +1,25 @@
 //! The loop that owns the scheduler.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Mutex, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use pronghorn_model::BackendError;
-use pronghorn_runtime::{Event, Request, RequestId, Scheduler};
+use pronghorn_chat::Guide;
+use pronghorn_model::{BackendError, Mask};
+use pronghorn_runtime::{Event, Guidance, Request, RequestId, Scheduler};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::error::ApiError;
 use crate::metrics::Metrics;
 
+/// The next step waits for grammars at most this part of the last step's time. One that takes longer sits the step out.
+const PATIENCE: f32 = 1.0 / 8.0;
+
 pub enum Order {
-    Start(Box<Request>, Client),
+    Start(Box<Request>, Box<Client>),
+    /// A guide comes back from the thread that ran it.
+    Guided(RequestId, Box<Guided>, Result<Guidance, ApiError>),
     Stop,
 }
 
@@ -21,50 +27,134 @@ pub enum Order {
 pub struct Client {
     /// Dropping the receiver cancels the request.
     pub events: UnboundedSender<Result<Event, ApiError>>,
+    pub guide: Option<Box<Guided>>,
+    pub arrived: Instant,
+    pub last_token: Option<Instant>,
     pub _place: OwnedSemaphorePermit,
 }
 
-pub fn run(
-    mut scheduler: Scheduler,
-    inbox: mpsc::Receiver<Order>,
-    metrics: &Mutex<Metrics>,
-) -> Result<(), BackendError> {
-    let mut clients = HashMap::new();
-    let outcome = work(&mut scheduler, &inbox, &mut clients, metrics);
-    if let Err(error) = &outcome {
-        clients.values().for_each(|client| drop(client.events.send(Err(ApiError::internal(error)))));
+/// A guide, and the size of the model's vocabulary.
+pub struct Guided(pub Guide, pub usize);
+
+impl Guided {
+    pub fn next(&mut self, drawn: Option<u32>) -> Result<Guidance, ApiError> {
+        let words = drawn.map_or(Ok(()), |token| self.0.take(token)).and_then(|()| self.0.allowed());
+        Ok(words.map_err(ApiError::invalid)?.map_or(Guidance::Free, |words| Guidance::Once(Mask::new(self.1, &words))))
     }
-    outcome
 }
 
-fn work(
-    scheduler: &mut Scheduler,
-    inbox: &mpsc::Receiver<Order>,
-    clients: &mut HashMap<RequestId, Client>,
-    metrics: &Mutex<Metrics>,
+struct Engine<'a> {
+    scheduler: Scheduler<'a>,
+    orders: mpsc::Sender<Order>,
+    clients: HashMap<RequestId, Client>,
+    /// The requests whose guides left for other threads in the last step, and are not back.
+    awaited: HashSet<RequestId>,
+    metrics: &'a Mutex<Metrics>,
+}
+
+pub fn run<'a>(
+    scheduler: Scheduler<'a>,
+    (orders, inbox): (mpsc::Sender<Order>, mpsc::Receiver<Order>),
+    metrics: &'a Mutex<Metrics>,
 ) -> Result<(), BackendError> {
-    loop {
-        let awaited = scheduler.is_idle().then(|| inbox.recv().unwrap_or(Order::Stop));
-        for order in awaited.into_iter().chain(inbox.try_iter()) {
-            let Order::Start(request, client) = order else { return Ok(()) };
-            match scheduler.submit(*request) {
-                Ok(id) => drop(clients.insert(id, client)),
-                Err(refusal) => drop(client.events.send(Err(refusal.into()))),
+    let mut engine = Engine { scheduler, orders, clients: HashMap::new(), awaited: HashSet::new(), metrics };
+    engine.work(&inbox).inspect_err(|error| {
+        engine.clients.values().for_each(|client| drop(client.events.send(Err(ApiError::internal(error)))));
+    })
+}
+
+impl Engine<'_> {
+    fn work(&mut self, inbox: &mpsc::Receiver<Order>) -> Result<(), BackendError> {
+        // None if the last step found nothing to do.
+        let mut deadline: Option<Instant> = None;
+        loop {
+            let order = match deadline {
+                None => Some(inbox.recv().unwrap_or(Order::Stop)),
+                Some(_) if self.awaited.is_empty() => inbox.try_recv().ok(),
+                Some(deadline) => inbox.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok(),
+            };
+            deadline.get_or_insert_with(Instant::now);
+            match order {
+                None => deadline = self.step()?.map(|time| Instant::now() + time.mul_f32(PATIENCE)),
+                Some(Order::Stop) => return Ok(()),
+                Some(Order::Guided(id, guide, guidance)) => self.guide(id, guide, guidance)?,
+                Some(Order::Start(request, client)) => match self.scheduler.submit(*request) {
+                    Ok(id) => drop(self.clients.insert(id, *client)),
+                    Err(refusal) => drop(client.events.send(Err(refusal.into()))),
+                },
             }
         }
-        clients.extract_if(|_, client| client.events.is_closed()).try_for_each(|(id, _)| scheduler.cancel(id))?;
+    }
+
+    /// Returns the time taken, if there was any work.
+    fn step(&mut self) -> Result<Option<Duration>, BackendError> {
+        let mut gone = self.clients.extract_if(|_, client| client.events.is_closed());
+        gone.try_for_each(|(id, _)| self.scheduler.cancel(id))?;
+        drop(gone);
+        self.awaited.clear();
 
         let start = Instant::now();
-        let report = scheduler.step()?;
-        Metrics::lock(metrics).record(&report, start.elapsed(), scheduler.load());
-        for (id, event) in report.events {
-            let events = match event {
+        let report = self.scheduler.step()?;
+        let (time, now) = (start.elapsed(), Instant::now());
+        Metrics::lock(self.metrics).record(&report, time, self.scheduler.load());
+        let finishing = |id| report.events.iter().any(|event| event.0 == id && matches!(event.1, Event::Finished(_)));
+        for &(id, ref event) in &report.events {
+            let Some(client) = self.clients.get_mut(&id) else { continue };
+            let (events, mut guide) = (client.events.clone(), None);
+            match event {
+                Event::Token(draw) => {
+                    let mut metrics = Metrics::lock(self.metrics);
+                    match client.last_token.replace(now) {
+                        None => metrics.first_tokens.add(now - client.arrived),
+                        Some(last) => metrics.gaps.add(now - last),
+                    }
+                    guide = client.guide.take().filter(|_| !finishing(id)).map(|guide| (guide, draw.token));
+                }
                 // The place is given up first, so that a client which asks again at once finds it free.
-                Event::Finished(_) => clients.remove(&id).map(|client| client.events),
-                _ => clients.get(&id).map(|client| client.events.clone()),
-            };
-            events.inspect(|events| drop(events.send(Ok(event))));
+                Event::Finished(_) => drop(self.clients.remove(&id)),
+                Event::Started { .. } | Event::PromptToken(_) => {}
+            }
+            events.send(Ok(event.clone())).ok();
+            guide.map_or(Ok(()), |(guide, token)| self.consult(id, guide, token))?;
         }
+        Ok((report.sequences > 0).then_some(time))
+    }
+
+    /// A grammar runs on another thread, so that it holds up no other stream.
+    fn consult(&mut self, id: RequestId, mut guide: Box<Guided>, token: u32) -> Result<(), BackendError> {
+        if !guide.0.is_slow_after(token) {
+            let guidance = guide.next(Some(token));
+            return self.guide(id, guide, guidance);
+        }
+        self.awaited.insert(id);
+        let orders = self.orders.clone();
+        rayon::spawn(move || {
+            let guidance = guide.next(Some(token));
+            orders.send(Order::Guided(id, guide, guidance)).ok();
+        });
+        Ok(())
+    }
+
+    fn guide(
+        &mut self,
+        id: RequestId,
+        guide: Box<Guided>,
+        guidance: Result<Guidance, ApiError>,
+    ) -> Result<(), BackendError> {
+        self.awaited.remove(&id);
+        match (guidance, self.clients.get_mut(&id)) {
+            (_, None) => {}
+            (Ok(guidance), Some(client)) => {
+                client.guide = (guidance != Guidance::Free).then_some(guide);
+                self.scheduler.guide(id, guidance);
+            }
+            (Err(error), Some(client)) => {
+                client.events.send(Err(error)).ok();
+                self.clients.remove(&id);
+                self.scheduler.cancel(id)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -116,13 +206,22 @@ mod tests {
         let ((orders, inbox), places) = (mpsc::channel(), Arc::new(tokio::sync::Semaphore::new(2)));
         let receivers = [(); 2].map(|()| {
             let (events, receiver) = tokio::sync::mpsc::unbounded_channel();
-            let client = Client { events, _place: places.clone().try_acquire_owned().unwrap() };
+            let client = Client {
+                events,
+                guide: None,
+                arrived: Instant::now(),
+                last_token: None,
+                _place: places.clone().try_acquire_owned().unwrap(),
+            }
+            .into();
             orders.send(Order::Start(Request::new(vec![1], 5, Sampler::default()).into(), client)).unwrap();
             receiver
         });
-        assert!(run(Scheduler::new(&mut Broken, Settings::new(9, false, 0)), inbox, &Mutex::default()).is_err());
+        assert!(
+            run(Scheduler::new(&mut Broken, Settings::new(9, false, 0)), (orders, inbox), &Mutex::default()).is_err()
+        );
         for mut receiver in receivers {
-            let error = receiver.try_recv().unwrap().unwrap_err().body();
+            let error = receiver.try_recv().unwrap().unwrap_err().body(crate::error::Style::Plain);
             assert!(error["error"]["code"] == 500 && error["error"]["message"] == "the card fell off the bus");
         }
     }

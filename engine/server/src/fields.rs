@@ -6,14 +6,13 @@ use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::error::{ApiError, Result};
 use crate::{Service, Shared};
 
 const MAX_BODY_BYTES: usize = 16 << 20;
 
-#[derive(Default)]
 pub struct Fields {
     /// What leads to this object from the top of the request, for messages.
     path: String,
@@ -59,7 +58,31 @@ impl Fields {
     }
 
     pub fn object(&self, name: &str) -> Result<Self> {
-        self.raw(name).map_or(Ok(Self::default()), |value| Self::of(format!("{}{name}", self.path), value.clone()))
+        Self::of(format!("{}{name}", self.path), self.raw(name).map_or(json!({}), Value::clone))
+    }
+
+    pub fn objects(&self, name: &str) -> Result<Vec<Self>> {
+        let values = self.get::<Vec<Value>>(name)?.unwrap_or_default().into_iter().enumerate();
+        values.map(|(index, value)| Self::of(format!("{}{name}[{index}]", self.path), value)).collect()
+    }
+
+    /// One text, or a list of parts that are all text.
+    pub fn texts(&self, name: &str) -> Result<Vec<String>> {
+        let Some(Value::Array(parts)) = self.raw(name) else { return Ok(self.get(name)?.into_iter().collect()) };
+        let is_text = |part: &Value| part["type"].as_str().is_some_and(|kind| kind.ends_with("text"));
+        let texts = parts.iter().map(|part| part["text"].as_str().filter(|_| is_text(part)).map(String::from));
+        texts.collect::<Option<_>>().ok_or_else(|| self.wrong(name, "only parts of text are supported"))
+    }
+
+    /// The schema that this object, a format of the answer in any dialect, asks for.
+    pub fn format(&self) -> Result<Option<Value>> {
+        let schema = self.object("json_schema")?.get("schema")?.or(self.get("schema")?);
+        match self.get::<String>("type")?.as_deref() {
+            None | Some("text") => Ok(None),
+            Some("json_object") => Ok(schema.or_else(|| Some(json!({"type": "object"})))),
+            Some("json_schema") => schema.map(Some).ok_or_else(|| self.wrong("schema", "this field is required")),
+            Some(_) => Err(self.wrong("type", "expected text, json_object or json_schema")),
+        }
     }
 
     /// Refuses a field that cannot be honoured, unless it is empty or has one of the values that ask for nothing.

@@ -1,4 +1,4 @@
-//! What every request passes first: CORS, and the API key.
+//! What every request passes first: CORS, the API key, and the style of its errors.
 
 use std::sync::Arc;
 
@@ -10,11 +10,12 @@ use sha2::{Digest, Sha256};
 use subtle::{Choice, ConstantTimeEq};
 
 use crate::Shared;
-use crate::error::ApiError;
+use crate::error::{ApiError, Style};
 
 pub async fn guard(State(shared): State<Arc<Shared>>, request: Request, next: Next) -> Response {
     let cors = cors_headers(&shared.http.cors_origins, request.headers());
     let open = matches!(request.uri().path(), "/health" | "/v1/health") || shared.http.api_keys.is_empty();
+    let style = Style::of(request.uri().path());
     let mut response = if request.method() == Method::OPTIONS {
         StatusCode::NO_CONTENT.into_response()
     } else if open || has_key(&shared.http.api_keys, request.headers()) {
@@ -22,6 +23,9 @@ pub async fn guard(State(shared): State<Arc<Shared>>, request: Request, next: Ne
     } else {
         ApiError::new(StatusCode::UNAUTHORIZED, "authentication_error", "Invalid API Key").into_response()
     };
+    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+        response = error.respond(style);
+    }
     response.headers_mut().extend(cors);
     response
 }

@@ -1,14 +1,17 @@
 //! The HTTP server. Each dialect's route turns its request into a `generation::Plan`, and that plan's pieces into its
 //! own replies. The engine runs on the caller's thread, and no route ever waits for it except to get tokens.
 
+mod blocks;
 mod engine;
 mod error;
 mod fields;
 mod generation;
 mod guard;
+mod histogram;
 mod metrics;
 mod reply;
 mod routes;
+mod turn;
 
 use std::io;
 use std::net::SocketAddr;
@@ -16,7 +19,7 @@ use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
 use axum::serve::ListenerExt;
-use pronghorn_chat::{Chat, Tokenizer};
+use pronghorn_chat::{Chat, Guides, Tokenizer};
 use pronghorn_model::{Backend, BackendError, Limits};
 use pronghorn_runtime::{Sampler, Scheduler, Settings};
 use serde_json::{Map, Value};
@@ -65,11 +68,13 @@ pub struct Offer {
     pub name: String,
     pub path: String,
     pub trained_context: usize,
-    pub tokenizer: Tokenizer,
+    pub tokenizer: Arc<Tokenizer>,
     pub chat: Option<Chat>,
     pub template_variables: Map<String, Value>,
     /// Whether thinking is returned apart from the answer.
     pub parts_thinking: bool,
+    /// The most tokens of thinking.
+    pub thinking_budget: Option<usize>,
     pub sampler: Sampler,
     /// Whether the sampler's seed is for every request, rather than a new one for each.
     pub fixed_seed: bool,
@@ -85,10 +90,11 @@ impl Offer {
             name: path.clone(),
             path,
             trained_context,
-            tokenizer,
+            tokenizer: tokenizer.into(),
             chat: None,
             template_variables: Map::new(),
             parts_thinking: true,
+            thinking_budget: None,
             sampler,
             fixed_seed: false,
             max_tokens: usize::MAX,
@@ -101,6 +107,7 @@ impl Offer {
 /// What routes share once the model is loaded.
 struct Service {
     offer: Offer,
+    guides: Guides,
     limits: Limits,
     vocabulary: usize,
     orders: mpsc::Sender<Order>,
@@ -164,11 +171,19 @@ impl Server {
     pub fn serve(self, offer: Offer, backend: &mut dyn Backend, settings: Settings) -> Result<(), BackendError> {
         let ((orders, inbox), limits) = (mpsc::channel(), backend.limits());
         let places = Arc::new(Semaphore::new(limits.slots + offer.queue));
-        let service =
-            Service { offer, limits, vocabulary: settings.vocabulary, orders, places, metrics: Mutex::default() };
+        let guides = Guides::new(offer.tokenizer.clone());
+        let service = Service {
+            offer,
+            guides,
+            limits,
+            vocabulary: settings.vocabulary,
+            orders,
+            places,
+            metrics: Mutex::default(),
+        };
         let service = self.shared.service.get_or_init(|| service.into());
         tracing::info!("listening on http://{}", self.address);
-        let outcome = engine::run(Scheduler::new(backend, settings), inbox, &service.metrics);
+        let outcome = engine::run(Scheduler::new(backend, settings), (service.orders.clone(), inbox), &service.metrics);
         std::thread::sleep(REPLY_GRACE);
         self.runtime.shutdown_background();
         outcome

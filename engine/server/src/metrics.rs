@@ -7,6 +7,8 @@ use std::time::Duration;
 use pronghorn_model::{Limits, PAGE_TOKENS};
 use pronghorn_runtime::{Event, Load, StepReport};
 
+use crate::histogram::Histogram;
+
 #[derive(Clone, Copy, Default)]
 pub struct Metrics {
     prompt_tokens: usize,
@@ -19,6 +21,9 @@ pub struct Metrics {
     longest: usize,
     pauses: usize,
     load: Load,
+    /// From a request's arrival.
+    pub first_tokens: Histogram,
+    pub gaps: Histogram,
 }
 
 impl Metrics {
@@ -83,7 +88,10 @@ impl Metrics {
             ),
             (&cache, "The size of the pool", 1.0),
         ];
-        series.into_iter().fold(String::new(), |mut text, (series, help, value)| {
+        let histograms =
+            self.first_tokens.render("vllm:time_to_first_token_seconds", "Time to an answer's first token")
+                + &self.gaps.render("vllm:inter_token_latency_seconds", "Time between an answer's tokens");
+        series.into_iter().fold(histograms, |mut text, (series, help, value)| {
             let name = series.split('{').next().unwrap_or(series);
             let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
             _ = writeln!(text, "# HELP {name} {help}.\n# TYPE {name} {kind}\n{series} {value}");

@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 
-use crate::error::{ApiError, Result, require};
+use crate::error::{ApiError, Result, Style, require};
 use crate::fields::{Fields, Posted};
 use crate::generation::{Piece, Pieces, Plan, Usage};
 use crate::{Service, Shared};
@@ -27,6 +27,11 @@ pub trait Dialect: Send + Sized + 'static {
     fn whole(&mut self, answers: Vec<Piece>, usage: &Usage) -> Value;
     /// The events for one piece. The last piece of all comes with the request's usage.
     fn events(&mut self, piece: Piece, usage: Option<&Usage>) -> Vec<Value>;
+
+    /// The event that ends a stream which cannot go on.
+    fn failure(&mut self, error: &ApiError) -> Value {
+        error.body(Style::Plain)
+    }
 }
 
 /// Adds up the answers that have ended.
@@ -38,21 +43,24 @@ struct Tally {
 
 impl Tally {
     fn count(&mut self, piece: &Piece) {
-        if let Some(end) = &piece.end {
-            self.usage.add(&end.usage, piece.index.is_multiple_of(self.choices));
+        if piece.end.is_some() {
+            self.usage.add(&piece.usage, piece.index.is_multiple_of(self.choices));
             self.unfinished -= 1;
         }
     }
 }
 
 pub async fn answer<D: Dialect>(shared: axum::extract::State<Arc<Shared>>, posted: Posted) -> Result<Response> {
-    let (mut dialect, plan) = posted.read(|service, fields| D::read(service, &fields)).await?;
+    let read = |service: &Arc<Service>, fields| {
+        let (dialect, mut plan) = D::read(service, &fields)?;
+        plan.make_guides(service).map(|()| (dialect, plan))
+    };
+    let (mut dialect, plan) = posted.read(read).await?;
     let (streamed, mut tally) =
         (plan.stream, Tally { usage: Usage::default(), unfinished: plan.answers(), choices: plan.choices });
     let mut pieces = plan.start(&shared.service()?)?;
     if streamed {
-        let events =
-            Sse::new(events(dialect, pieces, tally).map(|data| Ok::<_, Infallible>(Event::default().data(data))));
+        let events = Sse::new(events(dialect, pieces, tally).map(Ok::<_, Infallible>));
         return Ok(match shared.http.ping_interval {
             Some(interval) => events.keep_alive(KeepAlive::new().interval(interval)).into_response(),
             None => events.into_response(),
@@ -70,18 +78,22 @@ pub async fn answer<D: Dialect>(shared: axum::extract::State<Arc<Shared>>, poste
     whole.await.map_err(|_| ApiError::internal("the answer could not be written"))
 }
 
-fn events<D: Dialect>(dialect: D, pieces: Pieces, tally: Tally) -> impl stream::Stream<Item = String> {
+/// An event is named by its type, in the dialects that have them.
+fn event(data: &Value) -> Event {
+    data["type"].as_str().map_or_else(Event::default, |name| Event::default().event(name)).data(data.to_string())
+}
+
+fn events<D: Dialect>(dialect: D, pieces: Pieces, tally: Tally) -> impl stream::Stream<Item = Event> {
     let batches = stream::unfold(Some((dialect, pieces, tally)), async |state| {
         let (mut dialect, mut pieces, mut tally) = state?;
         let piece = match pieces.next().await? {
             Ok(piece) => piece,
-            Err(error) => return Some((vec![error.body().to_string()], None)),
+            Err(error) => return Some((vec![event(&dialect.failure(&error))], None)),
         };
         tally.count(&piece);
         let last = tally.unfinished == 0;
-        let mut events: Vec<_> =
-            dialect.events(piece, last.then_some(&tally.usage)).iter().map(Value::to_string).collect();
-        events.extend((last && D::SAYS_DONE).then(|| "[DONE]".into()));
+        let mut events: Vec<_> = dialect.events(piece, last.then_some(&tally.usage)).iter().map(event).collect();
+        events.extend((last && D::SAYS_DONE).then(|| Event::default().data("[DONE]")));
         Some((events, (!last).then_some((dialect, pieces, tally))))
     });
     batches.flat_map(stream::iter)
@@ -95,9 +107,8 @@ pub struct Envelope {
 
 impl Envelope {
     pub fn new(service: &Service, fields: &Fields, id_prefix: &str, object: &str) -> Result<Self> {
-        let random = || RandomState::new().hash_one(0);
         let head = json!({
-            "id": format!("{id_prefix}-{:016x}{:016x}", random(), random()),
+            "id": format!("{id_prefix}-{}", unique_id()),
             "object": object,
             "created": unix_time(),
             "model": service.offer.name,
@@ -124,6 +135,11 @@ impl Envelope {
         }
         events
     }
+}
+
+pub fn unique_id() -> String {
+    let random = || RandomState::new().hash_one(0);
+    format!("{:016x}{:016x}", random(), random())
 }
 
 pub fn unix_time() -> u64 {

@@ -77,11 +77,14 @@ pub fn save(path: &str, record: &impl Serialize) -> Result<()> {
 }
 
 /// Keeps other runs off this machine until it is dropped.
-pub fn lock_machine() -> Result<File> {
-    let lock = File::create(std::env::temp_dir().join("pronghorn-gate.lock"))?;
-    if lock.try_lock().is_err() {
+pub fn lock_machine(timed: bool) -> Result<File> {
+    // Not under TMPDIR, and opened only to read if it exists, so that every user's runs meet here.
+    const PATH: &str = "/tmp/pronghorn-gate.lock";
+    let lock = File::open(PATH).or_else(|_| File::create(PATH)).context(PATH)?;
+    // Runs that time nothing cannot disturb each other.
+    if if timed { lock.try_lock() } else { lock.try_lock_shared() }.is_err() {
         eprintln!("waiting for another run on this machine");
-        lock.lock()?;
+        if timed { lock.lock() } else { lock.lock_shared() }?;
     }
     Ok(lock)
 }

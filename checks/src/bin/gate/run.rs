@@ -75,7 +75,8 @@ impl Run {
 
     pub fn run(self) -> Result<u8> {
         let groups = legs::group(self.selection.gates(find_spec(&read_project()?, &self.row)?)?);
-        let (_lock, mut verdicts) = (measure::lock_machine()?, Vec::new());
+        let timed = groups.iter().any(|gates| gates[0].axis != Axis::Accuracy);
+        let (_lock, mut verdicts) = (measure::lock_machine(timed)?, Vec::new());
         for gates in groups {
             let project = read_project()?;
             if let Some(blocker) = project.blocker(find_spec(&project, &self.row)?, &gates[0]) {

@@ -163,7 +163,7 @@ impl Score {
     fn measure(&self, base: &Path) -> Result<u8> {
         let project = read_project(&self.rules)?;
         let (id, primary) = self.primary().context("--primary takes a cell such as decode:1024x32")?;
-        let (plan, _lock) = (self.plan(&project, id, primary)?, measure::lock_machine()?);
+        let (plan, _lock) = (self.plan(&project, id, primary)?, measure::lock_machine(true)?);
         let (mut timed, mut comparisons) = (Vec::new(), Vec::new());
         for (spec, gates) in &plan {
             let (records, comparison) = prepare(&self.setup, &project, spec, gates)?;

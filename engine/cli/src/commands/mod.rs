@@ -9,7 +9,9 @@ mod serve;
 mod synth;
 mod tokenize;
 
-use clap::Subcommand;
+use std::io::Write;
+
+use clap::{CommandFactory, Subcommand};
 
 #[derive(Subcommand)]
 #[allow(clippy::large_enum_variant)] // There is only ever one.
@@ -32,6 +34,8 @@ pub enum Command {
     Synth(synth::Synth),
     /// Check every GPU kernel against the CPU on this card
     Selftest(selftest::Selftest),
+    /// Print a script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Command {
@@ -46,6 +50,11 @@ impl Command {
             Self::Convert(command) => command.run(),
             Self::Synth(command) => command.run(),
             Self::Selftest(command) => command.run(),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut crate::Cli::command(), "pronghorn", &mut script);
+                Ok(std::io::stdout().write_all(&script)?)
+            }
         }
     }
 }

@@ -10,7 +10,7 @@ use pronghorn_cpu::{CpuBackend, CpuOptions};
 use pronghorn_cuda::{CudaBackend, TablePlace};
 use pronghorn_gguf::{Format, Gguf, Random};
 use pronghorn_model::{
-    Backend, Batch, Choice, Limits, LogitEdit, Model, Output, PAGE_TOKENS, Sampling, Sequence, draw,
+    Backend, Batch, Choice, Limits, LogitEdit, Mask, Model, Output, PAGE_TOKENS, Sampling, Sequence, draw,
 };
 use pronghorn_synth::{BUILT_IN, Recipe, Shape};
 
@@ -164,7 +164,11 @@ impl Selftest {
             let choice = if index % 16 == 5 {
                 Choice::Forced(77)
             } else {
-                Choice::Sample { sampling, seed: random.bits(), edits }
+                let words: Vec<_> =
+                    (0..model.vocabulary / 32).map(|_| (random.bits() & random.bits()) as u32).collect();
+                let allowed =
+                    (index % 5 < 2).then(|| Mask::new(model.vocabulary, &words[..words.len() >> (index % 5 * 6)]));
+                Choice::Sample { sampling, seed: random.bits(), edits, allowed }
             };
             Output {
                 sequence: 0,

@@ -99,7 +99,7 @@ impl Blueprint {
             programs.push(writer.finish());
         }
         layout.reserve(Region::State, limits.slots * layout.slot_bytes);
-        layout.reserve(Region::Step, division.description_bytes(limits));
+        layout.reserve(Region::Step, division.description_bytes(limits, model.vocabulary));
         // Only now is the size of a slot known.
         for launch in programs.iter_mut().flat_map(|program| &mut program.launches) {
             if launch.arguments.iter().any(|argument| matches!(argument, Argument::Address(Region::State, _))) {

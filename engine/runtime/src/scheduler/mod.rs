@@ -13,7 +13,7 @@ use pronghorn_model::{Backend, BackendError, Batch, Limits, Model, Sequence};
 
 use crate::pages::Pages;
 use crate::prefix::PrefixCache;
-use crate::{Event, Refusal, Request, RequestId};
+use crate::{Event, Guidance, Refusal, Request, RequestId};
 use task::Task;
 
 #[derive(Clone, Copy, Debug)]
@@ -101,6 +101,13 @@ impl<'a> Scheduler<'a> {
         self.running.iter().position(|task| task.id == id).map_or(Ok(()), |index| self.retire(index).map(drop))
     }
 
+    /// Lets a request that has drawn under [`Guidance::Once`] go on. An unknown id is ignored.
+    pub fn guide(&mut self, id: RequestId, guidance: Guidance) {
+        if let Some(task) = self.running.iter_mut().chain(&mut self.waiting).find(|task| task.id == id) {
+            (task.request.guidance, task.held) = (guidance, false);
+        }
+    }
+
     pub fn is_idle(&self) -> bool {
         self.running.is_empty() && self.waiting.is_empty()
     }
@@ -156,7 +163,7 @@ impl<'a> Scheduler<'a> {
     /// oldest prompt gets half of the room, so it cannot starve, and then the shortest go first, so they are not stuck.
     fn share_out(&self) -> Vec<(usize, usize)> {
         let mut counts = vec![0; self.running.len()];
-        let mut order: Vec<usize> = (0..counts.len()).collect();
+        let mut order: Vec<usize> = (0..counts.len()).filter(|&index| !self.running[index].held).collect();
         order.sort_by_key(|&index| self.running[index].remaining());
         let (streams, prompts) = order.split_at(order.partition_point(|&index| self.running[index].remaining() == 1));
         let half = self.limits.batch_tokens.saturating_sub(streams.len()).div_ceil(2);

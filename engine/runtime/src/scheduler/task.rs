@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use pronghorn_model::{Choice, Draw, Output};
 
-use crate::{Event, Finish, Request, RequestId};
+use crate::{Event, Finish, Guidance, Request, RequestId};
 
 pub struct Task {
     pub id: RequestId,
@@ -22,6 +22,8 @@ pub struct Task {
     unscored: Range<usize>,
     pub checkpoints: BTreeSet<usize>,
     pub started: bool,
+    /// Whether the request's guidance has been used up.
+    pub held: bool,
     /// These mean something only while the task runs.
     pub slot: usize,
     pub pages: Vec<u32>,
@@ -38,6 +40,7 @@ impl Task {
             unscored: 0..if request.score_prompt { tokens.len() - 1 } else { 0 },
             checkpoints: BTreeSet::new(),
             started: false,
+            held: false,
             slot: 0,
             pages: Vec::new(),
             tokens,
@@ -81,7 +84,13 @@ impl Task {
         let outputs = self.wanted_positions(self.computed..self.computed + count).map(|position| {
             let (choice, logprobs) = match self.tokens.get(position + 1) {
                 Some(&known) => (Choice::Forced(known), self.request.logprobs.or(Some(0))),
-                None => (self.request.sampler.choice(&self.tokens), self.request.logprobs),
+                None => {
+                    let allowed = match &self.request.guidance {
+                        Guidance::Free => None,
+                        Guidance::Once(mask) => Some(mask.clone()),
+                    };
+                    (self.request.sampler.choice(&self.tokens, allowed), self.request.logprobs)
+                }
             };
             Output { sequence, offset: position - self.computed, choice, logprobs }
         });
@@ -99,6 +108,7 @@ impl Task {
             } else {
                 ended = self.request.endings.contains(&draw.token);
                 self.tokens.push(draw.token);
+                self.held = self.request.guidance != Guidance::Free;
                 events.push((self.id, Event::Token(draw)));
             }
         }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use axum::http::StatusCode;
 use futures_util::stream::{self, BoxStream, StreamExt};
-use pronghorn_chat::{Parted, TextStream, Thinking};
+use pronghorn_chat::{AnswerParser, Kind, Next, Parts, TextStream};
 use pronghorn_model::Draw;
 use pronghorn_runtime::{Event, Finish};
 use serde_json::{Value, json};
@@ -24,21 +24,20 @@ use crate::error::{ApiError, Result};
 pub struct Piece {
     /// Prompt by prompt, and within a prompt choice by choice.
     pub index: usize,
-    pub text: Parted,
+    pub parts: Parts,
     /// If the prompt is scored, its tokens after the first. They come with the first piece.
     pub scored: Vec<Draw>,
     pub draws: Vec<Draw>,
-    pub end: Option<End>,
-}
-
-pub struct End {
-    pub reason: Reason,
+    /// So far.
     pub usage: Usage,
+    pub end: Option<Reason>,
 }
 
 #[derive(PartialEq, Eq)]
 pub enum Reason {
     Ending,
+    /// The turn ended, and has calls.
+    Calls,
     Length,
     StopString(String),
 }
@@ -48,6 +47,8 @@ pub struct Usage {
     pub prompt: usize,
     pub cached: usize,
     pub generated: usize,
+    /// Those generated up to the last text of the thinking.
+    pub reasoning: usize,
     prompt_seconds: f64,
     generating_seconds: f64,
 }
@@ -55,16 +56,19 @@ pub struct Usage {
 impl Piece {
     pub fn append(&mut self, next: Self) {
         self.index = next.index;
-        self.text.reasoning += &next.text.reasoning;
-        self.text.content += &next.text.content;
+        self.parts.append(&next.parts);
         self.scored.extend(next.scored);
         self.draws.extend(next.draws);
-        self.end = next.end;
+        (self.usage, self.end) = (next.usage, next.end);
     }
 
     /// In OpenAI's words.
     pub fn finish_reason(&self) -> Option<&'static str> {
-        self.end.as_ref().map(|end| if end.reason == Reason::Length { "length" } else { "stop" })
+        self.end.as_ref().map(|reason| match reason {
+            Reason::Length => "length",
+            Reason::Calls => "tool_calls",
+            _ => "stop",
+        })
     }
 }
 
@@ -108,7 +112,7 @@ impl Usage {
 pub type Pieces = BoxStream<'static, Result<Piece>>;
 
 impl Plan {
-    pub fn start(self, service: &Arc<Service>) -> Result<Pieces> {
+    pub fn start(mut self, service: &Arc<Service>) -> Result<Pieces> {
         let room = service.limits.slots + service.offer.queue;
         crate::error::require(self.requests.len() <= room, format!("n and prompt ask for more than {room} answers"))?;
         let full = || {
@@ -123,12 +127,13 @@ impl Plan {
                 index,
                 events: receiver,
                 text: TextStream::new(self.stops.clone()),
-                thinking: self.thinking.clone(),
+                parser: self.parser.clone(),
                 usage: Usage { prompt: request.prompt.len(), ..Usage::default() },
                 max_tokens: request.max_tokens.min(service.limits.context - request.prompt.len()),
                 clock: Instant::now(),
             };
-            service.orders.send(Order::Start(request.into(), Client { events, _place })).ok();
+            let client = Client { events, guide: self.guides.pop(), arrived: Instant::now(), last_token: None, _place };
+            service.orders.send(Order::Start(request.into(), client.into())).ok();
             let pieces = stream::unfold(Some(answer), async |answer| {
                 let mut answer = answer?;
                 let piece = answer.next().await;
@@ -146,7 +151,7 @@ struct Answer {
     index: usize,
     events: UnboundedReceiver<Result<Event>>,
     text: TextStream,
-    thinking: Thinking,
+    parser: AnswerParser,
     usage: Usage,
     max_tokens: usize,
     /// Since the prompt was started, and then since the first token.
@@ -181,15 +186,26 @@ impl Answer {
                 }
             }
         };
-        if let Some(reason) = reason {
+        let next =
+            reason.as_ref().map_or(Next::More, |reason| if *reason == Reason::Ending { Next::End } else { Next::Cut });
+        if next != Next::More {
             text += &self.text.finish();
+        }
+        piece.parts = self.parser.push(&text, next);
+        if piece.parts.0.iter().any(|part| part.0 == Kind::Reasoning) {
+            self.usage.reasoning = self.usage.generated;
+        }
+        piece.end = if self.parser.is_over() || next == Next::End && self.parser.has_called() {
+            Some(Reason::Calls)
+        } else {
+            reason
+        };
+        if piece.end.is_some() {
             let Usage { prompt, cached, generated, .. } = self.usage;
             *(if generated > 0 { &mut self.usage.generating_seconds } else { &mut self.usage.prompt_seconds }) =
                 self.clock.elapsed().as_secs_f64();
             tracing::debug!("answered {prompt} tokens ({cached} cached) with {generated}");
-            piece.end = Some(End { reason, usage: self.usage });
         }
-        piece.text = self.thinking.push(&text, piece.end.is_some());
-        Ok(piece)
+        Ok(Piece { usage: self.usage, ..piece })
     }
 }

@@ -2,11 +2,12 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use pronghorn_chat::Thinking;
+use pronghorn_chat::{AnswerParser, Place, Shape};
 use pronghorn_runtime::{Request, Sampler};
 use serde_json::{Value, json};
 
 use crate::Service;
+use crate::engine::Guided;
 use crate::error::{ApiError, Result, require};
 use crate::fields::Fields;
 
@@ -19,7 +20,14 @@ pub struct Plan {
     /// One for each answer, all checked.
     pub(super) requests: Vec<Request>,
     pub(super) stops: Vec<String>,
-    pub thinking: Thinking,
+    /// One for each answer, or none.
+    #[allow(clippy::vec_box)] // Each goes from thread to thread by itself.
+    pub(super) guides: Vec<Box<Guided>>,
+    pub parser: AnswerParser,
+    /// These three are what the guides enforce.
+    pub place: Place,
+    pub thinking_budget: Option<usize>,
+    pub shape: Shape,
     /// Answers for each prompt.
     pub choices: usize,
     pub stream: bool,
@@ -42,7 +50,7 @@ impl Plan {
             (1..=MAX_ANSWERS).contains(&answers),
             format!("n times the number of prompts must be from 1 to {MAX_ANSWERS}"),
         )?;
-        let asked = fields.integer(&["max_completion_tokens", "max_tokens", "n_predict"])?;
+        let asked = fields.integer(&["max_completion_tokens", "max_output_tokens", "max_tokens", "n_predict"])?;
         let max_tokens = asked.and_then(|count| count.try_into().ok()).unwrap_or(offer.max_tokens);
 
         let mut pattern = Request::new(Vec::new(), max_tokens, sampler(service, fields)?);
@@ -65,11 +73,45 @@ impl Plan {
 
         let stops: Vec<String> = match fields.raw("stop") {
             Some(Value::String(stop)) => vec![stop.clone()],
-            _ => fields.get("stop")?.unwrap_or_default(),
+            _ => fields.get("stop")?.or(fields.get("stop_sequences")?).unwrap_or_default(),
         };
         let modest = stops.len() <= MAX_STOPS && stops.iter().all(|stop| stop.len() <= MAX_STOP_BYTES);
         require(modest, format!("stop: at most {MAX_STOPS} strings of {MAX_STOP_BYTES} bytes are taken"))?;
-        Ok(Self { requests, stops, thinking: Thinking::ignored(), choices, stream: fields.flag("stream")? })
+        let mut shape = Shape::default();
+        shape.schema = fields.object("response_format")?.format()?.or(fields.get("json_schema")?);
+        Ok(Self {
+            requests,
+            stops,
+            guides: Vec::new(),
+            parser: AnswerParser::new(Place::Answer),
+            place: Place::Answer,
+            thinking_budget: None,
+            shape,
+            choices,
+            stream: fields.flag("stream")?,
+        })
+    }
+
+    pub fn ban(&mut self, token: u32) {
+        self.requests.iter_mut().for_each(|request| _ = request.sampler.bias.insert(token, f32::NEG_INFINITY));
+    }
+
+    /// Compiles the shape, once the dialect has said all that it has to.
+    pub fn make_guides(&mut self, service: &Service) -> Result<()> {
+        let guide = service.guides.guide(self.place, self.thinking_budget, &self.shape).map_err(ApiError::invalid)?;
+        let Some(mut first) = guide.map(|guide| Guided(guide, service.vocabulary)) else { return Ok(()) };
+        let guidance = first.next(None)?;
+        for request in &mut self.requests {
+            let can_end =
+                request.endings.iter().any(|token| request.sampler.bias.get(token) != Some(&f32::NEG_INFINITY));
+            require(
+                can_end || self.shape.is_free(),
+                "ignore_eos: an answer that is held to a schema must be able to end",
+            )?;
+            request.guidance = guidance.clone();
+            self.guides.push(Guided(first.0.duplicate(), first.1).into());
+        }
+        Ok(())
     }
 
     pub fn answers(&self) -> usize {
@@ -78,8 +120,7 @@ impl Plan {
 }
 
 fn refuse_unsupported(fields: &Fields) -> Result<()> {
-    fields.refuse("response_format", &[json!({"type": "text"}), json!({})])?;
-    ["grammar", "json_schema", "suffix", "lora"].into_iter().try_for_each(|name| fields.refuse(name, &[]))?;
+    ["grammar", "suffix", "lora"].into_iter().try_for_each(|name| fields.refuse(name, &[]))?;
     let off_at_zero = ["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"];
     off_at_zero.into_iter().try_for_each(|name| fields.refuse(name, &[json!(0)]))?;
     fields.refuse("top_n_sigma", &[json!(-1), json!(0)])?;

@@ -3,107 +3,85 @@
 use std::sync::Arc;
 
 use axum::Json;
-use pronghorn_chat::{Conversation, Message, Prompt, Role, Thinking};
-use serde_json::{Map, Value, json};
+use pronghorn_chat::{Call, Kind, Message, Role};
+use serde_json::{Value, json};
 
 use super::tokens::{top_count, with_logprobs};
 use crate::Service;
-use crate::error::{ApiError, Result, require};
+use crate::error::{Result, require};
 use crate::fields::{Fields, Posted};
 use crate::generation::{Piece, Plan, Usage};
-use crate::reply::{Dialect, Envelope};
-
-/// A snapshot costs about as much as computing this many tokens.
-const SHORTEST_SAVING: usize = 32;
+use crate::reply::{Dialect, Envelope, unique_id};
+use crate::turn::{ToolChoice, Turn, tool};
 
 pub struct ChatCompletion {
     service: Arc<Service>,
     envelope: Envelope,
     logprobs: bool,
-    /// For each answer, whether its role has been sent.
-    begun: Vec<bool>,
+    /// For each answer whose role has been sent, how many of its calls have been announced.
+    announced: Vec<Option<usize>>,
 }
 
 pub async fn apply_template(posted: Posted) -> Result<Json<Value>> {
-    posted.read(|service, fields| Ok(Json(json!({"prompt": prompt(service, &fields)?.text})))).await
+    posted
+        .read(|service, fields| Ok(Json(json!({"prompt": turn(service, &fields)?.prompt(service, &fields)?.text}))))
+        .await
 }
 
-fn prompt(service: &Service, fields: &Fields) -> Result<Prompt> {
-    if fields.raw("tool_choice").is_none_or(|choice| choice != "none") {
-        ["tools", "functions"].into_iter().try_for_each(|name| fields.refuse(name, &[]))?;
-        fields.refuse("tool_choice", &[json!("auto")])?;
+fn turn(service: &Service, fields: &Fields) -> Result<Turn> {
+    fields.refuse("functions", &[])?;
+    let mut turn = Turn::new(service, fields)?;
+    turn.conversation.messages = fields.objects("messages")?.iter().map(message).collect::<Result<_>>()?;
+    let function = |entry: &Fields| {
+        entry.refuse("type", &[json!("function")]).and_then(|()| tool(&entry.object("function")?, "parameters"))
+    };
+    turn.conversation.tools = fields.objects("tools")?.iter().map(function).collect::<Result<_>>()?;
+    turn.choice = ToolChoice::read(fields)?;
+    turn.set_effort(fields.get("reasoning_effort")?);
+    Ok(turn)
+}
+
+pub fn role(fields: &Fields) -> Result<Role> {
+    match &*fields.required::<String>("role")? {
+        "system" | "developer" => Ok(Role::System),
+        "user" => Ok(Role::User),
+        "assistant" => Ok(Role::Assistant),
+        "tool" => Ok(Role::Tool),
+        _ => Err(fields.wrong("role", "expected system, developer, user, assistant or tool")),
     }
-    let messages: Vec<Value> = fields.required("messages")?;
-    require(!messages.is_empty(), "messages: the list is empty")?;
-    let messages = messages
-        .into_iter()
-        .enumerate()
-        .map(|(index, value)| message(&Fields::of(format!("messages[{index}]"), value)?));
-    let mut conversation = Conversation::default();
-    conversation.messages = messages.collect::<Result<_>>()?;
-    conversation.variables = service.offer.template_variables.clone();
-    match fields.get::<String>("reasoning_effort")? {
-        Some(effort) if effort == "none" => drop(conversation.variables.insert("enable_thinking".into(), false.into())),
-        effort => conversation.variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into()))),
-    }
-    conversation.variables.extend(fields.get::<Map<_, _>>("chat_template_kwargs")?.unwrap_or_default());
-    let no_template = || ApiError::invalid("the model has no chat template; start the server with --chat-template");
-    service
-        .offer
-        .chat
-        .as_ref()
-        .ok_or_else(no_template)?
-        .prompt(&service.offer.tokenizer, &conversation)
-        .map_err(ApiError::invalid)
 }
 
 fn message(fields: &Fields) -> Result<Message> {
-    let role = match &*fields.required::<String>("role")? {
-        "system" | "developer" => Role::System,
-        "user" => Role::User,
-        "assistant" => Role::Assistant,
-        "tool" => Role::Tool,
-        _ => return Err(fields.wrong("role", "expected system, developer, user, assistant or tool")),
-    };
-    fields.refuse("tool_calls", &[])?;
-    let content = match fields.raw("content") {
-        Some(Value::Array(parts)) => {
-            let texts = parts.iter().map(|part| part["text"].as_str().filter(|_| part["type"] == "text"));
-            texts
-                .collect::<Option<Vec<_>>>()
-                .ok_or_else(|| fields.wrong("content", "only parts of type text are supported"))?
-                .join("\n")
-        }
-        _ => fields.get("content")?.unwrap_or_default(),
-    };
-    let mut message = Message::new(role, content);
-    message.reasoning = fields.get("reasoning_content")?;
-    Ok(message)
-}
-
-/// Later prompts part from this one after its system message, at an edit of its last message, or at its answer.
-fn checkpoints(boundaries: &[usize]) -> Vec<usize> {
-    let mut kept: Vec<usize> = Vec::new();
-    for &length in boundaries.iter().take(1).chain(&boundaries[boundaries.len().saturating_sub(2)..]) {
-        if length >= kept.last().unwrap_or(&0) + SHORTEST_SAVING {
-            kept.push(length);
-        }
+    let mut message = Message::new(role(fields)?, fields.texts("content")?.join("\n"));
+    (message.reasoning, message.answers) = (fields.get("reasoning_content")?, fields.get("tool_call_id")?);
+    for call in fields.objects("tool_calls")? {
+        let (id, function) = (call.get("id")?.unwrap_or_default(), call.object("function")?);
+        message.calls.push(Call::new(id, function.required("name")?, function.raw("arguments").unwrap_or_default()));
     }
-    kept
+    Ok(message)
 }
 
 impl ChatCompletion {
     fn choice(&mut self, piece: Piece, key: &str) -> Value {
-        let tokenizer = &self.service.offer.tokenizer;
-        let (mut message, first) = (json!({}), !std::mem::replace(&mut self.begun[piece.index], true));
-        if first {
-            message["role"] = "assistant".into();
+        let (tokenizer, announced) = (&self.service.offer.tokenizer, &mut self.announced[piece.index]);
+        let mut message = if announced.is_none() { json!({"role": "assistant", "content": ""}) } else { json!({}) };
+        for (name, kind) in [("content", Kind::Content), ("reasoning_content", Kind::Reasoning)] {
+            if let Some(text) = Some(piece.parts.text(&kind)).filter(|text| !text.is_empty()) {
+                message[name] = text.into();
+            }
         }
-        if first || !piece.text.content.is_empty() {
-            message["content"] = piece.text.content.as_str().into();
+        let (announced, mut calls) = (announced.get_or_insert(0), Vec::new());
+        for (kind, arguments) in &piece.parts.0 {
+            let Kind::Call { index, name } = kind else { continue };
+            calls.push(if std::mem::replace(announced, index + 1) > *index {
+                json!({"index": index, "function": {"arguments": arguments}})
+            } else {
+                let function = json!({"name": name, "arguments": arguments});
+                json!({"index": index, "id": format!("call_{}", unique_id()), "type": "function", "function": function})
+            });
         }
-        if !piece.text.reasoning.is_empty() {
-            message["reasoning_content"] = piece.text.reasoning.as_str().into();
+        if !calls.is_empty() {
+            message["tool_calls"] = calls.into();
         }
         let draws = piece.draws.iter().filter(|draw| !tokenizer.endings().contains(&draw.token));
         let logprobs = self
@@ -115,18 +93,13 @@ impl ChatCompletion {
 
 impl Dialect for ChatCompletion {
     fn read(service: &Arc<Service>, fields: &Fields) -> Result<(Self, Plan)> {
-        let Prompt { text, tokens, boundaries, .. } = prompt(service, fields)?;
         let top = top_count(fields, "top_logprobs")?.unwrap_or(0);
         let logprobs = fields.flag("logprobs")?;
         require(logprobs || top == 0, "top_logprobs: logprobs must be true")?;
-        let mut plan =
-            Plan::new(service, fields, vec![(tokens, checkpoints(&boundaries))], logprobs.then_some(top), false)?;
-        if service.offer.parts_thinking {
-            plan.thinking = Thinking::after(&text);
-        }
+        let plan = turn(service, fields)?.plan(service, fields, logprobs.then_some(top))?;
         let object = if plan.stream { "chat.completion.chunk" } else { "chat.completion" };
         let envelope = Envelope::new(service, fields, "chatcmpl", object)?;
-        Ok((Self { service: service.clone(), envelope, logprobs, begun: vec![false; plan.answers()] }, plan))
+        Ok((Self { service: service.clone(), envelope, logprobs, announced: vec![None; plan.answers()] }, plan))
     }
 
     fn whole(&mut self, answers: Vec<Piece>, usage: &Usage) -> Value {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pronghorn_chat::Tokenizer;
+use pronghorn_chat::{Kind, Tokenizer};
 use serde_json::{Map, Value, json};
 
 use super::tokens::{prompts, spell, top_count};
@@ -53,7 +53,7 @@ impl Completion {
                 "top_logprobs": entries.iter().map(|entry| entry.1.map(|draw| top(&draw.top))).collect::<Value>(),
             })
         });
-        let text = spell(tokenizer, &echo) + &piece.text.content;
+        let text = spell(tokenizer, &echo) + &piece.parts.text(&Kind::Content);
         json!({"index": piece.index, "text": text, "logprobs": logprobs, "finish_reason": piece.finish_reason()})
     }
 }

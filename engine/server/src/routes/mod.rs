@@ -3,7 +3,9 @@
 mod about;
 mod chat;
 mod completions;
+mod messages;
 mod native;
+mod responses;
 mod tokens;
 
 use std::sync::Arc;
@@ -19,6 +21,9 @@ use crate::reply::answer;
 pub fn router(shared: Arc<Shared>) -> Router {
     let routes = [
         (&["/v1/chat/completions", "/chat/completions"][..], post(answer::<chat::ChatCompletion>)),
+        (&["/v1/messages"], post(answer::<messages::Messages>)),
+        (&["/v1/messages/count_tokens"], post(messages::count_tokens)),
+        (&["/v1/responses", "/responses"], post(answer::<responses::Responses>)),
         (&["/v1/completions"], post(answer::<completions::Completion>)),
         (&["/completion", "/completions"], post(answer::<native::Native>)),
         (&["/tokenize"], post(tokens::tokenize)),

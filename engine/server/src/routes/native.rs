@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use pronghorn_chat::Kind;
 use serde_json::{Value, json};
 
 use super::tokens::{prompts, top_count, with_logprobs};
 use crate::Service;
 use crate::error::Result;
 use crate::fields::Fields;
-use crate::generation::{End, Piece, Plan, Reason, Usage};
+use crate::generation::{Piece, Plan, Reason, Usage};
 use crate::reply::Dialect;
 
 pub struct Native {
@@ -20,15 +21,14 @@ pub struct Native {
 impl Native {
     fn result(&self, piece: &Piece) -> Value {
         let tokens: Value = piece.draws.iter().filter(|_| self.returns_tokens).map(|draw| draw.token).collect();
-        let mut result =
-            json!({"index": piece.index, "content": piece.text.content, "tokens": tokens, "stop": piece.end.is_some()});
+        let mut result = json!({"index": piece.index, "content": piece.parts.text(&Kind::Content), "tokens": tokens, "stop": piece.end.is_some()});
         if self.probabilities {
             result["completion_probabilities"] =
                 piece.draws.iter().map(|draw| with_logprobs(&self.service.offer.tokenizer, draw)).collect();
         }
-        if let Some(End { reason, usage }) = &piece.end {
+        if let Piece { end: Some(reason), usage, .. } = piece {
             let (kind, word) = match reason {
-                Reason::Ending => ("eos", ""),
+                Reason::Ending | Reason::Calls => ("eos", ""),
                 Reason::Length => ("limit", ""),
                 Reason::StopString(word) => ("word", word.as_str()),
             };
@@ -61,7 +61,12 @@ impl Dialect for Native {
 
     /// Clients expect the end in an event of its own, with no text.
     fn events(&mut self, mut piece: Piece, _: Option<&Usage>) -> Vec<Value> {
-        let end = piece.end.take().map(|end| Piece { index: piece.index, end: Some(end), ..Piece::default() });
+        let end = piece.end.take().map(|end| Piece {
+            index: piece.index,
+            end: Some(end),
+            usage: piece.usage,
+            ..Piece::default()
+        });
         [piece].into_iter().chain(end).map(|piece| self.result(&piece)).collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use pronghorn_chat::Chat;
 use pronghorn_gguf::Metadata;
@@ -29,7 +29,7 @@ pub struct ChatFlags {
     /// For templates that take it; none turns thinking off
     #[arg(long, value_name = "LEVEL", env = "LLAMA_ARG_REASONING_EFFORT")]
     reasoning_effort: Option<String>,
-    /// -1 is no limit, and 0 turns thinking off
+    /// The most tokens of thinking; -1 is no limit, and 0 turns thinking off
     #[arg(long, value_name = "N", default_value = "-1", allow_negative_numbers = true, env = "LLAMA_ARG_THINK_BUDGET")]
     reasoning_budget: i64,
     /// Give earlier turns' thinking back to the model (the default)
@@ -50,7 +50,7 @@ pub enum Switch {
 
 impl ChatFlags {
     pub fn apply(self, offer: &mut Offer, metadata: &Metadata) -> Result<()> {
-        ensure!(self.reasoning_budget <= 0, "a --reasoning-budget above 0 is not supported");
+        offer.thinking_budget = self.reasoning_budget.try_into().ok();
         let from_file = self
             .chat_template_file
             .map(|path| std::fs::read_to_string(&path).with_context(|| path.display().to_string()));
