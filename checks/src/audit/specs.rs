@@ -54,7 +54,9 @@ fn names(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec) {
     for gate in &spec.gates {
         gate.after.iter().for_each(|id| known(is_wave(id) || spec.gate(id).is_some(), id));
         gate.next.iter().for_each(|id| known(spec.levers.iter().any(|lever| lever.id == *id), id));
-        gate.decisions.keys().for_each(|id| known(spec.decisions.iter().any(|decision| decision.id == *id), id));
+        // The card chooses the kernels, so a row has no such decision for a gate to overrule.
+        let overruled = gate.decisions.keys().filter(|id| *id != "kernels" || !gate.is_portable());
+        overruled.for_each(|id| known(spec.decisions.iter().any(|decision| decision.id == *id), id));
     }
     spec.guards.iter().chain(&spec.anchor).for_each(|row| known(project.spec(row).is_some(), row));
     spec.owed.iter().for_each(|owed| known(spec.gate(&owed.gate).is_some(), &owed.gate));
