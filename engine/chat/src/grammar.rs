@@ -1,9 +1,15 @@
 //! What an answer must look like after its thinking, in llguidance's dialect of Lark.
 
+use std::collections::HashSet;
+use std::fmt::Write;
+
 use serde_json::{Value, json};
 
 use crate::tools::items;
 use crate::{CallForm, Tool};
+
+/// A longer grammar is left unfinished, and must be refused.
+pub const MOST_BYTES: usize = 8 << 20;
 
 /// Either of the two may be written, if both are given.
 #[derive(Clone, Default)]
@@ -28,21 +34,20 @@ impl Shape {
 
     /// None if anything may be written.
     pub(crate) fn lark(&self) -> Option<String> {
-        let (mut rules, mut bodies) = (Vec::new(), Vec::new());
+        let (mut rules, mut bodies) = (String::new(), Vec::new());
         if let Some(schema) = &self.schema {
             // Blanks are bounded, or a model could write nothing else for ever.
-            rules.push(format!("value: {}", json_rule(schema, json!({"whitespace_pattern": "[\\n\\t ]{1,40}"}))));
+            _ = writeln!(rules, "value: {}", json_rule(schema, json!({"whitespace_pattern": "[\\n\\t ]{1,40}"})));
             bodies.push("value");
         }
         if let Some(CallShape { tools, form, several }) = &self.calls {
             let names: Vec<_> = (0..tools.len()).map(|index| format!("call_{index}")).collect();
-            rules.push(format!("call: {}", names.join(" | ")));
+            _ = writeln!(rules, "call: {}", names.join(" | "));
             let write = if *form == CallForm::Json { json_call } else { xml_call };
             tools.iter().zip(&names).for_each(|(tool, name)| write(tool, name, &mut rules));
             bodies.push(if *several { r#"call ("\n" call)*"# } else { "call" });
         }
-        (!bodies.is_empty())
-            .then(|| format!("start: BREAKS? ({})\nBREAKS: /\\n\\n?/\n{}\n", bodies.join(" | "), rules.join("\n")))
+        (!bodies.is_empty()).then(|| format!("start: BREAKS? ({})\nBREAKS: /\\n\\n?/\n{rules}", bodies.join(" | ")))
     }
 }
 
@@ -66,7 +71,7 @@ fn argument_rule(schema: &Value) -> String {
     )
 }
 
-fn json_call(tool: &Tool, rule: &str, rules: &mut Vec<String>) {
+fn json_call(tool: &Tool, rule: &str, rules: &mut String) {
     let mut schema = tool.parameters.clone();
     if let Value::Object(keys) = &mut schema {
         keys.insert("type".into(), "object".into());
@@ -75,38 +80,42 @@ fn json_call(tool: &Tool, rule: &str, rules: &mut Vec<String>) {
         }
     }
     let head = literal(&format!("<tool_call>\n{{\"name\": {}, \"arguments\": ", literal(&tool.name)));
-    rules.push(format!("{rule}: {head} {rule}_arguments {}", literal("}\n</tool_call>")));
-    rules.push(format!("{rule}_arguments: {}", argument_rule(&schema)));
+    _ = writeln!(rules, "{rule}: {head} {rule}_arguments {}", literal("}\n</tool_call>"));
+    _ = writeln!(rules, "{rule}_arguments: {}", argument_rule(&schema));
 }
 
 /// The required parameters come in the schema's order, and then the others in any.
-fn xml_call(tool: &Tool, rule: &str, rules: &mut Vec<String>) {
+fn xml_call(tool: &Tool, rule: &str, rules: &mut String) {
     let (mut required, mut optional) = (Vec::new(), Vec::new());
+    let needed: HashSet<_> = items(&tool.parameters["required"]).filter_map(Value::as_str).collect();
     for (index, name) in tool.parameters["properties"].as_object().into_iter().flat_map(|all| all.keys()).enumerate() {
-        let is_required = items(&tool.parameters["required"]).any(|listed| listed == name);
-        let list = if is_required { &mut required } else { &mut optional };
+        // Each parameter repeats the definitions that it may refer to, so a small schema can grow without measure.
+        if rules.len() > MOST_BYTES {
+            return;
+        }
+        let list = if needed.contains(name.as_str()) { &mut required } else { &mut optional };
         let value = format!("{rule}_{index}");
         list.push(format!("{} {value}", literal(&format!("<parameter={name}>\n"))));
         xml_value(tool, name, &value, rules);
     }
     required.extend((!optional.is_empty()).then(|| format!("({}){{0,{}}}", optional.join(" | "), optional.len())));
     let head = literal(&format!("<tool_call>\n<function={}>\n", tool.name));
-    rules.push(format!("{rule}: {head} {} {}", required.join(" "), literal("</function>\n</tool_call>")));
+    _ = writeln!(rules, "{rule}: {head} {} {}", required.join(" "), literal("</function>\n</tool_call>"));
 }
 
 /// A value with its closing tag. Strings have no quotes here, so only their choices and lengths are enforced.
-fn xml_value(tool: &Tool, name: &str, rule: &str, rules: &mut Vec<String>) {
+fn xml_value(tool: &Tool, name: &str, rule: &str, rules: &mut String) {
     let (schema, close) = (tool.parameter(name), literal("\n</parameter>\n"));
     let types = tool.types(name);
     let choices: Vec<_> = (items(&schema["enum"]).chain(schema.get("const")))
         .map(|choice| literal(&choice.as_str().map_or_else(|| choice.to_string(), String::from)))
         .collect();
     if !choices.is_empty() {
-        rules.push(format!("{rule}: ({}) {close}", choices.join(" | ")));
+        _ = writeln!(rules, "{rule}: ({}) {close}", choices.join(" | "));
     } else if types.is_empty() || types.contains(&"string") {
         let least = schema["minLength"].as_u64().unwrap_or(0);
         let most = schema["maxLength"].as_u64().map_or(String::new(), |most| most.min(i32::MAX as u64).to_string());
-        rules.push(format!(r"{rule}[lazy]: /(?s:.){{{least},{most}}}\n<\/parameter>\n/"));
+        _ = writeln!(rules, r"{rule}[lazy]: /(?s:.){{{least},{most}}}\n<\/parameter>\n/");
     } else {
         let mut schema = schema.clone();
         for (key, definitions) in
@@ -114,6 +123,6 @@ fn xml_value(tool: &Tool, name: &str, rule: &str, rules: &mut Vec<String>) {
         {
             schema[key] = definitions.clone();
         }
-        rules.push(format!("{rule}: {rule}_json {close}\n{rule}_json: {}", argument_rule(&schema)));
+        _ = writeln!(rules, "{rule}: {rule}_json {close}\n{rule}_json: {}", argument_rule(&schema));
     }
 }

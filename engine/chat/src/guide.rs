@@ -3,13 +3,17 @@
 //! Thinking is followed here, at almost no cost. Only what comes after it goes through llguidance.
 
 use std::sync::{Arc, OnceLock};
+use std::thread;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
 use crate::answer::{END_THINK, THINK};
-use crate::{Error, Place, Shape, Tokenizer};
+use crate::{Error, Place, Shape, Tokenizer, grammar};
+
+const MOST_OBJECTS: usize = 20_000;
+const STACK_BYTES_AN_OBJECT: usize = 32 << 10;
 
 /// Makes guides for one vocabulary.
 pub struct Guides {
@@ -57,13 +61,24 @@ impl Guides {
         Ok(factory)
     }
 
+    /// llguidance follows references by recursion, so it gets a stack with room for every object in the schemas.
+    fn compile(&self, lark: String) -> Result<Matcher, Error> {
+        let objects = lark.matches('{').count();
+        if lark.len() > grammar::MOST_BYTES || objects > MOST_OBJECTS {
+            return Err(failure("it is too large"));
+        }
+        let factory = self.factory.get_or_init(|| self.build_factory()).as_ref().map_err(failure)?;
+        let thread = thread::Builder::new().stack_size((objects + 256) * STACK_BYTES_AN_OBJECT);
+        let parser = thread::scope(|scope| {
+            let work = thread.spawn_scoped(scope, || factory.create_parser(TopLevelGrammar::from_lark(lark)));
+            work.map_err(failure)?.join().map_err(|_| failure("its compiler failed"))?.map_err(failure)
+        });
+        Ok(Matcher::new(Ok(parser?)))
+    }
+
     /// None if there is nothing to enforce.
     pub fn guide(&self, place: Place, budget: Option<usize>, shape: &Shape) -> Result<Option<Guide>, Error> {
-        let matcher = shape.lark().map(|lark| {
-            let factory = self.factory.get_or_init(|| self.build_factory()).as_ref().map_err(failure)?;
-            let parser = factory.create_parser(TopLevelGrammar::from_lark(lark)).map_err(failure)?;
-            Ok::<_, Error>(Matcher::new(Ok(parser)))
-        });
+        let matcher = shape.lark().map(|lark| self.compile(lark));
         let guide = |matcher| Guide {
             tokenizer: self.tokenizer.clone(),
             place,

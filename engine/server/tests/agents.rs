@@ -218,6 +218,23 @@ fn thinking_is_closed_at_its_budget_and_content_keeps_to_its_schema() {
 }
 
 #[test]
+fn a_long_chain_of_references_is_followed_and_a_vast_schema_is_refused() {
+    let chain = |links: usize| {
+        let link = |at: usize| {
+            (
+                format!("d{at}"),
+                if at == links { json!({"const": 1}) } else { json!({"$ref": format!("#/$defs/d{}", at + 1)}) },
+            )
+        };
+        json!({"$ref": "#/$defs/d0", "$defs": (0..=links).map(link).collect::<Value>()})
+    };
+    let reply = XML.post("/completion", &json!({"prompt": "a", "json_schema": chain(5000)}));
+    assert_eq!(reply["content"].as_str().unwrap().trim(), "1");
+    let (status, text) = XML.send("/completion", &json!({"prompt": "a", "json_schema": chain(50_000)}));
+    assert!(status == 400 && text.contains("too large"), "{text}");
+}
+
+#[test]
 fn messages_and_responses_announce_each_block_before_its_deltas() {
     let input = script(&format!("<think>\nhm\n</think>\n\nYes\n\n{XML_CALL}"));
     let kinds = |events: &[Value]| {
