@@ -81,10 +81,11 @@ fn attempt(program: &Program, workload: &Workload, must_be_cached: bool) -> Resu
     }
     client.ask(workload.prompt(0, longest), 1).with_context(|| server.failure())?;
     let start_seconds = started.elapsed().as_secs_f64();
-    if must_be_cached && server.output()?.contains("compiling kernels") {
+    let output = server.output()?;
+    if must_be_cached && output.contains("compiling kernels") {
         return Ok(None);
     }
-    let decisions = decisions(&server.output()?);
+    let decisions = decisions(&output);
 
     let mut samples = vec![Vec::new(); workload.gates.len()];
     for (round, cell) in (1u64..).zip(gate.cells()) {

@@ -125,9 +125,8 @@ pub fn headline(project: &Project) -> String {
                 None => " |".into(),
             };
         }
-        let accuracy = spec.gates.iter().filter(|gate| gate.axis == Axis::Accuracy);
-        let results =
-            accuracy.flat_map(|gate| gate.cells().into_iter().filter_map(|cell| project.result(spec, gate, cell)));
+        let accuracy = spec.cells().filter(|(gate, _)| gate.axis == Axis::Accuracy);
+        let results = accuracy.filter_map(|(gate, cell)| project.result(spec, gate, cell));
         text += &results
             .map(|result| result.figure)
             .reduce(f64::max)

@@ -101,8 +101,7 @@ impl Guide {
 
     /// Whether taking `token`, and then asking what is allowed, may run the grammar.
     pub fn is_slow_after(&self, token: u32) -> bool {
-        let may_leave =
-            self.place != Place::Thinking || !self.forced.is_empty() || self.tokenizer.piece(token).contains(&b'>');
+        let may_leave = self.place != Place::Thinking || self.tokenizer.piece(token).contains(&b'>');
         self.matcher.is_some() && may_leave
     }
 
@@ -141,14 +140,10 @@ impl Guide {
             if self.forced.is_empty() {
                 // A tag that is spelt out must end with its token, or the answer would begin unchecked.
                 let spelt = self.recent.ends_with(END_THINK.trim_end_matches('>').as_bytes());
-                let text = if spelt {
-                    ">"
-                } else if self.budget == 0 {
-                    "\n</think>"
-                } else {
-                    ""
-                };
-                self.forced.extend(self.tokenizer.encode(text, false).iter().rev());
+                if spelt || self.budget == 0 {
+                    self.forced
+                        .extend(self.tokenizer.encode(if spelt { ">" } else { "\n</think>" }, false).iter().rev());
+                }
             }
             if let Some(&token) = self.forced.last() {
                 words.fill(0);

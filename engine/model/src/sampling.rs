@@ -67,9 +67,12 @@ pub fn draw(logits: &[f32], output: &Output) -> Draw {
         Choice::Sample { sampling, seed, edits, allowed } => {
             let mut edited = logits.to_vec();
             edits.iter().for_each(|edit| edited[edit.token as usize] = edit.apply(logits[edit.token as usize]));
-            let banned =
-                (0..).zip(&mut edited).filter(|&(token, _)| allowed.as_ref().is_some_and(|mask| !mask.allows(token)));
-            banned.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
+            if let Some(mask) = allowed {
+                (0..)
+                    .zip(&mut edited)
+                    .filter(|&(token, _)| !mask.allows(token))
+                    .for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
+            }
             sample(&edited, sampling, *seed)
         }
     };
