@@ -2,8 +2,10 @@
 
 mod common;
 
-use std::io::Read;
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
 use std::process::Command;
+use std::time::Duration;
 
 use common::server::{Server, tokens, with};
 use pronghorn_gguf::Random;
@@ -159,6 +161,39 @@ fn odd_requests_neither_fail_the_server_nor_change_another_stream() {
         assert!(bystander.join().unwrap() == expected);
     });
     assert!(!server.log.lock().unwrap().contains("panicked"));
+}
+
+#[test]
+fn a_client_that_stops_sending_or_reading_is_dropped_but_one_that_waits_for_the_engine_is_not() {
+    let server = Server::fixture("qwen35moe", "--timeout 1 -np 1 -ub 1");
+    let connect = |text: &str| {
+        let mut connection = TcpStream::connect(&server.address).unwrap();
+        connection.write_all(text.as_bytes()).unwrap();
+        connection
+    };
+    let last_words = |mut connection: TcpStream| {
+        connection.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        let mut words = String::new();
+        connection.read_to_string(&mut words).expect("the server hangs up");
+        words
+    };
+    let ahead = server
+        .open("/v1/completions", &json!({"prompt": tokens(8000, 0), "max_tokens": 1, "n": 8, "cache_prompt": false}));
+    server.wait_for("vllm:num_requests_running", |running| running == 1.0);
+    let waiting = server.open("/completion", &json!({"prompt": "a", "n_predict": 1}));
+
+    let head = "POST /completion HTTP/1.1\r\nHost: x\r\n";
+    assert_eq!(last_words(connect(head)), "");
+    assert!(last_words(connect(&format!("{head}Content-Length: 9\r\n\r\n{{"))).starts_with("HTTP/1.1 408"));
+    drop(ahead);
+    assert!(last_words(waiting).starts_with("HTTP/1.1 200"));
+
+    // Requests whose replies are never read, until both directions have backed up.
+    let mut deaf = connect("");
+    deaf.set_write_timeout(Some(Duration::from_secs(60))).unwrap();
+    let requests = "GET /props HTTP/1.1\r\nHost: x\r\n\r\n".repeat(1000);
+    let error = std::iter::repeat_with(|| deaf.write_all(requests.as_bytes())).find_map(Result::err).unwrap();
+    assert!(matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe), "{error}");
 }
 
 #[test]

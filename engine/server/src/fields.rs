@@ -119,7 +119,7 @@ impl FromRequest<Arc<Shared>> for Posted {
             Ok(())
         };
         let late = |_| refusal(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time".into());
-        tokio::time::timeout(shared.http.read_timeout, read).await.map_err(late)??;
+        tokio::time::timeout(shared.http.timeout, read).await.map_err(late)??;
         Ok(Self { service: shared.service()?, bytes })
     }
 }

@@ -2,6 +2,7 @@
 //! own replies. The engine runs on the caller's thread, and no route ever waits for it except to get tokens.
 
 mod blocks;
+mod connections;
 mod engine;
 mod error;
 mod fields;
@@ -18,7 +19,6 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use pronghorn_chat::{Chat, Guides, Tokenizer};
 use pronghorn_model::{Backend, BackendError, Limits};
 use pronghorn_runtime::{Sampler, Scheduler, Settings};
@@ -43,8 +43,8 @@ pub struct HttpSettings {
     /// Origins, `localhost` for any port of this machine, or `*`.
     pub cors_origins: Vec<String>,
     pub metrics: bool,
-    /// For a request's body to arrive.
-    pub read_timeout: Duration,
+    /// For a request's headers to arrive, for its body, and for a client to read on when its reply has backed up.
+    pub timeout: Duration,
     pub ping_interval: Option<Duration>,
 }
 
@@ -56,7 +56,7 @@ impl Default for HttpSettings {
             api_keys: Vec::new(),
             cors_origins: vec!["*".into()],
             metrics: false,
-            read_timeout: Duration::from_secs(3600),
+            timeout: Duration::from_secs(3600),
             ping_interval: Some(Duration::from_secs(30)),
         }
     }
@@ -143,10 +143,9 @@ impl Server {
             .build()?;
         let shared = Arc::new(Shared { http, service: OnceLock::new() });
         let address = runtime.block_on(async {
-            let listener = listen(&shared.http).await?;
+            let listener = connections::listen(&shared.http.host, shared.http.port).await?;
             let address = listener.local_addr()?;
-            let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-            tokio::spawn(axum::serve(listener, routes::router(shared.clone())).into_future());
+            tokio::spawn(connections::serve(listener, routes::router(shared.clone()), shared.http.timeout));
 
             let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
             let shared = shared.clone();
@@ -188,14 +187,4 @@ impl Server {
         self.runtime.shutdown_background();
         outcome
     }
-}
-
-/// With a long backlog, since a benchmark's clients all connect at once.
-async fn listen(http: &HttpSettings) -> io::Result<tokio::net::TcpListener> {
-    let mut addresses = tokio::net::lookup_host((http.host.trim_matches(['[', ']']), http.port)).await?;
-    let address = addresses.by_ref().min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::AddrNotAvailable)?;
-    let socket = if address.is_ipv4() { tokio::net::TcpSocket::new_v4() } else { tokio::net::TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(4096)
 }
