@@ -33,6 +33,8 @@ pub enum Error {
     Unsupported(String),
     #[error("kernel {kernel} did not compile:\n{log}")]
     Compile { kernel: &'static str, log: String },
+    #[error("{length} bytes of host memory could not be had: {cause}")]
+    HostMemory { length: usize, cause: std::io::Error },
     #[error("the GPU failed in {call} with {failure}")]
     Driver { call: &'static str, failure: String },
 }

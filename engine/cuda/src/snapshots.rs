@@ -27,7 +27,7 @@ impl Drop for Saved {
 
 impl Snapshots {
     pub fn save(&self, gpu: &Gpu, slot: u64, bytes: usize) -> Result<Snapshot> {
-        let mut memory = self.0.borrow_mut().pop().map_or_else(|| gpu.pin(bytes), Ok)?;
+        let mut memory = self.0.borrow_mut().pop().map_or_else(|| gpu.pin_quickly(bytes), Ok)?;
         gpu.fetch(&mut memory, slot, bytes)?;
         Ok(Snapshot::new(Saved { memory: Some(memory), spares: self.0.clone() }))
     }

@@ -60,18 +60,17 @@ impl<'a> Uploader<'a> {
         Ok(())
     }
 
+    fn pieces<'b>(&self, to: u64, bytes: &'b [u8]) -> impl Iterator<Item = (u64, &'b [u8])> + use<'b> {
+        (to..).step_by(self.capacity).zip(bytes.chunks(self.capacity))
+    }
+
     pub fn bytes(&mut self, to: u64, bytes: &[u8]) -> Result<()> {
-        (to..)
-            .step_by(self.capacity)
-            .zip(bytes.chunks(self.capacity))
-            .try_for_each(|(to, piece)| self.send(to, &[piece]))
+        self.pieces(to, bytes).try_for_each(|(to, piece)| self.send(to, &[piece]))
     }
 
     /// A matrix as the file has it.
     pub fn unpacked(&mut self, to: u64, matrix: &Matrix) -> Result<()> {
-        (to..)
-            .step_by(self.capacity)
-            .zip(matrix.bytes(0).chunks(self.capacity))
+        self.pieces(to, matrix.bytes(0))
             .try_for_each(|(to, piece)| self.send(to, &[piece]).map(|()| self.done_with(matrix, &[piece])))
     }
 

@@ -3,9 +3,14 @@
 use std::ptr::null_mut;
 
 use cudarc::driver::sys;
+use memmap2::{Advice, MmapMut};
+use rayon::prelude::*;
 
 use super::{Gpu, call};
-use crate::Result;
+use crate::{Error, Result};
+
+const PAGE_BYTES: usize = 4 << 10;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 pub struct Buffer {
     pub address: u64,
@@ -16,6 +21,8 @@ pub struct Buffer {
 pub struct Pinned {
     pointer: *mut u8,
     length: usize,
+    /// Where the memory is, unless the driver allocated it.
+    mapping: Option<MmapMut>,
 }
 
 impl Gpu {
@@ -30,7 +37,19 @@ impl Gpu {
     pub(crate) fn pin(&self, length: usize) -> Result<Pinned> {
         let mut pointer = null_mut();
         call!(cuMemHostAlloc(&mut pointer, length.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
-        Ok(Pinned { pointer: pointer.cast(), length })
+        Ok(Pinned { pointer: pointer.cast(), length, mapping: None })
+    }
+
+    /// For copies only, not for kernels. Most of [`Self::pin`]'s time goes to clearing small pages on one core.
+    pub(crate) fn pin_quickly(&self, length: usize) -> Result<Pinned> {
+        let mut mapping = MmapMut::map_anon(length.max(1)).map_err(|cause| Error::HostMemory { length, cause })?;
+        mapping.advise(Advice::HugePage).ok();
+        mapping
+            .par_chunks_mut(HUGE_PAGE_BYTES)
+            .for_each(|part| part.chunks_mut(PAGE_BYTES).for_each(|page| page[0] = 0));
+        let pointer = mapping.as_mut_ptr();
+        call!(cuMemHostRegister_v2(pointer.cast(), mapping.len(), 0))?;
+        Ok(Pinned { pointer, length, mapping: Some(mapping) })
     }
 
     pub(crate) fn clear(&self, address: u64, bytes: usize) -> Result<()> {
@@ -85,6 +104,12 @@ impl Drop for Buffer {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        call!(cuMemFreeHost(self.pointer.cast())).ok();
+        if self.mapping.is_none() {
+            call!(cuMemFreeHost(self.pointer.cast())).ok();
+        } else {
+            // A copy may still be queued.
+            call!(cuCtxSynchronize()).ok();
+            call!(cuMemHostUnregister(self.pointer.cast())).ok();
+        }
     }
 }
