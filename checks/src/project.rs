@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use crate::change::Change;
 use crate::config::Config;
 use crate::document::{Document, Finding};
 use crate::oracle::Oracle;
@@ -73,6 +74,12 @@ impl Project {
 
     pub fn record(&self, path: &str) -> Option<&Document<Record>> {
         self.records.iter().find(|record| record.path == path)
+    }
+
+    /// What `gate score` has written, read when asked for.
+    pub fn scores(&self) -> impl Iterator<Item = Result<Document<Change>, Finding>> {
+        let folders = list(&self.root, "records", "").into_iter().map(|row| format!("{row}/scores"));
+        folders.flat_map(|folder| list(&self.root, &folder, ".json")).map(|path| Document::json(&self.root, path))
     }
 
     /// A record is void once the pin, the artifact or the workload has changed.

@@ -12,6 +12,7 @@ const ORACLE: &str = "oracles/other.md";
 const SMOKE: &str = "records/row/1-smoke.json";
 const ACCURACY: &str = "records/row/2-right.json";
 const SPEED: &str = "records/row/3-fast.json";
+const SCORE: &str = "records/row/scores/4.json";
 const LOG: &str = "records/row/frontier.jsonl";
 
 const SPEC_TEXT: &str = "# A row
@@ -65,6 +66,19 @@ fn record(gate: &str, axis: &str) -> Value {
     })
 }
 
+fn score() -> Value {
+    let speed = record("fast", "decode");
+    let legs: Vec<_> = speed["legs"].as_array().unwrap().iter().cycle().take(12).collect();
+    let timed = json!({
+        "row": "row", "gate": speed["gate"], "weights": speed["weights"], "nonce": 1,
+        "head": speed["ours"], "base": speed["ours"], "legs": legs,
+    });
+    json!({
+        "schema": 1, "device": "cuda", "host": speed["host"], "blind": [], "primary": {"context": 8, "concurrency": 1},
+        "accuracy": [record("right", "accuracy")], "timed": [timed], "outcome": "COMPLETED",
+    })
+}
+
 struct Folder(tempfile::TempDir);
 
 impl Folder {
@@ -79,6 +93,7 @@ impl Folder {
         {
             folder.write(path, &format!("{:#}", record(gate, axis)));
         }
+        folder.write(SCORE, &format!("{:#}", score()));
         for page in [report::README, report::RESULTS] {
             folder.write(page, "<!-- Made by `gate report`. -->\n<!-- End of the report. -->\n");
         }
@@ -202,6 +217,9 @@ fn each_fault_in_a_record_is_found() {
         (SPEED, "/outcome", json!("GIVING_UP"), (SPEC, "id: fast"), "undecided and not owed"),
         (SPEED, "/nonce", json!(2), (SPEED, "{"), "changed after"),
         (ACCURACY, "/draws/0/kl", json!(0.9), (SPEC, "state:"), "it is done"),
+        (SCORE, "/timed/0/legs/5/readings/foreign_cpu", json!(0.5), (SCORE, "legs"), "contended"),
+        (SCORE, "/timed/0/legs", record("fast", "decode")["legs"].take(), (SCORE, "outcome"), "2 of 6"),
+        (SCORE, "/device", json!("abacus"), (SCORE, "abacus"), "unknown variant"),
         (SMOKE, "/legs", json!([]), (ORACLE, "evidence:"), "no generated tokens"),
     ] {
         let folder = Folder::good();

@@ -1,5 +1,6 @@
 //! The offline checks. An honestly failing or unmeasured gate is no finding; a claim that the records do not bear out is.
 
+mod legs;
 mod oracles;
 mod records;
 mod specs;
@@ -14,6 +15,8 @@ pub use specs::specs;
 
 use crate::document::{Document, Finding};
 use crate::project::Project;
+
+const AGAIN: &str = "run the gate again";
 
 /// Collects the findings about one document.
 struct Auditor<'a, T> {

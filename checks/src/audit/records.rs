@@ -5,28 +5,30 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Auditor;
+use super::legs::legs;
+use super::{AGAIN, Auditor};
+use crate::change::Change;
 use crate::document::Finding;
-use crate::pairs::{Arm, Outcome, kept_pairs};
+use crate::pairs::{Arm, Outcome};
 use crate::project::Project;
 use crate::ratio::Verdict;
-use crate::record::{Measured, Record, SCHEMA, SMOKE, watched};
+use crate::record::{Record, SCHEMA, SMOKE, watched};
 use crate::spec::{Axis, Gate, Spec};
-
-const AGAIN: &str = "run the gate again";
 
 pub fn records(project: &Project) -> Vec<Finding> {
     let mut findings = Vec::new();
     for record in project.records.iter().filter(|record| record.gate.id != SMOKE) {
         let audit = &mut Auditor { document: record, findings: &mut findings };
-        audit.require(record.schema == SCHEMA, "\"schema\"", "its schema is unknown", "use newer checks");
+        schema(audit, record.schema);
         audit.require(
             record.ours.clean,
             "\"clean\": false",
             "the engine's source was uncommitted",
             "commit, build and run again",
         );
-        legs(audit, project, record);
+        let timed = record.outcome == Some(Outcome::Completed) && record.gate.axis != Axis::Accuracy;
+        let wanted = if timed { project.config.pairs.on(record.device) } else { 0 };
+        legs(audit, project, &record.legs, &watched(record.device, &record.blind), wanted);
         // A record that something newer has replaced need no longer fit the spec.
         let Some((spec, gate)) = project.spec(&record.row).and_then(|spec| Some((spec, spec.gate(&record.gate.id)?)))
         else {
@@ -40,51 +42,28 @@ pub fn records(project: &Project) -> Vec<Finding> {
             against_spec(audit, project, spec, gate, record);
         }
     }
-    project
-        .specs
-        .iter()
-        .for_each(|spec| debts(&mut Auditor { document: spec, findings: &mut findings }, project, spec));
+    for spec in &project.specs {
+        debts(&mut Auditor { document: spec, findings: &mut findings }, project, spec);
+    }
+    for change in project.scores() {
+        match change {
+            Ok(change) => score(&mut Auditor { document: &change, findings: &mut findings }, project, &change),
+            Err(unreadable) => findings.push(unreadable),
+        }
+    }
     findings
 }
 
-fn legs(audit: &mut Auditor<Record>, project: &Project, record: &Record) {
-    let kept: Vec<_> = record.legs.iter().filter(|leg| leg.discarded.is_none()).collect();
-    for noise in kept
-        .iter()
-        .filter_map(|leg| project.config.quiet.contention(&leg.readings, &watched(record.device, &record.blind), true))
-    {
-        audit.require(false, "\"legs\"", format!("a kept leg was contended: {noise}"), AGAIN);
+fn schema<T>(audit: &mut Auditor<T>, schema: u32) {
+    audit.require(schema == SCHEMA, "\"schema\"", "its schema is unknown", "use newer checks");
+}
+
+fn score(audit: &mut Auditor<Change>, project: &Project, change: &Change) {
+    schema(audit, change.schema);
+    let wanted = if change.outcome == Some(Outcome::Completed) { project.config.pairs.score } else { 0 };
+    for timed in &change.timed {
+        legs(audit, project, &timed.legs, &watched(change.device, &change.blind), wanted);
     }
-    let order = [Arm::Subject, Arm::Reference, Arm::Reference, Arm::Subject].into_iter().cycle();
-    audit.require(
-        kept.iter().zip(order).all(|(leg, arm)| leg.arm == arm),
-        "\"legs\"",
-        "its pairs do not alternate",
-        AGAIN,
-    );
-    let pairs = kept_pairs(&record.legs);
-    let work = |leg: &Measured| leg.samples.iter().map(|sample| (sample.cell, sample.tokens)).collect::<Vec<_>>();
-    audit.require(
-        pairs.iter().all(|(a, b)| work(a) == work(b)),
-        "\"legs\"",
-        "its arms differ in cells or token counts",
-        AGAIN,
-    );
-    audit.require(
-        kept.windows(2).all(|legs| legs[0].measured.inputs == legs[1].measured.inputs),
-        "\"legs\"",
-        "its arms differ in artifact or prompts",
-        AGAIN,
-    );
-    let wanted = project.config.pairs.on(record.device);
-    let enough =
-        record.outcome != Some(Outcome::Completed) || record.gate.axis == Axis::Accuracy || pairs.len() >= wanted;
-    audit.require(
-        enough,
-        "\"outcome\"",
-        format!("it is completed with too few pairs, {} of {wanted}", pairs.len()),
-        AGAIN,
-    );
 }
 
 fn against_spec(audit: &mut Auditor<Record>, project: &Project, spec: &Spec, gate: &Gate, record: &Record) {
