@@ -176,3 +176,15 @@ fn a_pool_too_large_is_refused_and_one_that_fits_does_not_grow() {
     let (early, late) = (resident_after(0..100), resident_after(100..400));
     assert!(late < early + (4 << 20), "{early} grew to {late}");
 }
+
+#[test]
+fn timings_cover_every_step_of_an_answer() {
+    let server = Server::fixture("qwen3", "");
+    let reply = server.post(COMPLETIONS, &json!({"prompt": tokens(100, 1), "max_tokens": 4, "ignore_eos": true}));
+    assert_eq!(server.metric("llamacpp:n_decode_total"), 4.0, "the prompt is meant to take one step");
+    for (field, steps) in [("prompt_ms", "prompt_seconds_total"), ("predicted_ms", "tokens_predicted_seconds_total")] {
+        let (reported, steps) =
+            (reply["timings"][field].as_f64().unwrap(), server.metric(&format!("llamacpp:{steps}")));
+        assert!(steps > 0.0 && reported >= 999.0 * steps, "{field} is {reported}, but its steps took {steps} s");
+    }
+}

@@ -25,8 +25,9 @@ pub enum Order {
 
 /// The engine never waits for a client: what a slow one has not read is at most its own answer.
 pub struct Client {
-    /// Dropping the receiver cancels the request.
-    pub events: UnboundedSender<Result<Event, ApiError>>,
+    /// Each with its time, as a step's events arrive together and may be read late. Dropping the receiver cancels
+    /// the request.
+    pub events: UnboundedSender<Result<(Event, Instant), ApiError>>,
     pub guide: Option<Box<Guided>>,
     pub arrived: Instant,
     pub last_token: Option<Instant>,
@@ -97,24 +98,26 @@ impl Engine<'_> {
         let report = self.scheduler.step()?;
         let (time, now) = (start.elapsed(), Instant::now());
         Metrics::lock(self.metrics).record(&report, time, self.scheduler.load());
-        let finishing = |id| report.events.iter().any(|event| event.0 == id && matches!(event.1, Event::Finished(_)));
-        for &(id, ref event) in &report.events {
+        let finishing: HashSet<_> =
+            report.events.iter().filter(|(_, event)| matches!(event, Event::Finished(_))).map(|&(id, _)| id).collect();
+        for (id, event) in report.events {
             let Some(client) = self.clients.get_mut(&id) else { continue };
-            let (events, mut guide) = (client.events.clone(), None);
-            match event {
+            let (events, mut guide, mut when) = (client.events.clone(), None, now);
+            match &event {
+                Event::Started { .. } => when = start,
                 Event::Token(draw) => {
                     let mut metrics = Metrics::lock(self.metrics);
                     match client.last_token.replace(now) {
                         None => metrics.first_tokens.add(now - client.arrived),
                         Some(last) => metrics.gaps.add(now - last),
                     }
-                    guide = client.guide.take().filter(|_| !finishing(id)).map(|guide| (guide, draw.token));
+                    guide = client.guide.take().filter(|_| !finishing.contains(&id)).map(|guide| (guide, draw.token));
                 }
                 // The place is given up first, so that a client which asks again at once finds it free.
                 Event::Finished(_) => drop(self.clients.remove(&id)),
-                Event::Started { .. } | Event::PromptToken(_) => {}
+                Event::PromptToken(_) => {}
             }
-            events.send(Ok(event.clone())).ok();
+            events.send(Ok((event, when))).ok();
             guide.map_or(Ok(()), |(guide, token)| self.consult(id, guide, token))?;
         }
         Ok((report.sequences > 0).then_some(time))

@@ -130,7 +130,7 @@ impl Plan {
                 parser: self.parser.clone(),
                 usage: Usage { prompt: request.prompt.len(), ..Usage::default() },
                 max_tokens: request.max_tokens.min(service.limits.context - request.prompt.len()),
-                clock: Instant::now(),
+                last_event: None,
             };
             let client = Client { events, guide: self.guides.pop(), arrived: Instant::now(), last_token: None, _place };
             service.orders.send(Order::Start(request.into(), client.into())).ok();
@@ -149,13 +149,12 @@ impl Plan {
 struct Answer {
     service: Arc<Service>,
     index: usize,
-    events: UnboundedReceiver<Result<Event>>,
+    events: UnboundedReceiver<Result<(Event, Instant)>>,
     text: TextStream,
     parser: AnswerParser,
     usage: Usage,
     max_tokens: usize,
-    /// Since the prompt was started, and then since the first token.
-    clock: Instant,
+    last_event: Option<Instant>,
 }
 
 impl Answer {
@@ -164,16 +163,17 @@ impl Answer {
         let (mut piece, mut text) = (Piece { index: self.index, ..Piece::default() }, String::new());
         let tokenizer = &self.service.offer.tokenizer;
         let reason = loop {
-            match self.events.recv().await.ok_or_else(|| ApiError::unavailable("the server is shutting down"))?? {
-                Event::Started { cached } => (self.usage.cached, self.clock) = (cached, Instant::now()),
+            let (event, when) =
+                self.events.recv().await.ok_or_else(|| ApiError::unavailable("the server is shutting down"))??;
+            let Usage { generated, prompt_seconds, generating_seconds, .. } = &mut self.usage;
+            let seconds = if *generated == 0 { prompt_seconds } else { generating_seconds };
+            *seconds += self.last_event.replace(when).map_or(0.0, |last| (when - last).as_secs_f64());
+            match event {
+                Event::Started { cached } => self.usage.cached = cached,
                 Event::PromptToken(draw) => piece.scored.push(draw),
                 Event::Finished(Finish::Ending) => break Some(Reason::Ending),
                 Event::Finished(Finish::Length) => break Some(Reason::Length),
                 Event::Token(draw) => {
-                    if self.usage.generated == 0 {
-                        self.usage.prompt_seconds =
-                            std::mem::replace(&mut self.clock, Instant::now()).elapsed().as_secs_f64();
-                    }
                     self.usage.generated += 1;
                     let is_ending = tokenizer.endings().contains(&draw.token);
                     text = self.text.push(if is_ending { &[] } else { tokenizer.piece(draw.token) });
@@ -202,8 +202,6 @@ impl Answer {
         };
         if piece.end.is_some() {
             let Usage { prompt, cached, generated, .. } = self.usage;
-            *(if generated > 0 { &mut self.usage.generating_seconds } else { &mut self.usage.prompt_seconds }) =
-                self.clock.elapsed().as_secs_f64();
             tracing::debug!("answered {prompt} tokens ({cached} cached) with {generated}");
         }
         Ok(Piece { usage: self.usage, ..piece })
