@@ -51,7 +51,7 @@ impl Logits {
 }
 
 /// Whether the likeliest tokens agree, and the KL over the oracle's `top` tokens and one bucket for the rest.
-fn compare(oracle: &[f32], ours: &[f32], top: usize) -> (bool, f64) {
+pub fn compare(oracle: &[f32], ours: &[f32], top: usize) -> (bool, f64) {
     let [p, q] = [oracle, ours].map(|logits| {
         let most = logits.iter().copied().fold(f32::MIN, f32::max);
         let weights: Vec<_> = logits.iter().map(|logit| f64::from(logit - most).exp()).collect();

@@ -15,7 +15,7 @@ use std::thread::JoinHandle;
 use anyhow::{Context, Result, anyhow, ensure};
 use sha2::{Digest, Sha256};
 
-pub use accuracy::draws;
+pub use accuracy::{compare, draws};
 
 use crate::oracle::Tool;
 use crate::pairs::{Arm, Runner};

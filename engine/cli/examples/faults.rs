@@ -5,15 +5,14 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
+use pronghorn_checks::config::{Accuracy, Config};
+use pronghorn_checks::legs::compare;
 use pronghorn_cpu::{CpuBackend, CpuOptions};
 use pronghorn_gguf::{Gguf, Random};
 use pronghorn_model::{
     Backend, Batch, DeltaNet, Experts, FeedForward, Indexer, Limits, Mixer, Model, Output, PAGE_TOKENS, Sequence,
 };
 
-/// As `positions` and `top_tokens` in `.agents/gates.yaml`.
-const SCORED: usize = 128;
-const TOP: usize = 64;
 const BATCH_TOKENS: usize = 512;
 
 #[derive(Parser)]
@@ -54,14 +53,14 @@ impl Trial {
         })
     }
 
-    /// The logits of the last positions.
-    fn run(self, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
-        let (first_scored, blank) = (tokens.len() - SCORED, tokens.len().div_ceil(PAGE_TOKENS));
+    /// The logits of the last `scored` positions.
+    fn run(self, tokens: &[u32], scored: usize) -> Result<Vec<Vec<f32>>> {
+        let (first_scored, blank) = (tokens.len() - scored, tokens.len().div_ceil(PAGE_TOKENS));
         let limits = Limits {
             slots: 1,
             pages: blank + 1,
             batch_tokens: BATCH_TOKENS,
-            batch_outputs: SCORED,
+            batch_outputs: scored,
             context: tokens.len(),
         };
         let mut options = CpuOptions::default();
@@ -77,8 +76,8 @@ impl Trial {
         }
         let sequences =
             vec![Sequence { tokens: &tokens[first_scored..], position: first_scored, slot: 0, pages: &pages }];
-        backend.step(&Batch { sequences, outputs: (0..SCORED).map(|offset| Output::greedy(0, offset)).collect() })?;
-        (0..SCORED).map(|output| Ok(backend.logits(output)?)).collect()
+        backend.step(&Batch { sequences, outputs: (0..scored).map(|offset| Output::greedy(0, offset)).collect() })?;
+        (0..scored).map(|output| Ok(backend.logits(output)?)).collect()
     }
 }
 
@@ -100,35 +99,22 @@ const FAULTS: &[(&str, Plant)] = &[
     }),
 ];
 
-fn probabilities(logits: &[f32]) -> Vec<f64> {
-    let most = logits.iter().copied().fold(f32::MIN, f32::max);
-    let weights: Vec<_> = logits.iter().map(|logit| f64::from(logit - most).exp()).collect();
-    let total: f64 = weights.iter().sum();
-    weights.into_iter().map(|weight| weight / total).collect()
-}
-
-/// Over the sound model's likeliest tokens, and one bucket for the rest.
-fn divergence(sound: &[f32], faulty: &[f32]) -> f64 {
-    let mut pairs: Vec<_> = probabilities(sound).into_iter().zip(probabilities(faulty)).collect();
-    pairs.sort_unstable_by(|a, b| b.0.total_cmp(&a.0));
-    let (named, rest) = pairs.split_at(TOP.min(pairs.len()));
-    let rest = rest.iter().fold((0.0, 0.0), |sum, pair| (sum.0 + pair.0, sum.1 + pair.1));
-    named.iter().chain([&rest]).filter(|(p, _)| *p > 0.0).map(|(p, q)| p * (p / q.max(f64::MIN_POSITIVE)).ln()).sum()
-}
-
 fn main() -> Result<()> {
     let Arguments { model, tokens: length, filter } = Arguments::parse();
-    ensure!(length >= SCORED + PAGE_TOKENS, "the prompt needs at least {} tokens", SCORED + PAGE_TOKENS);
+    let Accuracy { positions, top_tokens, .. } = Config::parse(include_str!("../../../.agents/gates.yaml"))?.accuracy;
+    ensure!(length >= positions + PAGE_TOKENS, "the prompt needs at least {} tokens", positions + PAGE_TOKENS);
     let (model, mut random) = (Model::load(&Gguf::open(model)?)?, Random::new(0));
     let tokens: Vec<_> = (0..length).map(|_| random.below(model.vocabulary) as u32).collect();
     let fresh = || Trial { model: model.clone(), loses_a_page: false };
 
-    let sound = fresh().run(&tokens)?;
+    let sound = fresh().run(&tokens, positions)?;
     for (fault, plant) in FAULTS.iter().filter(|(fault, _)| fault.contains(&filter)) {
         let mut trial = fresh();
         if plant(&mut trial) > 0 {
-            let total: f64 = sound.iter().zip(trial.run(&tokens)?).map(|(sound, got)| divergence(sound, &got)).sum();
-            println!("{:9.2e}  {fault}", total / SCORED as f64);
+            let faulty = trial.run(&tokens, positions)?;
+            let total: f64 =
+                sound.iter().zip(&faulty).map(|(sound, faulty)| compare(sound, faulty, top_tokens).1).sum();
+            println!("{:9.2e}  {fault}", total / positions as f64);
         }
     }
     Ok(())
