@@ -167,7 +167,15 @@ impl Record {
             return self.agreement(gate, cell);
         }
         let ratios = ratios(&self.legs, cell)?;
-        Some(CellResult { verdict: ratios.against(gate.threshold?), figure: ratios.median(), range: ratios.range() })
+        let verdict = match gate.most_seconds {
+            Some(limit) => {
+                let headroom =
+                    kept_pairs(&self.legs).into_iter().map(|(ours, _)| Some(limit / ours.sample(cell)?.cost));
+                Ratios::new(headroom.collect::<Option<_>>()?)?.against(1.0)
+            }
+            None => ratios.against(gate.threshold?),
+        };
+        Some(CellResult { verdict, figure: ratios.median(), range: ratios.range() })
     }
 
     /// Of an accuracy gate's draws, if there are enough.

@@ -75,7 +75,10 @@ pub enum Axis {
     Serving,
     Ttft,
     Gap,
+    /// From the process's start to its first token, with its kernels cached.
     Start,
+    /// The same with none cached. The oracle has none to compile, so this is held to a time and not a ratio.
+    FirstStart,
     DeviceMemory,
     /// The peak resident memory of a server.
     HostMemory,
@@ -91,6 +94,9 @@ pub struct Gate {
     pub denominator: String,
     pub after: Vec<String>,
     pub threshold: Option<f64>,
+    /// For a first start, in place of a threshold.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub most_seconds: Option<f64>,
     pub context: Vec<usize>,
     pub concurrency: Vec<usize>,
     #[serde(default = "usual_generate")]

@@ -179,6 +179,8 @@ fn each_fault_in_a_page_is_found_at_its_line() {
         (SPEC, "after: [right]", "after: [loads]", "id: fast", "after accuracy"),
         (SPEC, "decode, denominator: other", "decode, denominator: x", "id: fast", "unregistered"),
         (SPEC, "axis: decode", "axis: gap", "id: fast", "scope"),
+        (SPEC, "axis: decode", "axis: first-start", "id: fast", "not held to a time"),
+        (SPEC, "threshold: 2", "threshold: 2, most_seconds: 9", "id: fast", "no first start"),
         (SPEC, "{measured: records/row/3-fast.json}", "{}", "id: idea", "no basis"),
         (SPEC, "done: true", "done: false", "state:", "it is done"),
         (SPEC, "threshold: 2", "threshold: 3", "state:", "it is done"),
@@ -231,6 +233,26 @@ fn each_fault_in_a_record_is_found() {
     let folder = Folder::good();
     folder.write(ORACLE, &ORACLE_TEXT.replace("gateable: true", "gateable: false\nwhy: it crashes"));
     folder.assert_finds(SPEED, "denominator", "not gateable");
+}
+
+#[test]
+fn a_first_start_is_judged_by_its_seconds_though_the_oracle_is_quicker() {
+    let (folder, mut record) = (Folder::good(), record("fast", "first-start"));
+    for (leg, seconds) in [(0, 4.4), (3, 9.6)] {
+        record["legs"][leg]["measured"]["samples"][0]["cost"] = seconds.into();
+    }
+    folder.write(SPEED, &format!("{record:#}"));
+    for (limit, line) in [
+        (10, "| 7,000 ms | 2,300 ms | 0.38 (0.25 to 0.50); limit 10 s | pass |"),
+        (8, "| owed | inconclusive |"),
+        (4, "limit 4 s | fail |"),
+    ] {
+        let spec = SPEC_TEXT.replace("axis: decode", "axis: first-start");
+        folder.write(SPEC, &spec.replace("threshold: 2", &format!("most_seconds: {limit}")));
+        let project = folder.project();
+        let lines = report::gate_lines(&project, &project.specs[0], &project.specs[0].gates[1]);
+        assert!(lines.contains(line), "{lines}");
+    }
 }
 
 #[test]

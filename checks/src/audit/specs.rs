@@ -94,7 +94,13 @@ fn gate(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec, gate: &Gate) 
     if gate.axis != Axis::Accuracy {
         let accuracy = before.iter().filter_map(|id| spec.gate(id)).any(|earlier| earlier.axis == Axis::Accuracy);
         require(accuracy, "does not come after accuracy", "add an accuracy gate to `after`");
-        require(gate.threshold > Some(0.0), "has no threshold", "add one");
+    }
+    if gate.axis == Axis::FirstStart {
+        let timed = gate.most_seconds > Some(0.0) && gate.threshold.is_none();
+        require(timed, "is not held to a time", "give `most_seconds`, and no threshold");
+    } else {
+        require(gate.axis == Axis::Accuracy || gate.threshold > Some(0.0), "has no threshold", "add one");
+        require(gate.most_seconds.is_none(), "has `most_seconds` and is no first start", "take it out");
     }
     let scope = project.oracle(&gate.denominator).map(|oracle| &oracle.scope);
     require(scope.is_some(), "has an unregistered denominator", "add its page to oracles/");

@@ -20,7 +20,7 @@ pub use accuracy::{compare, draws};
 use crate::oracle::Tool;
 use crate::pairs::{Arm, Runner};
 use crate::record::{Inputs, Measured, Sample};
-use crate::spec::{Device, Gate};
+use crate::spec::{Axis, Device, Gate};
 
 /// Beyond the prompt, for each sequence.
 const HEADROOM: usize = 256;
@@ -70,7 +70,7 @@ pub fn group(gates: Vec<Gate>) -> Vec<Vec<Gate>> {
         let cells = match Tool::of(a.axis) {
             // A benchmark runs every context at every concurrency.
             Tool::Bench => a.context == b.context || a.concurrency == b.concurrency,
-            Tool::Server => a.cells() == b.cells(),
+            Tool::Server => a.cells() == b.cells() && ![a.axis, b.axis].contains(&Axis::FirstStart),
             Tool::Logits => false,
         };
         cells && settings(a) == settings(b) && (&a.artifact, &a.decisions) == (&b.artifact, &b.decisions)
@@ -88,6 +88,10 @@ pub fn group(gates: Vec<Gate>) -> Vec<Vec<Gate>> {
 impl Workload {
     fn generate(&self) -> usize {
         self.gates[0].generate
+    }
+
+    fn is_first_start(&self) -> bool {
+        self.gates[0].axis == Axis::FirstStart
     }
 
     /// The gates' contexts or concurrencies, each once and the smallest first.
@@ -144,6 +148,8 @@ pub fn mix(seed: u64) -> u64 {
 struct Process {
     child: Child,
     log: tempfile::NamedTempFile,
+    /// What a first start is given in place of the user's caches.
+    _caches: Option<tempfile::TempDir>,
 }
 
 impl Program {
@@ -166,7 +172,10 @@ impl Program {
             .filter(|(name, _)| name.to_string_lossy().starts_with("LLAMA_"))
             .for_each(|(name, _)| _ = command.env_remove(name));
         command.args(words).stdin(Stdio::null()).stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
-        Ok(Process { child: command.spawn().with_context(|| format!("cannot start {}", self.binary.display()))?, log })
+        let caches = workload.is_first_start().then(tempfile::tempdir).transpose()?;
+        command.envs(caches.iter().map(|folder| ("XDG_CACHE_HOME", folder.path())));
+        let child = command.spawn().with_context(|| format!("cannot start {}", self.binary.display()))?;
+        Ok(Process { child, log, _caches: caches })
     }
 
     /// One result for each of the workload's gates.
@@ -258,5 +267,30 @@ impl Runner for Engines {
     fn poll(&mut self) -> Result<Option<Vec<Measured>>> {
         let finished = self.running.take_if(|thread| thread.is_finished());
         finished.map(|thread| thread.join().map_err(|_| anyhow!("the leg's thread panicked"))?).transpose()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn gate(axis: &str) -> Gate {
+        let gate = serde_json::json!({"id": axis, "axis": axis, "denominator": "", "after": [], "context": [8], "concurrency": [1]});
+        serde_json::from_value(gate).unwrap()
+    }
+
+    #[test]
+    fn only_a_first_start_has_legs_and_a_new_cache_of_its_own() {
+        let groups = group(["serving", "first-start", "start"].map(gate).into());
+        assert_eq!(groups.iter().map(Vec::len).collect::<Vec<_>>(), [2, 1]);
+        let cache_given = |gates: &[Gate]| {
+            let (model, text) = Default::default();
+            let workload = Workload { gates: gates.into(), device: Device::Cuda, model, threads: 1, nonce: 0, text };
+            let program = Program { binary: "env".into(), command: "env".into() };
+            let variables = program.spawn(&workload, &[]).unwrap().finish().unwrap();
+            variables.lines().find_map(|line| line.strip_prefix("XDG_CACHE_HOME=")).map(str::to_owned)
+        };
+        assert_eq!(cache_given(&groups[0]), std::env::var("XDG_CACHE_HOME").ok());
+        assert_ne!(cache_given(&groups[1]), cache_given(&groups[1]));
     }
 }

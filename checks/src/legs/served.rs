@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{Observed, Program, Workload, decisions};
 use crate::probe::Machine;
 use crate::record::Sample;
-use crate::spec::Axis;
+use crate::spec::{Axis, Device};
 
 const PATIENCE: Duration = Duration::from_secs(600);
 
@@ -82,10 +82,13 @@ fn attempt(program: &Program, workload: &Workload, must_be_cached: bool) -> Resu
     client.ask(workload.prompt(0, longest), 1).with_context(|| server.failure())?;
     let start_seconds = started.elapsed().as_secs_f64();
     let output = server.output()?;
-    if must_be_cached && output.contains("compiling kernels") {
+    let (compiled, decisions) = (output.contains("compiling kernels"), decisions(&output));
+    if must_be_cached && compiled {
         return Ok(None);
     }
-    let decisions = decisions(&output);
+    // Only Pronghorn reports decisions.
+    let must_compile = workload.is_first_start() && workload.device == Device::Cuda && !decisions.is_empty();
+    ensure!(compiled || !must_compile, "the engine compiled no kernels, so this was not a first start");
 
     let mut samples = vec![Vec::new(); workload.gates.len()];
     for (round, cell) in (1u64..).zip(gate.cells()) {
@@ -113,7 +116,7 @@ fn attempt(program: &Program, workload: &Workload, must_be_cached: bool) -> Resu
             let cost = match gate.axis {
                 Axis::Ttft => percentile(answers.iter().map(|answer| answer.waits[0]), 0.5),
                 Axis::Gap => percentile(answers.iter().flat_map(|answer| answer.waits[1..].iter().copied()), 0.99),
-                Axis::Start => Some(start_seconds),
+                Axis::Start | Axis::FirstStart => Some(start_seconds),
                 // Neither engine gives memory back while it runs, so what it holds after its load is its peak.
                 Axis::DeviceMemory => machine.card_bytes_used().map(|bytes| bytes as f64 - table_bytes),
                 Axis::HostMemory => server.peak_resident_bytes(),

@@ -76,7 +76,7 @@ pub fn json(project: &Project) -> Value {
             entry
         };
         let cells: Value = gate.cells().into_iter().map(cell).collect();
-        json!({"row": spec.row, "gate": gate.id, "threshold": gate.threshold, "verdict": word(project.verdict(spec, gate)), "cells": cells})
+        json!({"row": spec.row, "gate": gate.id, "threshold": gate.threshold, "most_seconds": gate.most_seconds, "verdict": word(project.verdict(spec, gate)), "cells": cells})
     });
     entries.collect()
 }

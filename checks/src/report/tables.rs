@@ -63,12 +63,15 @@ fn figures(record: &Record, gate: &Gate, cell: Cell) -> Option<[String; 3]> {
         let cost = median(&record.legs, arm, cell, |sample| Some(sample.cost))?;
         Some(match gate.axis {
             Axis::DeviceMemory | Axis::HostMemory | Axis::Resident => format!("{:.2} GiB", cost / f64::from(1 << 30)),
-            Axis::Ttft | Axis::Gap | Axis::Start => format!("{} ms", thousands(1000.0 * cost)),
+            Axis::Ttft | Axis::Gap | Axis::Start | Axis::FirstStart => format!("{} ms", thousands(1000.0 * cost)),
             _ => thousands(median_rate(&record.legs, arm, cell)?),
         })
     };
-    let ratio =
-        format!("{:.2} ({:.2} to {:.2}) of {:.1}", result.figure, result.range.0, result.range.1, gate.threshold?);
+    let bar = match gate.most_seconds {
+        Some(seconds) => format!("; limit {seconds} s"),
+        None => format!(" of {:.1}", gate.threshold?),
+    };
+    let ratio = format!("{:.2} ({:.2} to {:.2}){bar}", result.figure, result.range.0, result.range.1);
     Some([own(Arm::Subject)?, own(Arm::Reference)?, ratio])
 }
 

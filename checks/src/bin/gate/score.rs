@@ -118,7 +118,8 @@ impl Score {
             let spec = find_spec(project, row)?;
             ensure!(spec.device == primary.device, "{row} runs on another device than {}", self.row);
             let mut gates = self.guarded.gates(spec)?;
-            gates.retain(|gate| gate.axis != Axis::Accuracy);
+            // Any new kernel lengthens the first start, which only has a limit to keep.
+            gates.retain(|gate| !matches!(gate.axis, Axis::Accuracy | Axis::FirstStart));
             gates.sort_by_key(|gate| gate.id != id);
             plan.extend(legs::group(gates).into_iter().map(|gates| (spec, gates)));
         }
