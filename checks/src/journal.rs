@@ -19,9 +19,9 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
     pub fn open(path: &Path) -> Result<Self> {
         let read = || {
             path.parent().map(fs::create_dir_all).transpose()?;
-            let (mut file, mut text) =
-                (File::options().create(true).read(true).append(true).open(path)?, String::new());
+            let mut file = File::options().create(true).read(true).append(true).open(path)?;
             file.lock()?;
+            let mut text = String::new();
             file.read_to_string(&mut text).map(|_| (file, text))
         };
         let (file, text) = read().with_context(|| path.display().to_string())?;
@@ -36,7 +36,8 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
     }
 
     pub fn append(&mut self, entry: T) -> Result<()> {
-        let start = if std::mem::replace(&mut self.ends_a_line, true) { "" } else { "\n" };
+        let start = if self.ends_a_line { "" } else { "\n" };
+        self.ends_a_line = true;
         self.file.write_all(format!("{start}{}\n", serde_json::to_string(&entry)?).as_bytes())?;
         self.entries.push(entry);
         Ok(())

@@ -18,4 +18,5 @@ pub mod ratio;
 pub mod record;
 pub mod report;
 pub mod score;
+mod scoring;
 pub mod spec;

@@ -43,6 +43,15 @@ pub enum Tool {
 }
 
 impl Tool {
+    /// The command of `pronghorn` that does this tool's job.
+    pub fn command(self) -> &'static str {
+        match self {
+            Self::Bench => "bench",
+            Self::Server => "serve",
+            Self::Logits => "logits",
+        }
+    }
+
     pub fn of(axis: Axis) -> Self {
         match axis {
             Axis::Accuracy => Self::Logits,

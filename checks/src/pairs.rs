@@ -105,7 +105,10 @@ impl Harness<'_> {
             }
             let order =
                 if kept.is_multiple_of(2) { [Arm::Subject, Arm::Reference] } else { [Arm::Reference, Arm::Subject] };
-            let (mut pair, mut noise, mut contention) = (Vec::new(), None, None);
+            let mut pair = Vec::new();
+            // Why the machine was not quiet before a leg, and why it was not during one.
+            let mut noise = None;
+            let mut contention = None;
             for arm in order {
                 noise = self.await_quiet().err();
                 if noise.is_some() {
@@ -130,7 +133,8 @@ impl Harness<'_> {
 
     /// Samples until `finished` has something.
     fn watch<T>(&mut self, mut finished: impl FnMut(Duration) -> Option<T>) -> (T, Readings) {
-        let (start, mut samples) = (self.clock.now(), vec![self.probe.sample()]);
+        let start = self.clock.now();
+        let mut samples = vec![self.probe.sample()];
         loop {
             self.clock.sleep(SAMPLE_INTERVAL);
             let time = self.clock.now() - start;
@@ -150,8 +154,8 @@ impl Harness<'_> {
 
     /// Waits for enough quiet seconds in a row.
     fn await_quiet(&mut self) -> std::result::Result<(), String> {
-        let (deadline, mut quiet_seconds) =
-            (self.clock.now() + Duration::from_secs(self.rules.patience_seconds.into()), 0);
+        let deadline = self.clock.now() + Duration::from_secs(self.rules.patience_seconds.into());
+        let mut quiet_seconds = 0;
         while quiet_seconds < self.rules.seconds {
             let readings = self.watch(|time| (time >= Duration::from_secs(1)).then_some(())).1;
             quiet_seconds = match self.rules.contention(&readings, &self.watched, false) {

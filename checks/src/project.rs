@@ -22,18 +22,26 @@ pub struct Project {
     pub unreadable: Vec<Finding>,
 }
 
+/// The paths from `root` of a folder's entries whose names have this ending, sorted. A missing folder has none.
 fn list(root: &Path, folder: &str, ending: &str) -> Vec<String> {
-    let names = root
-        .join(folder)
-        .read_dir()
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().into_string().ok());
+    let Ok(entries) = root.join(folder).read_dir() else { return Vec::new() };
+    let names = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok());
     let mut paths: Vec<_> =
         names.filter(|name| name.ends_with(ending)).map(|name| format!("{folder}/{name}")).collect();
     paths.sort();
     paths
+}
+
+/// Returns the documents that could be read, and adds the findings about the others to `unreadable`.
+fn readable<T>(documents: impl Iterator<Item = Result<T, Finding>>, unreadable: &mut Vec<Finding>) -> Vec<T> {
+    let mut read = Vec::new();
+    for document in documents {
+        match document {
+            Ok(document) => read.push(document),
+            Err(finding) => unreadable.push(finding),
+        }
+    }
+    read
 }
 
 impl Project {
@@ -43,9 +51,6 @@ impl Project {
 
     /// The records of `root`, under the thresholds, specs and oracles of another tree.
     pub fn read_under(rules: &Path, root: &Path) -> Result<Self> {
-        fn readable<T>(documents: impl Iterator<Item = Result<T, Finding>>, rest: &mut Vec<Finding>) -> Vec<T> {
-            documents.filter_map(|document| document.map_err(|finding| rest.push(finding)).ok()).collect()
-        }
         let mut unreadable = Vec::new();
         let records = list(root, "records", "").into_iter().flat_map(|row| list(root, &row, ".json"));
         Ok(Self {
@@ -90,28 +95,53 @@ impl Project {
             && self.oracle(&now.denominator).is_some_and(|oracle| oracle.pin == record.oracle.commit)
     }
 
-    /// The newest run of a cell decides it.
+    /// The runs of a cell that are not void, the newest first.
+    fn runs(&self, spec: &Spec, gate: &Gate, cell: Cell) -> Vec<&Document<Record>> {
+        let is_of_cell = |record: &Record| self.counts_for(record, spec, gate) && record.gate.cells().contains(&cell);
+        self.records.iter().rev().filter(|record| is_of_cell(record)).collect()
+    }
+
+    /// The newest run of a cell, complete or not.
     pub fn newest(&self, spec: &Spec, gate: &Gate, cell: Cell) -> Option<&Document<Record>> {
-        self.records.iter().rfind(|record| self.counts_for(record, spec, gate) && record.gate.cells().contains(&cell))
+        self.runs(spec, gate, cell).first().copied()
+    }
+
+    /// The newest complete run decides a cell. Only if there is none does one that was cut short stand for it.
+    pub fn deciding(&self, spec: &Spec, gate: &Gate, cell: Cell) -> Option<&Document<Record>> {
+        let runs = self.runs(spec, gate, cell);
+        runs.iter().find(|record| record.is_complete()).or(runs.first()).copied()
+    }
+
+    /// The newest run of a cell, if it was cut short and an earlier one therefore decides.
+    pub fn cut_short(&self, spec: &Spec, gate: &Gate, cell: Cell) -> Option<&Document<Record>> {
+        let deciding = self.deciding(spec, gate, cell)?;
+        self.newest(spec, gate, cell).filter(|newest| newest.path != deciding.path)
+    }
+
+    /// [`Self::cut_short`] over all of a row's cells, with each run once.
+    pub fn runs_cut_short(&self, spec: &Spec) -> Vec<&Document<Record>> {
+        let mut runs: Vec<_> = spec.cells().filter_map(|(gate, cell)| self.cut_short(spec, gate, cell)).collect();
+        runs.sort_by_key(|record| &record.path);
+        runs.dedup_by_key(|record| &record.path);
+        runs
     }
 
     pub fn result(&self, spec: &Spec, gate: &Gate, cell: Cell) -> Option<CellResult> {
-        self.newest(spec, gate, cell)?.result(gate, cell)
+        self.deciding(spec, gate, cell)?.result(gate, cell)
     }
 
     /// A gate passes only if every cell does. None if a cell is unmeasured and none has failed.
     pub fn verdict(&self, spec: &Spec, gate: &Gate) -> Option<Verdict> {
         let verdicts: Vec<_> =
             gate.cells().into_iter().map(|cell| self.result(spec, gate, cell).map(|result| result.verdict)).collect();
-        [Some(Verdict::Fail), None, Some(Verdict::Inconclusive), Some(Verdict::Pass)]
-            .into_iter()
-            .find(|worst| verdicts.contains(worst))?
+        let worst_first = [Some(Verdict::Fail), None, Some(Verdict::Inconclusive), Some(Verdict::Pass)];
+        worst_first.into_iter().find(|verdict| verdicts.contains(verdict))?
     }
 
     /// The gates that pass only on a synthetic twin, though there is a published file.
     pub fn passed_on_twins<'a>(&self, spec: &'a Spec) -> Vec<&'a str> {
         let on_twin = |gate: &Gate, cell| {
-            self.newest(spec, gate, cell).is_some_and(|record| matches!(record.weights, Weights::Synthetic { .. }))
+            self.deciding(spec, gate, cell).is_some_and(|record| matches!(record.weights, Weights::Synthetic { .. }))
         };
         let published =
             spec.gates.iter().filter(|gate| gate.artifact.as_ref().unwrap_or(&spec.artifact).repo.is_some());

@@ -80,10 +80,9 @@ impl Readings {
         let ends = samples.first().zip(samples.last()).and_then(|(first, last)| first.cpu.zip(last.cpu));
         let foreign_cpu = ends.and_then(|(first, last)| {
             let total = last.total.checked_sub(first.total).filter(|&ticks| ticks > 0)?;
-            Some(
-                last.busy.checked_sub(first.busy)?.saturating_sub(last.own.checked_sub(first.own)?) as f64
-                    / total as f64,
-            )
+            let busy = last.busy.checked_sub(first.busy)?;
+            let own = last.own.checked_sub(first.own)?;
+            Some(busy.saturating_sub(own) as f64 / total as f64)
         });
         let throttled =
             ends.and_then(|(first, last)| Some(last.throttled?.abs_diff(first.throttled?).div_duration_f64(time)));

@@ -1,5 +1,9 @@
 //! The ratios of one cell, one for each pair of legs. Above 1 favours the engine under test.
 
+/// Trimming two ratios from each end of nine leaves an 82% interval for the median.
+const PAIRS_TO_TRIM: usize = 9;
+const TRIMMED_AT_EACH_END: usize = 2;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Pass,
@@ -26,14 +30,17 @@ impl Ratios {
         (self.0[0], self.0[self.0.len() - 1])
     }
 
-    /// The whole range must be on one side. Nine pairs or more shed two at each end, which for nine leaves an 82%
-    /// interval for the median.
+    /// The whole range, after trimming, must be on one side of the threshold.
     pub fn against(&self, threshold: f64) -> Verdict {
-        let shed = if self.0.len() >= 9 { 2 } else { 0 };
-        match (self.0[shed] >= threshold, self.0[self.0.len() - 1 - shed] >= threshold) {
-            (true, _) => Verdict::Pass,
-            (_, false) => Verdict::Fail,
-            _ => Verdict::Inconclusive,
+        let trimmed = if self.0.len() >= PAIRS_TO_TRIM { TRIMMED_AT_EACH_END } else { 0 };
+        let lowest = self.0[trimmed];
+        let highest = self.0[self.0.len() - 1 - trimmed];
+        if lowest >= threshold {
+            Verdict::Pass
+        } else if highest >= threshold {
+            Verdict::Inconclusive
+        } else {
+            Verdict::Fail
         }
     }
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Accuracy;
+use crate::oracle::Tool;
 use crate::pairs::{Arm, Leg, Outcome, kept_pairs};
 use crate::quiet::Signal;
 use crate::ratio::{Ratios, Verdict};
@@ -60,6 +61,7 @@ pub struct Host {
 pub struct Engine {
     /// For an oracle, its pin.
     pub commit: String,
+    /// `bench=HASH logits=HASH serve=HASH`, or one hash that stands for them all. See [`Engine::hash`].
     pub engine_hash: Option<String>,
     pub clean: bool,
     pub binary_sha256: String,
@@ -96,6 +98,7 @@ pub struct Sample {
     pub least_cost: Option<f64>,
 }
 
+/// How the two engines agreed on one prompt, drawn at random.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Draw {
@@ -117,6 +120,20 @@ pub struct CellResult {
 impl Host {
     pub fn processor(&self) -> String {
         format!("{}, {} threads", self.cpu, self.threads)
+    }
+}
+
+impl Engine {
+    /// Of the source that this tool runs. None for an oracle.
+    pub fn hash(&self, tool: Tool) -> Option<&str> {
+        let hashes = self.engine_hash.as_deref()?;
+        let own = hashes.split(' ').find_map(|word| word.strip_prefix(tool.command())?.strip_prefix('='));
+        Some(own.unwrap_or(hashes))
+    }
+
+    /// Whether the two builds run the same source for a gate on this axis.
+    pub fn runs_same_source(&self, other: &Self, axis: Axis) -> bool {
+        self.hash(Tool::of(axis)) == other.hash(Tool::of(axis))
     }
 }
 
@@ -144,7 +161,8 @@ pub fn ratios(legs: &[Leg<Measured>], cell: Cell) -> Option<Ratios> {
 /// Of one arm's figures, over the pairs that count.
 pub fn median(legs: &[Leg<Measured>], arm: Arm, cell: Cell, figure: impl Fn(&Sample) -> Option<f64>) -> Option<f64> {
     let kept = legs.iter().filter(|leg| leg.arm == arm && leg.discarded.is_none());
-    Some(Ratios::new(kept.map(|leg| figure(leg.measured.sample(cell)?)).collect::<Option<_>>()?)?.median())
+    let figures = kept.map(|leg| figure(leg.measured.sample(cell)?)).collect::<Option<_>>()?;
+    Some(Ratios::new(figures)?.median())
 }
 
 pub fn median_rate(legs: &[Leg<Measured>], arm: Arm, cell: Cell) -> Option<f64> {
@@ -158,9 +176,14 @@ pub fn watched(device: Device, blind: &BTreeSet<Signal>) -> BTreeSet<Signal> {
 }
 
 impl Record {
+    /// False if the run was cut short: stopped, crashed, or given up for want of a quiet machine.
+    pub fn is_complete(&self) -> bool {
+        self.outcome == Some(Outcome::Completed)
+    }
+
     /// Against the gate as it now stands. None unless the run was completed and has the cell.
     pub fn result(&self, gate: &Gate, cell: Cell) -> Option<CellResult> {
-        if self.outcome != Some(Outcome::Completed) {
+        if !self.is_complete() {
             return None;
         }
         if gate.axis == Axis::Accuracy {
@@ -194,6 +217,7 @@ impl Record {
         }
         let draws = self.draws.iter().filter(|draw| draw.cell == cell && !draw.sensitive);
         let range = draws.fold((f64::MAX, 0f64), |(low, high), draw| (low.min(draw.kl), high.max(draw.kl)));
-        Some(CellResult { verdict: if passes { Verdict::Pass } else { Verdict::Fail }, figure: kl, range })
+        let verdict = if passes { Verdict::Pass } else { Verdict::Fail };
+        Some(CellResult { verdict, figure: kl, range })
     }
 }

@@ -199,11 +199,14 @@ impl Spec {
 
     /// Every wave and gate that `gate` comes after, directly or not. It includes the gate itself if there is a cycle.
     pub fn before<'a>(&'a self, gate: &'a Gate) -> Vec<&'a String> {
-        let (mut found, mut next): (Vec<_>, _) = (gate.after.iter().collect(), 0);
+        let mut found: Vec<_> = gate.after.iter().collect();
+        let mut next = 0;
         while let Some(id) = found.get(next) {
-            let earlier =
-                self.gate(id).iter().flat_map(|gate| &gate.after).filter(|id| !found.contains(id)).collect::<Vec<_>>();
-            found.extend(earlier);
+            for earlier in self.gate(id).into_iter().flat_map(|gate| &gate.after) {
+                if !found.contains(&earlier) {
+                    found.push(earlier);
+                }
+            }
             next += 1;
         }
         found

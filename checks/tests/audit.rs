@@ -97,10 +97,14 @@ impl Folder {
         for page in [report::README, report::RESULTS] {
             folder.write(page, "<!-- Made by `gate report`. -->\n<!-- End of the report. -->\n");
         }
-        report::files(&folder.project()).unwrap().iter().for_each(|file| folder.write(file.path, &file.fresh));
+        folder.publish();
         folder.git("init -q");
         folder.commit();
         folder
+    }
+
+    fn publish(&self) {
+        report::files(&self.project()).unwrap().iter().for_each(|file| self.write(file.path, &file.fresh));
     }
 
     fn git(&self, line: &str) {
@@ -252,6 +256,73 @@ fn a_first_start_is_judged_by_its_seconds_though_the_oracle_is_quicker() {
         let project = folder.project();
         let lines = report::gate_lines(&project, &project.specs[0], &project.specs[0].gates[1]);
         assert!(lines.contains(line), "{lines}");
+    }
+}
+
+#[test]
+fn a_run_cut_short_leaves_the_earlier_verdict_and_is_listed() {
+    const LATER: &str = "records/row/5-fast.json";
+    for outcome in [json!(null), json!("GIVING_UP"), json!({"NO_QUIET_WINDOW": "noise"})] {
+        let (folder, mut later) = (Folder::good(), record("fast", "decode"));
+        (later["outcome"], later["legs"]) = (outcome, json!([]));
+        folder.write(LATER, &format!("{later:#}"));
+        let cell = report::json(&folder.project())[1]["cells"][0].take();
+        assert_eq!([&cell["verdict"], &cell["record"], &cell["cut_short"]], ["pass", SPEED, LATER]);
+        folder.publish();
+        assert!(folder.read(report::RESULTS).contains("of 2.0 | pass | a later run was cut short; synthetic"));
+        assert_eq!(folder.findings(), [""; 0]);
+
+        let owed = format!("owed: [{{gate: fast, record: {LATER}, why: noise}}]");
+        folder.write(SPEC, &SPEC_TEXT.replace("owed: []", &owed).replace("state: done", "state: active"));
+        folder.publish();
+        assert_eq!(folder.findings(), [""; 0]);
+    }
+}
+
+#[test]
+fn a_record_is_older_only_once_the_source_that_its_gate_runs_has_changed() {
+    for (timed, newest, is_older) in [
+        ("bench=a logits=b serve=c", "bench=a logits=x serve=y", false),
+        ("bench=a logits=b serve=c", "bench=x logits=b serve=c", true),
+        ("whole", "whole", false),
+        ("whole", "bench=a logits=b serve=c", true),
+    ] {
+        let folder = Folder::good();
+        let records = [(SPEED, "fast", "decode", timed), ("records/row/5-right.json", "right", "accuracy", newest)];
+        for (path, gate, axis, hashes) in records {
+            let mut record = record(gate, axis);
+            record["ours"]["engine_hash"] = hashes.into();
+            folder.write(path, &format!("{record:#}"));
+        }
+        folder.publish();
+        assert_eq!(folder.read(report::README).contains("an older engine"), is_older, "{timed}, then {newest}");
+    }
+}
+
+#[test]
+fn the_readme_shows_the_kl_of_the_sensitive_cut() {
+    let (folder, mut record) = (Folder::good(), record("right", "accuracy"));
+    let mut sensitive = record["draws"][0].clone();
+    (sensitive["sensitive"], sensitive["kl"]) = (true.into(), 0.022.into());
+    record["draws"].as_array_mut().unwrap().extend(vec![sensitive; 3]);
+    folder.write(ACCURACY, &format!("{record:#}"));
+    folder.publish();
+    assert!(folder.read(report::README).contains("| 0.02200 |"));
+}
+
+#[test]
+fn each_timed_gpu_cell_comes_after_accuracy_at_its_depth_its_batch_and_its_kernels() {
+    use pronghorn_checks::spec::{Axis, Device};
+    let project = Project::read("..".as_ref()).unwrap();
+    for spec in project.specs.iter().filter(|spec| spec.device == Device::Cuda) {
+        for (timed, cell) in spec.cells().filter(|(gate, _)| gate.axis != Axis::Accuracy) {
+            let earlier = spec.before(timed).into_iter().filter_map(|id| spec.gate(id));
+            let alike = earlier.filter(|gate| gate.axis == Axis::Accuracy && gate.is_portable() == timed.is_portable());
+            let scored: Vec<_> = alike.flat_map(|gate| gate.cells()).collect();
+            let has_batch = scored.iter().any(|other| other.concurrency == cell.concurrency);
+            let has_depth = scored.iter().any(|other| other.context >= cell.context);
+            assert!(has_batch && has_depth, "{} {} {cell:?}", spec.row, timed.id);
+        }
     }
 }
 

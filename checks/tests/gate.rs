@@ -9,7 +9,7 @@ use serde_json::Value;
 /// Stands in for either engine. It is slower on each model by the factor in a file, and its logits are a file too.
 const ENGINE: &str = r#"#!/bin/bash
 case $1 in
-  --version) echo "pronghorn commit=abc engine=$(basename "$0") clean=true"; exit;;
+  --version) echo "pronghorn commit=abc engine=$(basename "$0") clean=true $(cat "$0.hashes" 2>/dev/null)"; exit;;
   synth) echo "$2" > "${@: -1}"; exit;;
 esac
 while (($#)); do
@@ -121,9 +121,24 @@ fn a_change_is_scored_guarded_and_entered_in_its_own_frontier() {
     lab.assert_ends("score main --primary one:9x1 --base-binary ./base", 3, "not among the cells");
 }
 
+fn only_gates_whose_source_changed_are_stale() {
+    let lab = Lab::new();
+    lab.write("head.hashes", "bench=a logits=b serve=c");
+    lab.gate("run main");
+    for (hashes, stale) in [
+        ("bench=a logits=b serve=x", ""),
+        ("bench=x logits=b serve=c", "main --gate one,many\n"),
+        ("bench=a logits=x serve=c", "main --gate right\n"),
+    ] {
+        lab.write("head.hashes", hashes);
+        assert_eq!(lab.gate("stale --pronghorn ./head"), (0, format!("guard --gate right,one,many\n{stale}")));
+    }
+}
+
 /// One test, since a script cannot be run while a process forked by another thread has it open for writing.
 #[test]
 fn the_gate_runs_and_scores() {
     gates_share_their_legs_and_a_crashed_run_resumes();
     a_change_is_scored_guarded_and_entered_in_its_own_frontier();
+    only_gates_whose_source_changed_are_stale();
 }

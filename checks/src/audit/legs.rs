@@ -15,7 +15,8 @@ pub fn legs<T>(
     watched: &BTreeSet<Signal>,
     wanted_pairs: usize,
 ) {
-    let (kept, pairs) = (legs.iter().filter(|leg| leg.discarded.is_none()).collect::<Vec<_>>(), kept_pairs(legs));
+    let kept: Vec<_> = legs.iter().filter(|leg| leg.discarded.is_none()).collect();
+    let pairs = kept_pairs(legs);
     let mut require = |holds, problem: &str| audit.require(holds, "\"legs\"", problem, AGAIN);
     for noise in kept.iter().filter_map(|leg| project.config.quiet.contention(&leg.readings, watched, true)) {
         require(false, &format!("a kept leg was contended: {noise}"));

@@ -16,6 +16,8 @@ pub use specs::specs;
 use crate::document::{Document, Finding};
 use crate::project::Project;
 
+/// The exit status when the project cannot be read at all.
+const CANNOT_CHECK: u8 = 3;
 const AGAIN: &str = "run the gate again";
 
 /// Collects the findings about one document.
@@ -26,7 +28,9 @@ struct Auditor<'a, T> {
 
 impl<T> Auditor<'_, T> {
     fn require(&mut self, holds: bool, near: &str, problem: impl Into<String>, fix: &'static str) {
-        self.findings.extend((!holds).then(|| self.document.finding(near, problem.into(), fix)));
+        if !holds {
+            self.findings.push(self.document.finding(near, problem.into(), fix));
+        }
     }
 }
 
@@ -37,10 +41,14 @@ pub fn main(check: impl FnOnce(&Project) -> Result<Vec<Finding>>) -> ExitCode {
         Ok(project.unreadable.into_iter().chain(findings).collect::<Vec<_>>())
     });
     match findings {
-        Ok(findings) => u8::from(findings.iter().inspect(|finding| eprintln!("{finding}")).count() > 0).into(),
+        Ok(findings) if findings.is_empty() => ExitCode::SUCCESS,
+        Ok(findings) => {
+            findings.iter().for_each(|finding| eprintln!("{finding}"));
+            ExitCode::FAILURE
+        }
         Err(error) => {
             eprintln!("error: {error:#}");
-            3.into()
+            CANNOT_CHECK.into()
         }
     }
 }

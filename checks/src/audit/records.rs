@@ -26,7 +26,7 @@ pub fn records(project: &Project) -> Vec<Finding> {
             "the engine's source was uncommitted",
             "commit, build and run again",
         );
-        let timed = record.outcome == Some(Outcome::Completed) && record.gate.axis != Axis::Accuracy;
+        let timed = record.is_complete() && record.gate.axis != Axis::Accuracy;
         let wanted = if timed { project.config.pairs.on(record.device) } else { 0 };
         legs(audit, project, &record.legs, &watched(record.device, &record.blind), wanted);
         // A record that something newer has replaced need no longer fit the spec.
@@ -34,11 +34,8 @@ pub fn records(project: &Project) -> Vec<Finding> {
         else {
             continue;
         };
-        if gate
-            .cells()
-            .into_iter()
-            .any(|cell| project.newest(spec, gate, cell).is_some_and(|newest| newest.path == record.path))
-        {
+        let decides = |cell| project.deciding(spec, gate, cell).is_some_and(|deciding| deciding.path == record.path);
+        if gate.cells().into_iter().any(decides) {
             against_spec(audit, project, spec, gate, record);
         }
     }
@@ -94,11 +91,10 @@ fn against_spec(audit: &mut Auditor<Record>, project: &Project, spec: &Spec, gat
 fn debts(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec) {
     let mut undecided = Vec::new();
     for (gate, cell) in spec.cells() {
-        let open =
-            |record: &Record| record.result(gate, cell).is_none_or(|result| result.verdict == Verdict::Inconclusive);
-        undecided.extend(
-            project.newest(spec, gate, cell).filter(|record| open(record)).map(|record| (&gate.id, &record.path)),
-        );
+        let Some(record) = project.deciding(spec, gate, cell) else { continue };
+        if record.result(gate, cell).is_none_or(|result| result.verdict == Verdict::Inconclusive) {
+            undecided.push((&gate.id, &record.path));
+        }
     }
     undecided.dedup();
     let owed: Vec<_> = spec.owed.iter().map(|owed| (&owed.gate, &owed.record)).collect();
@@ -110,8 +106,11 @@ fn debts(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec) {
             "add it to `owed`, or run the gate again",
         );
     }
+    // A run cut short after a complete one may be owed, but need not be.
+    let cut_short = project.runs_cut_short(spec);
     for (_, path) in owed.iter().filter(|debt| !undecided.contains(debt)) {
-        audit.require(false, path, format!("{path} is owed, but is settled"), "take it out of `owed`");
+        let is_cut_short = cut_short.iter().any(|record| record.path == **path);
+        audit.require(is_cut_short, path, format!("{path} is owed, but is settled"), "take it out of `owed`");
     }
 }
 

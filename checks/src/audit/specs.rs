@@ -42,7 +42,8 @@ pub fn specs(project: &Project, tests: &HashSet<&str>) -> Vec<Finding> {
 }
 
 fn names(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec) {
-    let (waves, gates) = (spec.waves.iter().map(|wave| &wave.id), spec.gates.iter().map(|gate| &gate.id));
+    let waves = spec.waves.iter().map(|wave| &wave.id);
+    let gates = spec.gates.iter().map(|gate| &gate.id);
     let others = spec.levers.iter().map(|lever| &lever.id).chain(spec.decisions.iter().map(|decision| &decision.id));
     let mut seen = HashSet::new();
     for id in waves.clone().chain(gates).chain(others) {
@@ -62,11 +63,9 @@ fn names(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec) {
     spec.owed.iter().for_each(|owed| known(spec.gate(&owed.gate).is_some(), &owed.gate));
     for lever in &spec.levers {
         known(is_wave(&lever.wave), &lever.wave);
-        lever
-            .basis
-            .reading
-            .iter()
-            .for_each(|reading| known(project.oracle(&reading.oracle).is_some(), &reading.oracle));
+        if let Some(reading) = &lever.basis.reading {
+            known(project.oracle(&reading.oracle).is_some(), &reading.oracle);
+        }
         lever.basis.measured.iter().for_each(|path| known(project.record(path).is_some(), path));
     }
     for lever in spec.levers.iter().filter(|lever| lever.basis.reading.is_none() && lever.basis.measured.is_none()) {

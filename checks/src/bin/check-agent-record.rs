@@ -1,5 +1,5 @@
 //! Checks the specs and the records. Reads the output of `cargo test --workspace -- --list` on stdin, and prints the
-//! re-runs that are owed.
+//! re-runs that are owed and the runs that were cut short.
 
 use pronghorn_checks::audit;
 
@@ -8,14 +8,20 @@ fn main() -> std::process::ExitCode {
         let list = std::io::read_to_string(std::io::stdin())?;
         let tests = list.lines().filter_map(|line| line.strip_suffix(": test")?.rsplit("::").next()).collect();
         for spec in &project.specs {
-            spec.owed.iter().for_each(|owed| println!("owed  {} {}: {}", spec.row, owed.gate, owed.why));
-            if let gates @ [_, ..] = &project.passed_on_twins(spec)[..] {
-                println!("owed  {} {}: a run on the published file", spec.row, gates.join(","));
+            for owed in &spec.owed {
+                println!("owed  {} {}: {}", spec.row, owed.gate, owed.why);
+            }
+            let on_twins = project.passed_on_twins(spec);
+            if !on_twins.is_empty() {
+                println!("owed  {} {}: a run on the published file", spec.row, on_twins.join(","));
+            }
+            for record in project.runs_cut_short(spec) {
+                println!("cut short  {} {}: {}", spec.row, record.gate.id, record.path);
             }
         }
-        Ok([audit::specs(project, &tests), audit::records(project), audit::history(project)?]
-            .into_iter()
-            .flatten()
-            .collect())
+        let mut findings = audit::specs(project, &tests);
+        findings.extend(audit::records(project));
+        findings.extend(audit::history(project)?);
+        Ok(findings)
     })
 }

@@ -89,12 +89,11 @@ impl<'a> Ledger<'a> {
                 let similarity = Similarity::new(&newer, &older, self.rules.least_function_tokens);
                 let Some(mut grade) = self.rules.grade(&similarity) else { continue };
                 if let Some(judge) = judge.filter(|_| grade == Grade::Review) {
-                    let confidence = judge.confidence(&newer, &older).map_err(&mut abstained);
-                    grade = if confidence.is_ok_and(|sure| sure >= self.rules.judge_confidence) {
-                        Grade::Warning
-                    } else {
-                        grade
-                    };
+                    match judge.confidence(&newer, &older) {
+                        Ok(confidence) if confidence >= self.rules.judge_confidence => grade = Grade::Warning,
+                        Ok(_) => {}
+                        Err(error) => abstained(error),
+                    }
                 }
                 findings.push(Finding { change: new.change.clone(), of: old.change.clone(), grade, similarity });
             }
@@ -113,7 +112,8 @@ impl<'a> Ledger<'a> {
 
     /// The gravest finding against each earlier change, less those cleared.
     pub fn findings(&self, change: &str) -> Vec<&Finding> {
-        let (mut gravest, mut cleared) = (BTreeMap::<_, &Finding>::new(), HashSet::new());
+        let mut gravest = BTreeMap::<_, &Finding>::new();
+        let mut cleared = HashSet::new();
         for entry in &self.journal.entries {
             match entry {
                 Entry::Found(found)

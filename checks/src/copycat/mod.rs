@@ -62,8 +62,8 @@ pub enum Grade {
 
 impl Rules {
     fn grade(&self, similarity: &Similarity) -> Option<Grade> {
-        let (Self { copy, warning, review, .. }, &Similarity { lines, containment, function, levenshtein, cosine }) =
-            (self, similarity);
+        let Self { copy, warning, review, .. } = self;
+        let &Similarity { lines, containment, function, levenshtein, cosine } = similarity;
         let lifted_function = function >= warning.function && containment >= warning.function_needs_containment;
         let reworded =
             containment >= review.containment && levenshtein >= review.levenshtein && cosine >= review.cosine;

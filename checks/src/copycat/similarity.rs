@@ -44,9 +44,12 @@ fn share(part: f64, whole: f64) -> f64 {
 impl Similarity {
     pub(super) fn new(newer: &Change, older: &Change, least_function_tokens: usize) -> Self {
         let old_lines: HashSet<_> = older.lines().collect();
-        let (lines, found) = (newer.lines().count(), newer.lines().filter(|line| old_lines.contains(line)).count());
-        let (new_tokens, old_tokens) = (tokens(newer.lines()), tokens(older.lines()));
-        let (new, old) = (bigrams(&new_tokens), bigrams(&old_tokens));
+        let lines = newer.lines().count();
+        let found = newer.lines().filter(|line| old_lines.contains(line)).count();
+        let new_tokens = tokens(newer.lines());
+        let old_tokens = tokens(older.lines());
+        let new = bigrams(&new_tokens);
+        let old = bigrams(&old_tokens);
 
         // One function against one, or any long change would contain the bigrams of all ordinary code.
         let old_functions: Vec<_> = older.functions.iter().map(tokens).collect();

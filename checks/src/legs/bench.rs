@@ -12,6 +12,7 @@ use crate::spec::{Axis, Cell, Device, Gate};
 /// On a GPU llama.cpp is cold until a pass of this many tokens has run.
 const WARM_TOKENS: usize = 4096;
 
+/// In llama-batched-bench's names: `pp` prompt tokens and `tg` generated ones for each of `pl` sequences, and seconds.
 #[derive(Deserialize)]
 struct Row {
     pp: usize,
@@ -24,8 +25,8 @@ struct Row {
 
 pub fn leg(program: &Program, workload: &Workload) -> Result<Observed> {
     // The first row is a warm-up. It is added to whichever list multiplies the work least.
-    let (mut contexts, mut concurrencies) =
-        (workload.sizes(|gate| &gate.context), workload.sizes(|gate| &gate.concurrency));
+    let mut contexts = workload.sizes(|gate| &gate.context);
+    let mut concurrencies = workload.sizes(|gate| &gate.concurrency);
     let warm = if workload.device == Device::Cuda { WARM_TOKENS } else { contexts[0] };
     if concurrencies == [1] {
         contexts.insert(0, warm)
@@ -39,7 +40,8 @@ pub fn leg(program: &Program, workload: &Workload) -> Result<Observed> {
         ("generate", workload.generate().to_string()),
         ("pool", workload.pool(most(&concurrencies), most(&contexts)).to_string()),
     ];
-    let (mut process, mut resident) = (program.spawn(workload, &values)?, None);
+    let mut process = program.spawn(workload, &values)?;
+    let mut resident = None;
     // The peak cannot be read once the process has ended, but it does not fall while memory is given back.
     while process.child.try_wait()?.is_none() {
         resident = process.peak_resident_bytes().or(resident);

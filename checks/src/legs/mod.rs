@@ -26,6 +26,10 @@ use crate::spec::{Axis, Device, Gate};
 const HEADROOM: usize = 256;
 /// Of each end of a model's file, to tell at every leg that it is the same.
 const SAMPLED_BYTES: u64 = 16 << 20;
+/// Of a prompt, for the same purpose.
+const SAMPLED_TOKENS: usize = 4096;
+/// Of a failed engine's output, from its end.
+const QUOTED_BYTES: usize = 600;
 
 /// An engine's binary, and its command line with words in braces.
 #[derive(Clone)]
@@ -107,13 +111,14 @@ impl Workload {
     /// The model as it is now, and what draws the prompts. A file's first bytes hold its whole table of tensors.
     fn inputs(&self) -> Result<Inputs> {
         let read = || {
-            let (mut file, mut ends) = (File::open(&self.model)?, Vec::new());
+            let mut file = File::open(&self.model)?;
+            let mut ends = Vec::new();
             (&mut file).take(SAMPLED_BYTES).read_to_end(&mut ends)?;
             let length = file.metadata()?.len();
             file.seek(SeekFrom::Start(length.saturating_sub(SAMPLED_BYTES)))?;
             file.read_to_end(&mut ends).map(|_| [&length.to_le_bytes(), &ends[..]].concat())
         };
-        let prompts = self.prompt(0, 4096).into_iter().flat_map(u32::to_le_bytes).collect();
+        let prompts = self.prompt(0, SAMPLED_TOKENS).into_iter().flat_map(u32::to_le_bytes).collect();
         let digest = |bytes: Vec<u8>| hex(&Sha256::digest(bytes)[..8]);
         Ok(Inputs {
             artifact: digest(read().with_context(|| self.model.display().to_string())?),
@@ -121,7 +126,7 @@ impl Workload {
         })
     }
 
-    /// A run of `length` tokens that depends on the nonce and on `which`.
+    /// A stretch of the text, `length` tokens long, that depends on the nonce and on `which`.
     fn prompt(&self, which: u64, length: usize) -> Vec<u32> {
         let start = mix(self.nonce ^ mix(which)) as usize % self.text.len();
         self.text[start..].iter().chain(self.text.iter().cycle()).take(length).copied().collect()
@@ -168,9 +173,11 @@ impl Program {
         let log = tempfile::NamedTempFile::new()?;
         let mut command = Command::new(&self.binary);
         // Either engine would take settings from these that the record does not show.
-        std::env::vars_os()
-            .filter(|(name, _)| name.to_string_lossy().starts_with("LLAMA_"))
-            .for_each(|(name, _)| _ = command.env_remove(name));
+        for (name, _) in std::env::vars_os() {
+            if name.to_string_lossy().starts_with("LLAMA_") {
+                command.env_remove(name);
+            }
+        }
         command.args(words).stdin(Stdio::null()).stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
         let caches = workload.is_first_start().then(tempfile::tempdir).transpose()?;
         command.envs(caches.iter().map(|folder| ("XDG_CACHE_HOME", folder.path())));
@@ -203,7 +210,8 @@ impl Process {
 
     fn failure(&self) -> String {
         let output = self.output().unwrap_or_default();
-        format!("the engine failed:\n{}", &output[output.floor_char_boundary(output.len().saturating_sub(600))..])
+        let start = output.floor_char_boundary(output.len().saturating_sub(QUOTED_BYTES));
+        format!("the engine failed:\n{}", &output[start..])
     }
 
     fn finish(mut self) -> Result<String> {
@@ -256,10 +264,12 @@ impl Runner for Engines {
     fn start(&mut self, arm: Arm) -> Result<()> {
         let comparisons = self.comparisons.clone();
         self.running = Some(std::thread::spawn(move || {
-            let each = comparisons.iter().map(|Comparison { subject, reference, workload }| {
-                if arm == Arm::Subject { subject } else { reference }.measure(workload)
-            });
-            Ok(each.collect::<Result<Vec<_>>>()?.concat())
+            let mut measured = Vec::new();
+            for Comparison { subject, reference, workload } in &comparisons {
+                let program = if arm == Arm::Subject { subject } else { reference };
+                measured.extend(program.measure(workload)?);
+            }
+            Ok(measured)
         }));
         Ok(())
     }

@@ -3,6 +3,7 @@
 
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -11,9 +12,13 @@ use serde_json::{Value, json};
 use super::{Observed, Program, Workload, decisions};
 use crate::probe::Machine;
 use crate::record::Sample;
-use crate::spec::{Axis, Device};
+use crate::spec::{Axis, Cell, Device};
 
 const PATIENCE: Duration = Duration::from_secs(600);
+/// Each client's requests, by number.
+const WARM_UP_REQUESTS: Range<u64> = 0..1;
+const TIMED_REQUESTS: Range<u64> = 1..3;
+const WARM_UP_TOKENS: usize = 4;
 
 struct Client {
     agent: ureq::Agent,
@@ -28,8 +33,16 @@ struct Answer {
 
 impl Client {
     fn ask(&self, prompt: Vec<u32>, tokens: usize) -> Result<Answer> {
-        let body = json!({"prompt": prompt, "n_predict": tokens, "temperature": 0, "ignore_eos": true, "stream": true, "cache_prompt": false});
-        let (mut last, mut waits) = (Instant::now(), Vec::new());
+        let body = json!({
+            "prompt": prompt,
+            "n_predict": tokens,
+            "temperature": 0,
+            "ignore_eos": true,
+            "stream": true,
+            "cache_prompt": false,
+        });
+        let mut last = Instant::now();
+        let mut waits = Vec::new();
         let response = self
             .agent
             .post(format!("{}/completion", self.url))
@@ -46,9 +59,36 @@ impl Client {
                     tokens: event["tokens_predicted"].as_u64().context("an answer has no count")? as usize,
                 });
             }
-            waits.push(std::mem::replace(&mut last, Instant::now()).elapsed().as_secs_f64());
+            let now = Instant::now();
+            waits.push((now - last).as_secs_f64());
+            last = now;
         }
         Err(anyhow!("an answer broke off"))
+    }
+
+    /// Starts the cell's clients together, and each sends its `requests` one after another.
+    fn closed_loop(
+        &self,
+        workload: &Workload,
+        round: u64,
+        cell: Cell,
+        requests: Range<u64>,
+        tokens: usize,
+    ) -> Result<Vec<Answer>> {
+        let one_client = |client: u64| -> Result<Vec<Answer>> {
+            // No two requests of a leg share a prompt.
+            let prompt = |request: u64| workload.prompt(round << 32 | request << 16 | client, cell.context);
+            requests.clone().map(|request| self.ask(prompt(request), tokens)).collect()
+        };
+        std::thread::scope(|scope| {
+            let threads: Vec<_> =
+                (0..cell.concurrency as u64).map(|client| scope.spawn(move || one_client(client))).collect();
+            let mut answers = Vec::new();
+            for thread in threads {
+                answers.extend(thread.join().map_err(|_| anyhow!("a client panicked"))??);
+            }
+            Ok(answers)
+        })
     }
 }
 
@@ -61,12 +101,16 @@ fn percentile(values: impl Iterator<Item = f64>, share: f64) -> Option<f64> {
 pub fn leg(program: &Program, workload: &Workload) -> Result<Observed> {
     // A start is timed with its kernels cached, so one that had to compile them is made again.
     let timed = workload.gates.iter().any(|gate| gate.axis == Axis::Start);
-    let compiled = || anyhow!("the engine cannot keep its compiled kernels");
-    attempt(program, workload, timed)?.map_or_else(|| attempt(program, workload, timed)?.ok_or_else(compiled), Ok)
+    if let Some(observed) = attempt(program, workload, timed)? {
+        return Ok(observed);
+    }
+    attempt(program, workload, timed)?.context("the engine cannot keep its compiled kernels")
 }
 
+/// None if the kernels had to be cached, and were not.
 fn attempt(program: &Program, workload: &Workload, must_be_cached: bool) -> Result<Option<Observed>> {
-    let (gate, machine) = (&workload.gates[0], Machine::open());
+    let gate = &workload.gates[0];
+    let machine = Machine::open();
     let [slots, longest] = [&gate.concurrency, &gate.context].map(|sizes| sizes.iter().copied().max().unwrap_or(1));
     let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
     let values = [("slots", slots), ("pool", workload.pool(slots, longest)), ("port", port.into())];
@@ -82,7 +126,8 @@ fn attempt(program: &Program, workload: &Workload, must_be_cached: bool) -> Resu
     client.ask(workload.prompt(0, longest), 1).with_context(|| server.failure())?;
     let start_seconds = started.elapsed().as_secs_f64();
     let output = server.output()?;
-    let (compiled, decisions) = (output.contains("compiling kernels"), decisions(&output));
+    let compiled = output.contains("compiling kernels");
+    let decisions = decisions(&output);
     if must_be_cached && compiled {
         return Ok(None);
     }
@@ -92,24 +137,12 @@ fn attempt(program: &Program, workload: &Workload, must_be_cached: bool) -> Resu
 
     let mut samples = vec![Vec::new(); workload.gates.len()];
     for (round, cell) in (1u64..).zip(gate.cells()) {
-        let crowd = |turns: std::ops::Range<u64>, tokens| -> Result<Vec<Answer>> {
-            let talk = |who: u64| {
-                turns
-                    .clone()
-                    .map(|turn| client.ask(workload.prompt(round << 32 | turn << 16 | who, cell.context), tokens))
-                    .collect::<Vec<_>>()
-            };
-            std::thread::scope(|scope| {
-                let clients: Vec<_> = (0..cell.concurrency as u64).map(|who| scope.spawn(move || talk(who))).collect();
-                clients
-                    .into_iter()
-                    .flat_map(|client| client.join().unwrap_or_else(|_| vec![Err(anyhow!("a client panicked"))]))
-                    .collect()
-            })
+        let closed_loop = |requests, tokens| {
+            client.closed_loop(workload, round, cell, requests, tokens).with_context(|| server.failure())
         };
-        crowd(0..1, 4).with_context(|| server.failure())?;
+        closed_loop(WARM_UP_REQUESTS, WARM_UP_TOKENS)?;
         let begun = Instant::now();
-        let answers = crowd(1..3, gate.generate).with_context(|| server.failure())?;
+        let answers = closed_loop(TIMED_REQUESTS, gate.generate)?;
         let seconds = begun.elapsed().as_secs_f64();
         let table_bytes = decisions.get("table-bytes").and_then(|bytes| bytes.parse().ok()).unwrap_or(0.0);
         for (gate, samples) in workload.gates.iter().zip(&mut samples) {

@@ -25,7 +25,7 @@ fn word(verdict: Option<Verdict>) -> String {
 }
 
 /// One concurrency of a row's decode ladder, in tokens a second.
-struct Rung<'a> {
+struct Point<'a> {
     concurrency: usize,
     ours: f64,
     oracle: f64,
@@ -35,48 +35,64 @@ struct Rung<'a> {
     record: &'a Record,
 }
 
-/// For each row on a GPU that has any, the measured rungs at its shortest context.
-fn ladders(project: &Project) -> Vec<(&Spec, Vec<Rung<'_>>)> {
-    let ladder = |spec: &Spec| {
-        let gates = spec.gates.iter().filter(|gate| gate.axis == Axis::Decode);
-        let shortest = gates.flat_map(|gate| &gate.context).min().copied();
-        let rung = |(gate, cell): (&Gate, Cell)| {
-            let record = project.newest(spec, gate, cell).filter(|_| Some(cell.context) == shortest)?;
-            let (result, rate) = (record.result(gate, cell)?, |arm| median_rate(&record.legs, arm, cell));
-            let limit = |sample: &Sample| Some(sample.tokens as f64 / sample.least_cost?);
-            Some(Rung {
-                concurrency: cell.concurrency,
-                ours: rate(Arm::Subject)?,
-                oracle: rate(Arm::Reference)?,
-                limit: median(&record.legs, Arm::Subject, cell, limit),
-                ratio: result.figure,
-                verdict: result.verdict,
-                record,
-            })
-        };
-        let cells = spec.cells().filter(|(gate, _)| gate.axis == Axis::Decode && !gate.is_portable());
-        let mut rungs: Vec<_> = cells.filter_map(rung).collect();
-        rungs.sort_by_key(|rung| rung.concurrency);
-        rungs
-    };
+impl<'a> Point<'a> {
+    fn of(record: &'a Record, gate: &Gate, cell: Cell) -> Option<Self> {
+        let result = record.result(gate, cell)?;
+        let limit = |sample: &Sample| Some(sample.tokens as f64 / sample.least_cost?);
+        Some(Self {
+            concurrency: cell.concurrency,
+            ours: median_rate(&record.legs, Arm::Subject, cell)?,
+            oracle: median_rate(&record.legs, Arm::Reference, cell)?,
+            limit: median(&record.legs, Arm::Subject, cell, limit),
+            ratio: result.figure,
+            verdict: result.verdict,
+            record,
+        })
+    }
+}
+
+/// The measured decode cells at a row's shortest context, by concurrency.
+fn ladder<'a>(project: &'a Project, spec: &Spec) -> Vec<Point<'a>> {
+    let cells = || spec.cells().filter(|(gate, _)| gate.axis == Axis::Decode && !gate.is_portable());
+    let shortest = cells().map(|(_, cell)| cell.context).min();
+    let mut points: Vec<_> = cells()
+        .filter(|(_, cell)| Some(cell.context) == shortest)
+        .filter_map(|(gate, cell)| Point::of(project.deciding(spec, gate, cell)?, gate, cell))
+        .collect();
+    points.sort_by_key(|point| point.concurrency);
+    points
+}
+
+/// For each row on a GPU that has one.
+fn ladders(project: &Project) -> Vec<(&Spec, Vec<Point<'_>>)> {
     let specs = project.specs.iter().filter(|spec| spec.device == Device::Cuda);
-    specs.map(|spec| (&spec.value, ladder(spec))).filter(|(_, rungs)| !rungs.is_empty()).collect()
+    specs.map(|spec| (&spec.value, ladder(project, spec))).filter(|(_, points)| !points.is_empty()).collect()
+}
+
+fn cell_json(project: &Project, spec: &Spec, gate: &Gate, cell: Cell) -> Value {
+    let result = project.result(spec, gate, cell);
+    let figure_name = if gate.axis == Axis::Accuracy { "kl" } else { "ratio" };
+    let mut entry = json!(cell);
+    entry["record"] = project.deciding(spec, gate, cell).map(|record| record.path.as_str()).into();
+    entry["verdict"] = word(result.as_ref().map(|result| result.verdict)).into();
+    entry[figure_name] = result.as_ref().map(|result| result.figure).into();
+    entry["range"] = json!(result.map(|result| result.range));
+    entry["cut_short"] = project.cut_short(spec, gate, cell).map(|record| record.path.as_str()).into();
+    entry
 }
 
 pub fn json(project: &Project) -> Value {
     let gates = project.specs.iter().flat_map(|spec| spec.gates.iter().map(move |gate| (spec, gate)));
     let entries = gates.map(|(spec, gate)| {
-        let cell = |cell: Cell| {
-            let result = project.result(spec, gate, cell);
-            let mut entry = json!(cell);
-            entry["record"] = project.newest(spec, gate, cell).map(|record| record.path.as_str()).into();
-            entry["verdict"] = word(result.as_ref().map(|result| result.verdict)).into();
-            entry[if gate.axis == Axis::Accuracy { "kl" } else { "ratio" }] = result.as_ref().map(|result| result.figure).into();
-            entry["range"] = json!(result.map(|result| result.range));
-            entry
-        };
-        let cells: Value = gate.cells().into_iter().map(cell).collect();
-        json!({"row": spec.row, "gate": gate.id, "threshold": gate.threshold, "most_seconds": gate.most_seconds, "verdict": word(project.verdict(spec, gate)), "cells": cells})
+        let cells: Value = gate.cells().into_iter().map(|cell| cell_json(project, spec, gate, cell)).collect();
+        json!({
+            "row": spec.row,
+            "gate": gate.id,
+            "threshold": gate.threshold,
+            "most_seconds": gate.most_seconds,
+            "verdict": word(project.verdict(spec, gate)),
+            "cells": cells,
+        })
     });
     entries.collect()
 }

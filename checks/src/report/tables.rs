@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Rung, ladders, word};
+use super::{Point, ladders, word};
 use crate::pairs::Arm;
 use crate::project::Project;
 use crate::ratio::Verdict;
@@ -24,10 +24,11 @@ fn nats(kl: f64) -> String {
 /// What a reader must know beside a record's figures.
 fn caveats(project: &Project, record: &Record) -> impl Iterator<Item = &'static str> {
     let on_device = project.records.iter().filter(|other| other.device == record.device);
-    let latest = on_device.max_by_key(|other| other.stem()).map(|other| &other.ours.engine_hash);
+    let latest = on_device.max_by_key(|other| other.stem());
+    let is_older = latest.is_some_and(|latest| !latest.ours.runs_same_source(&record.ours, record.gate.axis));
     let notes = [
         matches!(record.weights, Weights::Synthetic { .. }).then_some("synthetic weights"),
-        (latest != Some(&record.ours.engine_hash)).then_some("an older engine"),
+        is_older.then_some("an older engine"),
         (!record.blind.is_empty()).then_some("blind to a signal"),
         record.gate.decisions.values().any(|choice| choice == "host-quantized").then_some("n-gram table on the host"),
         record.gate.is_portable().then_some("portable kernels"),
@@ -40,7 +41,15 @@ fn machine(record: &Record) -> String {
 }
 
 fn joined(words: impl IntoIterator<Item = impl Into<String>>) -> String {
-    Vec::from_iter(words.into_iter().map(Into::into).collect::<BTreeSet<String>>()).join("; ")
+    let sorted: BTreeSet<String> = words.into_iter().map(Into::into).collect();
+    Vec::from_iter(sorted).join("; ")
+}
+
+/// Says which builds the figures are of, as the source may have moved on since.
+fn commits<'a>(records: impl Iterator<Item = &'a Record>) -> String {
+    let commits: BTreeSet<_> = records.map(|record| format!("`{:.7}`", record.ours.commit)).collect();
+    let noun = if commits.len() == 1 { "commit" } else { "commits" };
+    format!("Measured at {noun} {}.", Vec::from_iter(commits).join(", "))
 }
 
 /// Our figure, the oracle's, and the comparison.
@@ -78,10 +87,11 @@ fn figures(record: &Record, gate: &Gate, cell: Cell) -> Option<[String; 3]> {
 /// A table's line for each cell that has been run.
 pub fn gate_lines(project: &Project, spec: &Spec, gate: &Gate) -> String {
     let line = |cell: Cell| {
-        let record = project.newest(spec, gate, cell)?;
+        let record = project.deciding(spec, gate, cell)?;
         let figures = figures(record, gate, cell).unwrap_or(["", "", "owed"].map(Into::into)).join(" | ");
-        let (verdict, notes) =
-            (word(record.result(gate, cell).map(|result| result.verdict)), joined(caveats(project, record)));
+        let verdict = word(record.result(gate, cell).map(|result| result.verdict));
+        let cut_short = project.cut_short(spec, gate, cell).map(|_| "a later run was cut short");
+        let notes = joined(caveats(project, record).chain(cut_short));
         Some(format!("| {} | {} | {} | {figures} | {verdict} | {notes} |\n", gate.id, cell.context, cell.concurrency))
     };
     gate.cells().into_iter().filter_map(line).collect()
@@ -92,51 +102,63 @@ pub fn results(project: &Project) -> String {
     let mut sections = String::new();
     for spec in &project.specs {
         let count = |verdict| spec.gates.iter().filter(|gate| project.verdict(spec, gate) == Some(verdict)).count();
-        let (all, pass, fail) = (spec.gates.len(), count(Verdict::Pass), count(Verdict::Fail));
+        let all = spec.gates.len();
+        let pass = count(Verdict::Pass);
+        let fail = count(Verdict::Fail);
         let state = format!("{:?}", spec.state).to_lowercase();
         summary += &format!("| {} | {state} | {all} | {pass} | {fail} | {} |\n", spec.title(), all - pass - fail);
 
-        let machines = joined(
-            spec.cells().filter_map(|(gate, cell)| project.newest(spec, gate, cell)).map(|record| machine(record)),
-        );
-        if !machines.is_empty() {
-            sections += &format!("\n## {}\n\n{machines}.\n\n", spec.title());
+        let records = || spec.cells().filter_map(|(gate, cell)| Some(&project.deciding(spec, gate, cell)?.value));
+        if records().next().is_some() {
+            let machines = joined(records().map(machine));
+            sections += &format!("\n## {}\n\n{machines}. {}\n\n", spec.title(), commits(records()));
             sections += "| Gate | Context | Sequences | Pronghorn | Oracle | Result | Verdict | Notes |\n";
             sections += "|---|--:|--:|--:|--:|---|---|---|\n";
             sections.extend(spec.gates.iter().map(|gate| gate_lines(project, spec, gate)));
+            let unmeasured = spec.gates.iter().filter(|gate| project.verdict(spec, gate).is_none());
+            let unmeasured: Vec<_> = unmeasured.map(|gate| gate.id.as_str()).collect();
+            if !unmeasured.is_empty() {
+                sections += &format!("\nNot yet measured in every cell: {}.\n", unmeasured.join(", "));
+            }
         }
     }
     summary + &sections
 }
 
+/// The highest mean KL of a row's accuracy cells. Synthetic weights hide faults, so there the sensitive cut's is taken.
+fn worst_kl(project: &Project, spec: &Spec) -> Option<f64> {
+    let cells = spec.cells().filter(|(gate, _)| gate.axis == Axis::Accuracy);
+    let readings = cells.filter_map(|(gate, cell)| {
+        let record = project.deciding(spec, gate, cell)?;
+        record.mean(cell, true, |draw| draw.kl).or_else(|| record.mean(cell, false, |draw| draw.kl))
+    });
+    readings.reduce(f64::max)
+}
+
 /// The decode ladders, a row to a line, and each row's worst agreement.
 pub fn headline(project: &Project) -> String {
     let ladders = ladders(project);
-    let rungs = || ladders.iter().flat_map(|(_, rungs)| rungs);
-    let concurrencies: BTreeSet<_> = rungs().map(|rung| rung.concurrency).collect();
+    let points = || ladders.iter().flat_map(|(_, points)| points);
+    let concurrencies: BTreeSet<_> = points().map(|point| point.concurrency).collect();
     if concurrencies.is_empty() {
         return "No decode ladder has been recorded.\n".into();
     }
     let heads: String = concurrencies.iter().map(|count| format!(" {count} |")).collect();
     let mut text = format!("| Sequences |{heads} KL |\n|---|{}\n", "--:|".repeat(concurrencies.len() + 1));
-    for (spec, rungs) in &ladders {
+    for (spec, points) in &ladders {
         text += &format!("| {} |", spec.title());
         for &concurrency in &concurrencies {
-            text += &match rungs.iter().find(|rung| rung.concurrency == concurrency) {
-                Some(Rung { verdict: Verdict::Inconclusive, .. }) => " owed |".into(),
-                Some(Rung { ours, ratio, .. }) => format!(" {} ({ratio:.1}×) |", thousands(*ours)),
+            text += &match points.iter().find(|point| point.concurrency == concurrency) {
+                Some(Point { verdict: Verdict::Inconclusive, .. }) => " owed |".into(),
+                Some(Point { ours, ratio, .. }) => format!(" {} ({ratio:.1}×) |", thousands(*ours)),
                 None => " |".into(),
             };
         }
-        let accuracy = spec.cells().filter(|(gate, _)| gate.axis == Axis::Accuracy);
-        let results = accuracy.filter_map(|(gate, cell)| project.result(spec, gate, cell));
-        text += &results
-            .map(|result| result.figure)
-            .reduce(f64::max)
-            .map_or(" |\n".into(), |kl| format!(" {} |\n", nats(kl)));
+        text += &worst_kl(project, spec).map_or(" |\n".into(), |kl| format!(" {} |\n", nats(kl)));
     }
     let caveats =
-        joined(rungs().flat_map(|rung| caveats(project, rung.record)).filter(|note| !note.starts_with("n-gram")));
+        joined(points().flat_map(|point| caveats(project, point.record)).filter(|note| !note.starts_with("n-gram")));
     let caveats = if caveats.is_empty() { caveats } else { format!(": **{caveats}**") };
-    text + &format!("\n{}{caveats}.\n", joined(rungs().map(|rung| machine(rung.record))))
+    let machines = joined(points().map(|point| machine(point.record)));
+    text + &format!("\n{machines}{caveats}. {}\n", commits(points().map(|point| point.record)))
 }

@@ -40,7 +40,8 @@ impl Copycat {
         let config = Config::parse(&repository.file_at(&base, config::PATH)?).context(config::PATH)?;
         let mut ledger = Ledger::open(&repository, &config.copycat)?;
         let Some(author) = self.author else {
-            return ledger.clear(&self.change, &self.clear.unwrap_or_default()).map(|()| ExitCode::SUCCESS);
+            ledger.clear(&self.change, &self.clear.unwrap_or_default())?;
+            return Ok(ExitCode::SUCCESS);
         };
 
         let head = repository.commit(self.head.as_ref().unwrap_or(&self.change))?;
@@ -48,7 +49,8 @@ impl Copycat {
         let submission = Submission { change: self.change.clone(), author: author.clone(), base, head };
         ledger.scan(submission, judge.as_ref(), |error| eprintln!("the judge abstains: {error:#}"))?;
 
-        let (findings, mut out) = (ledger.findings(&self.change), io::stdout());
+        let findings = ledger.findings(&self.change);
+        let mut out = io::stdout();
         for finding in &findings {
             let Similarity { lines, containment, function, levenshtein, cosine } = finding.similarity;
             let grade = format!("{:?}", finding.grade).to_lowercase();

@@ -5,6 +5,7 @@ mod measure;
 mod run;
 mod score;
 mod setup;
+mod stale;
 
 use std::process::ExitCode;
 
@@ -32,6 +33,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// List the gates that were last measured on other source than a binary runs for them
+    Stale(stale::Stale),
     /// Score a change against its base on this machine
     Score(score::Score),
     /// Enter a merged change's score in its row's frontier
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
         Ok(Command::Smoke(command)) => command.smoke().map(Into::into),
         Ok(Command::Run(command)) => command.run().map(Into::into),
         Ok(Command::Report { json }) => publish(json).map(|()| ExitCode::SUCCESS),
+        Ok(Command::Stale(command)) => command.run().map(|()| ExitCode::SUCCESS),
         Ok(Command::Score(command)) => command.run().map(Into::into),
         Ok(Command::Frontier(command)) => command.run().map(|()| ExitCode::SUCCESS),
         Ok(Command::Copycat(command)) => command.run(),
@@ -65,5 +69,8 @@ fn publish(json: bool) -> anyhow::Result<()> {
         return Ok(serde_json::to_writer_pretty(std::io::stdout(), &report::json(&project))?);
     }
     let files = report::files(&project).map_err(|finding| anyhow::anyhow!("{finding}"))?;
-    Ok(files.into_iter().try_for_each(|file| std::fs::write(file.path, file.fresh))?)
+    for file in files {
+        std::fs::write(file.path, file.fresh)?;
+    }
+    Ok(())
 }

@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use pronghorn_checks::legs::{self, Comparison, Engines, Workload};
 use pronghorn_checks::pairs::{Harness, Leg, Outcome, kept_pairs};
@@ -59,7 +59,19 @@ impl Selection {
 /// The records here, under the specs and thresholds of `rules`.
 pub fn read_project(rules: &Path) -> Result<Project> {
     let project = Project::read_under(rules, ".".as_ref())?;
-    project.unreadable.first().map_or(Ok(()), |finding| Err(anyhow!("{finding}"))).map(|()| project)
+    if let Some(finding) = project.unreadable.first() {
+        bail!("{finding}");
+    }
+    Ok(project)
+}
+
+/// Whether two runs had the same gate, weights, machine and oracle.
+pub fn is_same_setup(old: &Record, new: &Record) -> bool {
+    old.row == new.row
+        && old.gate == new.gate
+        && old.weights == new.weights
+        && old.host == new.host
+        && old.oracle == new.oracle
 }
 
 pub fn find_spec<'a>(project: &'a Project, row: &str) -> Result<&'a Spec> {
@@ -82,7 +94,8 @@ pub fn lock_machine(timed: bool) -> Result<File> {
     const PATH: &str = "/tmp/pronghorn-gate.lock";
     let lock = File::open(PATH).or_else(|_| File::create(PATH)).context(PATH)?;
     // Runs that time nothing cannot disturb each other.
-    if if timed { lock.try_lock() } else { lock.try_lock_shared() }.is_err() {
+    let at_once = if timed { lock.try_lock() } else { lock.try_lock_shared() };
+    if at_once.is_err() {
         eprintln!("waiting for another run on this machine");
         if timed { lock.lock() } else { lock.lock_shared() }?;
     }
@@ -104,7 +117,10 @@ pub fn prepare(setup: &Setup, project: &Project, spec: &Spec, gates: &[Gate]) ->
         setup.oracle(&oracle.pin, command.context("the oracle has no production command for this")?)?;
     let (subject, ours) = identify(&setup.pronghorn, legs::our_command(first, spec.device))?;
     let artifact = first.artifact.as_ref().unwrap_or(&spec.artifact);
-    let (material, host, nonce) = (setup.material(artifact)?, host()?, RandomState::new().hash_one(0) >> 11);
+    let material = setup.material(artifact)?;
+    let host = host()?;
+    // Short enough for any reader of JSON to hold exactly.
+    let nonce = RandomState::new().hash_one(0) >> (u64::BITS - f64::MANTISSA_DIGITS);
     let record = |gate: &Gate| Record {
         schema: SCHEMA,
         row: spec.row.clone(),
@@ -154,18 +170,16 @@ pub fn pairs(
 ) -> Result<Outcome> {
     let gates = comparisons.iter().flat_map(|comparison| &comparison.workload.gates);
     let names = gates.map(|gate| &*gate.id).collect::<Vec<_>>().join(", ");
-    let across = |index: usize| legs.iter().map(|legs| legs[index].measured.clone()).collect();
-    let mut whole: Vec<_> = legs[0].iter().enumerate().map(|(index, leg)| leg.with(across(index))).collect();
-    let (rules, clock) = (&project.config.quiet, &WallClock(Instant::now()));
-    let mut harness = Harness { rules, watched, probe: &mut Machine::open(), clock };
-    harness.run(&mut Engines::new(comparisons), wanted, &mut whole, |whole| {
-        let discarded = whole.last().and_then(|leg| leg.discarded.as_ref());
+    // The harness sees each leg as one start that measures all the gates, while each record keeps its own gate's part.
+    let across_gates = |index: usize| legs.iter().map(|legs| legs[index].measured.clone()).collect();
+    let mut shared: Vec<_> = legs[0].iter().enumerate().map(|(index, leg)| leg.with(across_gates(index))).collect();
+    let clock = &WallClock(Instant::now());
+    let mut harness = Harness { rules: &project.config.quiet, watched, probe: &mut Machine::open(), clock };
+    harness.run(&mut Engines::new(comparisons), wanted, &mut shared, |shared| {
+        let discarded = shared.last().and_then(|leg| leg.discarded.as_ref());
         let discarded = discarded.map(|why| format!("; discarded one, as {why}")).unwrap_or_default();
-        eprintln!("{names}: {} of {wanted} pairs{discarded}", kept_pairs(whole).len());
-        save(
-            (0..legs.len())
-                .map(|gate| whole.iter().map(|leg| leg.with(leg.measured[gate].clone())).collect())
-                .collect(),
-        )
+        eprintln!("{names}: {} of {wanted} pairs{discarded}", kept_pairs(shared).len());
+        let of_gate = |gate: usize| shared.iter().map(|leg| leg.with(leg.measured[gate].clone())).collect();
+        save((0..legs.len()).map(of_gate).collect())
     })
 }

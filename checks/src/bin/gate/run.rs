@@ -11,7 +11,7 @@ use pronghorn_checks::record::{Record, SMOKE, watched};
 use pronghorn_checks::report;
 use pronghorn_checks::spec::{Axis, Gate};
 
-use crate::measure::{self, Selection, find_spec, prepare, save, timestamp};
+use crate::measure::{self, Selection, find_spec, is_same_setup, prepare, save, timestamp};
 use crate::setup::Setup;
 use crate::{FAIL, INCONCLUSIVE};
 
@@ -36,17 +36,18 @@ fn new_path(record: &Record) -> String {
 /// The kept pairs of an interrupted run stand if nothing has changed, not even the boot.
 fn resume(project: &Project, records: &mut [Record], comparison: &mut Comparison) {
     let interrupted = |new: &Record| {
-        let same = |old: &Record| {
-            (&old.row, &old.gate, &old.weights, &old.host) == (&new.row, &new.gate, &new.weights, &new.host)
-                && (&old.blind, &old.ours, &old.oracle) == (&new.blind, &new.ours, &new.oracle)
-        };
+        let same = |old: &Record| is_same_setup(old, new) && old.blind == new.blind && old.ours == new.ours;
         project.records.iter().rfind(|old| same(old)).filter(|old| old.outcome.is_none())
     };
-    let olds = records.iter().map(interrupted).collect::<Option<Vec<_>>>();
-    let olds =
-        olds.filter(|olds| olds.iter().all(|old| (old.nonce, old.legs.len()) == (olds[0].nonce, olds[0].legs.len())));
-    for (record, old) in records.iter_mut().zip(olds.unwrap_or_default()) {
-        (record.legs, record.nonce, comparison.workload.nonce) = (old.legs.clone(), old.nonce, old.nonce);
+    let Some(olds) = records.iter().map(interrupted).collect::<Option<Vec<_>>>() else { return };
+    let are_of_one_run = olds.iter().all(|old| old.nonce == olds[0].nonce && old.legs.len() == olds[0].legs.len());
+    if !are_of_one_run {
+        return;
+    }
+    for (record, old) in records.iter_mut().zip(olds) {
+        record.legs = old.legs.clone();
+        record.nonce = old.nonce;
+        comparison.workload.nonce = old.nonce;
     }
 }
 
@@ -64,7 +65,8 @@ impl Run {
             ..first
         };
         let (mut records, Comparison { reference, workload, .. }) = prepare(&self.setup, &project, spec, &[gate])?;
-        let (mut record, measured) = (records.remove(0), reference.measure(&workload)?.remove(0));
+        let mut record = records.remove(0);
+        let measured = reference.measure(&workload)?.remove(0);
         record.legs.push(Leg { arm: Arm::Reference, readings: Readings::default(), measured, discarded: None });
         record.outcome = Some(Outcome::Completed);
         let path = new_path(&record);
@@ -76,7 +78,8 @@ impl Run {
     pub fn run(self) -> Result<u8> {
         let groups = legs::group(self.selection.gates(find_spec(&read_project()?, &self.row)?)?);
         let timed = groups.iter().any(|gates| gates[0].axis != Axis::Accuracy);
-        let (_lock, mut verdicts) = (measure::lock_machine(timed)?, Vec::new());
+        let _lock = measure::lock_machine(timed)?;
+        let mut verdicts = Vec::new();
         for gates in groups {
             let project = read_project()?;
             if let Some(blocker) = project.blocker(find_spec(&project, &self.row)?, &gates[0]) {
@@ -86,7 +89,7 @@ impl Run {
             }
             let outcome = self.run_group(&project, &gates)?;
             if let Some(code) = outcome.exit_code() {
-                println!("{}: {}; a re-run is owed", gates[0].id, serde_json::to_string(&outcome)?);
+                println!("{}: {}; the run was cut short", gates[0].id, serde_json::to_string(&outcome)?);
                 return Ok(code);
             }
             let project = read_project()?;
@@ -96,21 +99,29 @@ impl Run {
                 verdicts.push(project.verdict(spec, gate));
             }
         }
-        let undecided = verdicts.iter().any(|verdict| *verdict != Some(Verdict::Pass));
-        Ok(if verdicts.contains(&Some(Verdict::Fail)) { FAIL } else { INCONCLUSIVE * u8::from(undecided) })
+        if verdicts.contains(&Some(Verdict::Fail)) {
+            return Ok(FAIL);
+        }
+        let all_pass = verdicts.iter().all(|verdict| *verdict == Some(Verdict::Pass));
+        Ok(if all_pass { 0 } else { INCONCLUSIVE })
     }
 
     fn run_group(&self, project: &Project, gates: &[Gate]) -> Result<Outcome> {
         let spec = find_spec(project, &self.row)?;
         let (mut records, mut comparison) = prepare(&self.setup, project, spec, gates)?;
         ensure!(records[0].ours.clean, "the engine was built from uncommitted source, so its record would be refused");
-        let paths: Vec<_> = records.iter().map(new_path).inspect(|path| eprintln!("writing {path}")).collect();
+        let paths: Vec<_> = records.iter().map(new_path).collect();
+        for path in &paths {
+            eprintln!("writing {path}");
+        }
         let save_all = |records: &[Record]| paths.iter().zip(records).try_for_each(|(path, record)| save(path, record));
         let outcome = if gates[0].axis == Axis::Accuracy {
-            measure::accuracy(&self.setup, &mut records[0], comparison).map(|()| Outcome::Completed)?
+            measure::accuracy(&self.setup, &mut records[0], comparison)?;
+            Outcome::Completed
         } else {
             resume(project, &mut records, &mut comparison);
-            let (watched, wanted) = (watched(spec.device, &self.setup.blind()), project.config.pairs.on(spec.device));
+            let watched = watched(spec.device, &self.setup.blind());
+            let wanted = project.config.pairs.on(spec.device);
             let legs = records.iter().map(|record| record.legs.clone()).collect();
             measure::pairs(project, vec![comparison], watched, wanted, legs, |legs| {
                 records.iter_mut().zip(legs).for_each(|(record, legs)| record.legs = legs);
@@ -118,6 +129,7 @@ impl Run {
             })?
         };
         records.iter_mut().for_each(|record| record.outcome = Some(outcome.clone()));
-        save_all(&records).map(|()| outcome)
+        save_all(&records)?;
+        Ok(outcome)
     }
 }

@@ -15,12 +15,12 @@ use pronghorn_checks::record::{Record, SCHEMA, ratios, watched};
 use pronghorn_checks::score::Score as Verdict;
 use pronghorn_checks::spec::{Axis, Cell, Gate, Spec};
 
-use crate::measure::{self, Selection, find_spec, prepare, read_project, save, timestamp};
+use crate::measure::{self, Selection, find_spec, is_same_setup, prepare, read_project, save, timestamp};
 use crate::setup::{Setup, host, identify, output};
 use crate::{ERROR, FAIL, INCONCLUSIVE};
 
 /// Where commits are checked out and built.
-const WORKSHOP: &str = "target/score";
+const BUILDS: &str = "target/score";
 
 #[derive(Args)]
 pub struct Score {
@@ -56,15 +56,23 @@ pub struct Enter {
     reset: Option<String>,
 }
 
+fn resolve_commit(name: &str) -> Result<String> {
+    let mut git = Command::new("git");
+    git.args(["rev-parse", "--verify", "--end-of-options", &format!("{name}^{{commit}}")]);
+    let commit = output(&mut git).with_context(|| format!("{name} is not a commit"))?;
+    Ok(commit.trim().to_owned())
+}
+
 /// Leaves the commit checked out, and its binaries in a folder of their own. None if it does not build.
 fn build(tree: &Path, commit: &str, binaries: &[&str]) -> Result<Option<PathBuf>> {
     output(Command::new("git").args(["checkout", "--quiet", "--force", "--detach", commit]).current_dir(tree))?;
     let mut cargo = Command::new("cargo");
     cargo.args(["build", "--release", "--locked", "--workspace", "--target-dir", "target"]).current_dir(tree);
-    if !cargo.args(binaries.iter().flat_map(|name| ["--bin", name])).status().context("cannot start cargo")?.success() {
+    cargo.args(binaries.iter().flat_map(|name| ["--bin", name]));
+    if !cargo.status().context("cannot start cargo")?.success() {
         return Ok(None);
     }
-    let folder = Path::new(WORKSHOP).join(commit);
+    let folder = Path::new(BUILDS).join(commit);
     std::fs::create_dir_all(&folder)?;
     for name in binaries {
         std::fs::copy(tree.join("target/release").join(name), folder.join(name))?;
@@ -81,16 +89,9 @@ impl Score {
     }
 
     fn build_and_delegate(&self, head: &str) -> Result<u8> {
-        let [base, head] = [&*self.base, head].map(|name| {
-            let commit = output(Command::new("git").args([
-                "rev-parse",
-                "--verify",
-                "--end-of-options",
-                &format!("{name}^{{commit}}"),
-            ]));
-            commit.map(|commit| commit.trim().to_owned()).with_context(|| format!("{name} is not a commit"))
-        });
-        let (base, head, tree) = (base?, head?, Path::new(WORKSHOP).join("tree"));
+        let base = resolve_commit(&self.base)?;
+        let head = resolve_commit(head)?;
+        let tree = Path::new(BUILDS).join("tree");
         if !tree.join(".git").exists() {
             output(Command::new("git").args(["clone", "--quiet", "--shared", "--no-checkout", "."]).arg(&tree))?;
         }
@@ -113,7 +114,8 @@ impl Score {
 
     /// The groups of gates to time, with the primary gate first.
     fn plan<'a>(&self, project: &'a Project, id: &str, cell: Cell) -> Result<Vec<(&'a Spec, Vec<Gate>)>> {
-        let (primary, mut plan) = (find_spec(project, &self.row)?, Vec::new());
+        let primary = find_spec(project, &self.row)?;
+        let mut plan = Vec::new();
         for row in [&self.row].into_iter().chain(&primary.guards) {
             let spec = find_spec(project, row)?;
             ensure!(spec.device == primary.device, "{row} runs on another device than {}", self.row);
@@ -135,7 +137,7 @@ impl Score {
         Ok(plan)
     }
 
-    /// The accuracy gates that the plan comes after. A record of this very binary on this machine is not made again.
+    /// The accuracy gates that the plan comes after. A record of the same source on this machine is not made again.
     fn accuracy(&self, project: &Project, plan: &[(&Spec, Vec<Gate>)]) -> Result<Vec<Record>> {
         let mut records: Vec<Record> = Vec::new();
         for (spec, gates) in plan {
@@ -147,9 +149,9 @@ impl Score {
                 let (mut fresh, comparison) = prepare(&self.setup, project, spec, &[gate])?;
                 let mut new = fresh.remove(0);
                 let same = |old: &&Document<Record>| {
-                    (&old.row, &old.gate, &old.accuracy, &old.weights)
-                        == (&new.row, &new.gate, &new.accuracy, &new.weights)
-                        && (&old.ours, &old.oracle, &old.host) == (&new.ours, &new.oracle, &new.host)
+                    is_same_setup(old, &new)
+                        && old.accuracy == new.accuracy
+                        && old.ours.runs_same_source(&new.ours, Axis::Accuracy)
                 };
                 match project.records.iter().rfind(same) {
                     Some(old) => new = old.value.clone(),
@@ -164,8 +166,10 @@ impl Score {
     fn measure(&self, base: &Path) -> Result<u8> {
         let project = read_project(&self.rules)?;
         let (id, primary) = self.primary().context("--primary takes a cell such as decode:1024x32")?;
-        let (plan, _lock) = (self.plan(&project, id, primary)?, measure::lock_machine(true)?);
-        let (mut timed, mut comparisons) = (Vec::new(), Vec::new());
+        let plan = self.plan(&project, id, primary)?;
+        let _lock = measure::lock_machine(true)?;
+        let mut timed = Vec::new();
+        let mut comparisons = Vec::new();
         for (spec, gates) in &plan {
             let (records, comparison) = prepare(&self.setup, &project, spec, gates)?;
             let (reference, base) = identify(base, comparison.subject.command.clone())?;
@@ -180,14 +184,16 @@ impl Score {
                 legs,
             }));
         }
-        let (device, accuracy) = (plan[0].0.device, self.accuracy(&project, &plan)?);
+        let device = plan[0].0.device;
+        let accuracy = self.accuracy(&project, &plan)?;
         let blind = self.setup.blind();
         let mut change =
             Change { schema: SCHEMA, device, host: host()?, blind, primary, accuracy, timed, outcome: None };
         let path = format!("records/{}/scores/{}.json", self.row, timestamp());
         eprintln!("writing {path}");
         if change.is_accurate() {
-            let (watched, legs) = (watched(device, &change.blind), vec![Vec::new(); change.timed.len()]);
+            let watched = watched(device, &change.blind);
+            let legs = vec![Vec::new(); change.timed.len()];
             change.outcome =
                 Some(measure::pairs(&project, comparisons, watched, project.config.pairs.score, legs, |legs| {
                     change.timed.iter_mut().zip(legs).for_each(|(timed, legs)| timed.legs = legs);
@@ -211,7 +217,8 @@ fn announce(project: &Project, change: &Change) -> Result<u8> {
     }
     for Timed { row, gate, legs, .. } in &change.timed {
         for (cell, ratios) in gate.cells().into_iter().filter_map(|cell| Some((cell, ratios(legs, cell)?))) {
-            let (Cell { context, concurrency }, (low, high)) = (cell, ratios.range());
+            let Cell { context, concurrency } = cell;
+            let (low, high) = ratios.range();
             println!("{row} {}:{context}x{concurrency}  {:.3} ({low:.3} to {high:.3})", gate.id, ratios.median());
         }
     }
@@ -232,7 +239,8 @@ impl Enter {
         let project = read_project(".".as_ref())?;
         let change = Document::<Change>::json(&project.root, self.record.clone())
             .map_err(|finding| anyhow::anyhow!("{finding}"))?;
-        let (mut frontier, key) = (Frontier::open(&project.root, &change.first()?.row)?, change.key()?);
+        let mut frontier = Frontier::open(&project.root, &change.first()?.row)?;
+        let key = change.key()?;
         match (self.reset, change.score(&project, &frontier)?) {
             (Some(why), _) => frontier.reset(key.clone(), change.rate(Arm::Subject)?, why)?,
             (None, Verdict::Scored { label: Some(_), gain }) => {
@@ -241,7 +249,9 @@ impl Enter {
             }
             (None, _) => bail!("{} earned no label", self.record),
         }
-        frontier.rate(&key).inspect(|rate| println!("{} on {}: {rate:.1}", key.cell, key.machine));
+        if let Some(rate) = frontier.rate(&key) {
+            println!("{} on {}: {rate:.1}", key.cell, key.machine);
+        }
         Ok(())
     }
 }

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::Read;
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use procfs::Current;
 use pronghorn_checks::legs::{Program, hex, mix, settings};
+use pronghorn_checks::oracle::Tool;
 use pronghorn_checks::probe::Machine;
 use pronghorn_checks::quiet::Signal;
 use pronghorn_checks::record::{Engine, Host, Weights};
@@ -21,6 +22,11 @@ use sha2::{Digest, Sha256};
 
 /// Ordinary tokens in every built-in shape's vocabulary.
 const SYNTHETIC_IDS: std::ops::Range<u64> = 300..100_000;
+/// The length of the random text that prompts for synthetic weights are drawn from.
+const SYNTHETIC_TEXT_TOKENS: u64 = 1 << 22;
+/// The size of the sensitive cut.
+const CUT_LAYERS: usize = 4;
+const CUT_NGRAM_ROWS: usize = 1_000_000;
 
 #[derive(Args)]
 pub struct Setup {
@@ -60,20 +66,21 @@ pub fn output(command: &mut Command) -> Result<String> {
 }
 
 fn sha256(path: &Path) -> Result<String> {
-    let mut file = File::open(path).with_context(|| path.display().to_string())?;
-    let (mut digest, mut buffer) = (Sha256::new(), vec![0; 1 << 20]);
-    while let length @ 1.. = file.read(&mut buffer)? {
-        digest.update(&buffer[..length]);
-    }
+    let file = File::open(path).with_context(|| path.display().to_string())?;
+    let mut digest = Sha256::new();
+    std::io::copy(&mut BufReader::with_capacity(1 << 20, file), &mut digest)?;
     Ok(hex(&digest.finalize()))
 }
 
 /// A Pronghorn binary.
 pub fn identify(binary: &Path, command: String) -> Result<(Program, Engine)> {
     let mut identity = settings(&output(Command::new(binary).arg("--version"))?);
+    let own_hash = |tool: Tool| Some(format!("{}={}", tool.command(), identity.get(tool.command())?));
+    let hashes: Option<Vec<_>> = [Tool::Bench, Tool::Logits, Tool::Server].into_iter().map(own_hash).collect();
     let engine = Engine {
         commit: identity.remove("commit").context("the binary does not say what it was built from")?,
-        engine_hash: identity.remove("engine"),
+        // An older binary has only the one hash.
+        engine_hash: hashes.map(|hashes| hashes.join(" ")).or(identity.remove("engine")),
         clean: identity.get("clean").is_some_and(|clean| clean == "true"),
         binary_sha256: sha256(binary)?,
         command: command.clone(),
@@ -88,16 +95,11 @@ impl Setup {
 
     /// The flags that give another `gate` the same setup, less our binary.
     pub fn flags(&self) -> Vec<&OsStr> {
-        let paths = [("--oracle", &self.oracle), ("--twins", &self.twins)].into_iter();
-        let paths = paths
-            .chain(self.model.iter().map(|path| ("--model", path)))
-            .chain(self.text.iter().map(|path| ("--text", path)));
-        let blind = self.blind.iter().map(|name| ("--blind", name.as_ref()));
-        paths
-            .map(|(flag, path)| (flag, path.as_os_str()))
-            .chain(blind)
-            .flat_map(|(flag, value)| [flag.as_ref(), value])
-            .collect()
+        let mut flags = vec![("--oracle", self.oracle.as_os_str()), ("--twins", self.twins.as_os_str())];
+        flags.extend(self.model.iter().map(|path| ("--model", path.as_os_str())));
+        flags.extend(self.text.iter().map(|path| ("--text", path.as_os_str())));
+        flags.extend(self.blind.iter().map(|signal| ("--blind", signal.as_ref())));
+        flags.into_iter().flat_map(|(flag, value)| [flag.as_ref(), value]).collect()
     }
 
     pub fn oracle(&self, pin: &str, command: String) -> Result<(Program, Engine)> {
@@ -122,7 +124,7 @@ impl Setup {
             let id = |index| (SYNTHETIC_IDS.start + mix(index) % (SYNTHETIC_IDS.end - SYNTHETIC_IDS.start)) as u32;
             return Ok(Material {
                 weights: Weights::Synthetic { seed: 0 },
-                text: Arc::new((0..1 << 22).map(id).collect()),
+                text: Arc::new((0..SYNTHETIC_TEXT_TOKENS).map(id).collect()),
             });
         };
         let file = File::open(text).with_context(|| text.display().to_string())?;
@@ -146,12 +148,9 @@ impl Setup {
         let mut words =
             vec![artifact.shape.clone().context("this artifact has no synthetic twin; give --model and --text")?];
         let (layers, rows) =
-            if sensitive { (Some(4), Some(1_000_000)) } else { (artifact.layers, artifact.ngram_rows) };
-        words.extend(
-            [layers.map(|count| format!("--layers={count}")), rows.map(|count| format!("--ngram-rows={count}"))]
-                .into_iter()
-                .flatten(),
-        );
+            if sensitive { (Some(CUT_LAYERS), Some(CUT_NGRAM_ROWS)) } else { (artifact.layers, artifact.ngram_rows) };
+        words.extend(layers.map(|count| format!("--layers={count}")));
+        words.extend(rows.map(|count| format!("--ngram-rows={count}")));
         words.extend(sensitive.then(|| "--sensitive".into()));
         let path = self.twins.join(words.concat().replace('/', "-") + ".gguf");
         if !path.exists() {
