@@ -1,5 +1,6 @@
 //! Runs many requests on one backend. Everything here deals in counts and ids, and is tested with no device.
 
+mod counts;
 mod fit;
 mod pages;
 mod prefix;

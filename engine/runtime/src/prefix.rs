@@ -3,13 +3,25 @@
 //! An entry holds its pages. Full pages are shared and never written again. Its last page may be partly full: the
 //! sequence that made it may go on appending there, and every other copies it. Attention's cache can be cut anywhere,
 //! but recurrent state cannot, so an entry with a snapshot serves only prompts that contain all of it.
+//!
+//! Entries are found by hash. Each full page's hash covers its tokens and the hash of the page before, so one lookup
+//! for each page of a prompt finds the entries that share it, however many they are.
+
+use std::collections::{BTreeSet, HashMap};
+use std::hash::{BuildHasher, RandomState};
 
 use pronghorn_model::{PAGE_TOKENS, Snapshot};
 
 use crate::pages::{Holder, Pages};
 
-/// Bounds the search and the memory of the token lists.
+/// Bounds the memory of the token lists.
 const MAX_ENTRIES: usize = 1024;
+
+pub type EntryId = u64;
+
+/// Stands for a whole number of pages from the start of a sequence.
+type PrefixHash = u64;
+const EMPTY_PREFIX: PrefixHash = 0;
 
 pub struct Entry {
     pub tokens: Vec<u32>,
@@ -17,68 +29,210 @@ pub struct Entry {
     pub snapshot: Option<Snapshot>,
 }
 
+struct Stored {
+    entry: Entry,
+    /// `hashes[k]` stands for the entry's first `k` full pages, from none to all.
+    hashes: Vec<PrefixHash>,
+}
+
 #[derive(Default)]
 pub struct Match {
     /// An entry, and how many of its tokens can be taken over.
-    pub usable: Option<(usize, usize)>,
+    pub usable: Option<(EntryId, usize)>,
     /// The most tokens in common with any entry, usable or not.
     pub common: usize,
+    /// The tokens that were hashed or compared to find this.
+    pub tokens_read: usize,
+}
+
+#[derive(Default)]
+struct Index(HashMap<PrefixHash, BTreeSet<EntryId>>);
+
+impl Index {
+    fn add(&mut self, hash: PrefixHash, id: EntryId) {
+        self.0.entry(hash).or_default().insert(id);
+    }
+
+    fn remove(&mut self, hash: PrefixHash, id: EntryId) {
+        let Some(ids) = self.0.get_mut(&hash) else { return };
+        ids.remove(&id);
+        if ids.is_empty() {
+            self.0.remove(&hash);
+        }
+    }
+
+    fn get(&self, hash: PrefixHash) -> impl Iterator<Item = EntryId> {
+        self.0.get(&hash).into_iter().flatten().copied()
+    }
 }
 
 #[derive(Default)]
 pub struct PrefixCache {
+    entries: HashMap<EntryId, Stored>,
     /// The least recently used first.
-    entries: Vec<Entry>,
+    by_use: Vec<EntryId>,
+    /// The entries that begin with a prefix.
+    containing: Index,
+    /// The entries whose full pages are exactly a prefix.
+    ending_at: Index,
+    /// Keyed at random, so that no client can aim at a collision.
+    hasher: RandomState,
+    next_id: EntryId,
 }
 
 impl PrefixCache {
     pub fn find(&self, tokens: &[u32]) -> Match {
-        let mut found = Match::default();
-        for (index, entry) in self.entries.iter().enumerate() {
-            let common = entry.tokens.iter().zip(tokens).take_while(|(a, b)| a == b).count();
+        let known: Vec<_> = self.hashes(tokens).take_while(|hash| self.containing.0.contains_key(hash)).collect();
+        let mut found = Match { tokens_read: known.len() * PAGE_TOKENS, ..Match::default() };
+        let Some(&deepest) = known.last() else { return found };
+
+        // The entries that share the most pages differ from `tokens` within the next page.
+        let furthest = self.containing.get(deepest).map(|id| (known.len() - 1, id));
+        // An entry with a snapshot may be the best though it ends earlier.
+        let earlier = known[..known.len() - 1].iter().enumerate().rev();
+        let earlier = earlier.flat_map(|(pages, &hash)| self.ending_at.get(hash).map(move |id| (pages, id)));
+        for (shared_pages, id) in furthest.chain(earlier) {
+            let start = shared_pages * PAGE_TOKENS;
+            let best = found.usable.map_or(0, |(_, length)| length);
+            if best >= start + PAGE_TOKENS {
+                break;
+            }
+            let entry = self.entry(id);
+            let matching = entry.tokens[start..].iter().zip(&tokens[start..]).take_while(|(a, b)| a == b).count();
+            let common = start + matching;
+            found.tokens_read += matching + 1;
             found.common = found.common.max(common);
-            let usable = entry.snapshot.is_none() || common == entry.tokens.len();
-            if usable && common > found.usable.map_or(0, |(_, length)| length) {
-                found.usable = Some((index, common));
+            if common > best && (entry.snapshot.is_none() || common == entry.tokens.len()) {
+                found.usable = Some((id, common));
             }
         }
+
+        // A collision must cost a miss, and never a wrong answer.
+        found.tokens_read += found.usable.map_or(0, |(_, length)| length);
+        found.usable = found.usable.filter(|&(id, length)| self.entry(id).tokens[..length] == tokens[..length]);
         found
     }
 
-    pub fn entry(&self, index: usize) -> &Entry {
-        &self.entries[index]
+    /// For each number of full pages of `tokens`, from none to all.
+    fn hashes(&self, tokens: &[u32]) -> impl Iterator<Item = PrefixHash> {
+        let chained = tokens.chunks_exact(PAGE_TOKENS).scan(EMPTY_PREFIX, |hash, page| {
+            *hash = self.hasher.hash_one((*hash, page));
+            Some(*hash)
+        });
+        std::iter::once(EMPTY_PREFIX).chain(chained)
     }
 
-    /// Marks an entry as just used, which changes the indices.
-    pub fn touch(&mut self, index: usize) {
-        self.entries[index..].rotate_left(1);
+    pub fn entry(&self, id: EntryId) -> &Entry {
+        &self.entries[&id].entry
+    }
+
+    /// Marks an entry as just used.
+    pub fn touch(&mut self, id: EntryId) {
+        self.by_use.retain(|&other| other != id);
+        self.by_use.push(id);
     }
 
     /// Drops old entries until one more fits among `snapshots`.
     pub fn make_room(&mut self, snapshots: usize, pages: &mut Pages) {
         while self.entries.len() >= snapshots.clamp(1, MAX_ENTRIES) {
-            pages.release(&self.entries.remove(0).pages, Holder::Cache);
+            self.remove(self.by_use[0], pages);
         }
     }
 
+    /// Adds an entry, and drops those that it makes needless.
     pub fn insert(&mut self, entry: Entry, pages: &mut Pages) {
         pages.hold(&entry.pages, Holder::Cache);
-        let covered = |old: &mut Entry| old.snapshot.is_none() && entry.tokens.starts_with(&old.tokens);
-        self.entries.extract_if(.., covered).for_each(|old| pages.release(&old.pages, Holder::Cache));
-        self.entries.push(entry);
+        let hashes: Vec<_> = self.hashes(&entry.tokens).collect();
+        let is_covered = |id: &EntryId| {
+            let old = self.entry(*id);
+            let last_page = old.tokens.len() / PAGE_TOKENS * PAGE_TOKENS;
+            old.snapshot.is_none() && entry.tokens[last_page..].starts_with(&old.tokens[last_page..])
+        };
+        let covered: Vec<_> = hashes.iter().flat_map(|&hash| self.ending_at.get(hash)).filter(is_covered).collect();
+        for old in covered {
+            self.remove(old, pages);
+        }
+
+        let id = self.next_id;
+        self.next_id += 1;
+        for &hash in &hashes {
+            self.containing.add(hash, id);
+        }
+        self.ending_at.add(hashes[hashes.len() - 1], id);
+        self.by_use.push(id);
+        self.entries.insert(id, Stored { entry, hashes });
+    }
+
+    fn remove(&mut self, id: EntryId, pages: &mut Pages) {
+        let Some(Stored { entry, hashes }) = self.entries.remove(&id) else { return };
+        pages.release(&entry.pages, Holder::Cache);
+        for &hash in &hashes {
+            self.containing.remove(hash, id);
+        }
+        self.ending_at.remove(hashes[hashes.len() - 1], id);
+        self.by_use.retain(|&other| other != id);
     }
 
     /// Gives up the oldest entry that would free a page, or only its last page if it can be cut.
     pub fn shrink(&mut self, pages: &mut Pages) -> bool {
-        let helps = |entry: &Entry| entry.pages.iter().rev().any(|&page| pages.idle(&[page]) == 1);
-        let Some(index) = self.entries.iter().position(helps) else { return false };
-        let entry = &mut self.entries[index];
-        let kept = if entry.snapshot.is_some() { 0 } else { entry.pages.len() - 1 };
+        // A sequence that holds a page holds all those before it, so an entry's last page is the first to be idle.
+        let helps = |id: &EntryId| self.entry(*id).pages.last().is_some_and(|&page| pages.idle(&[page]) == 1);
+        let Some(id) = self.by_use.iter().copied().find(helps) else { return false };
+        let Some(Stored { entry, hashes }) = self.entries.get_mut(&id) else { return false };
+        let kept = entry.pages.len() - 1;
+        if kept == 0 || entry.snapshot.is_some() {
+            self.remove(id, pages);
+            return true;
+        }
         pages.release(&entry.pages.split_off(kept), Holder::Cache);
         entry.tokens.truncate(kept * PAGE_TOKENS);
-        if kept == 0 {
-            self.entries.remove(index);
+        self.ending_at.remove(hashes[hashes.len() - 1], id);
+        for hash in hashes.drain(kept + 1..) {
+            self.containing.remove(hash, id);
         }
+        self.ending_at.add(hashes[kept], id);
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pronghorn_gguf::Random;
+
+    use super::*;
+
+    #[test]
+    fn a_lookup_finds_what_comparing_every_entry_finds() {
+        for (seed, recurrent) in [(1, false), (2, true)] {
+            let mut random = Random::new(seed);
+            let (mut cache, mut pages) = (PrefixCache::default(), Pages::new(1000));
+            let mut hits = 0;
+            for _ in 0..3000 {
+                // Mostly zeros, so that sequences part from each other at any depth.
+                let length = 1 + random.below(5 * PAGE_TOKENS);
+                let tokens: Vec<u32> = (0..length).map(|_| u32::from(random.below(150) == 0)).collect();
+                let (mut common, mut usable) = (0, 0);
+                for Stored { entry, .. } in cache.entries.values() {
+                    let same = entry.tokens.iter().zip(&tokens).take_while(|(a, b)| a == b).count();
+                    common = common.max(same);
+                    usable = usable.max(if recurrent && same < entry.tokens.len() { 0 } else { same });
+                }
+                let found = cache.find(&tokens);
+                assert_eq!((found.common, found.usable.map_or(0, |(_, length)| length)), (common, usable));
+                hits += usize::from(usable > PAGE_TOKENS);
+
+                cache.make_room(40, &mut pages);
+                let held: Vec<_> = (0..length.div_ceil(PAGE_TOKENS)).map(|_| pages.take().unwrap()).collect();
+                let snapshot = recurrent.then(|| Snapshot::new(()));
+                cache.insert(Entry { tokens, pages: held.clone(), snapshot }, &mut pages);
+                pages.release(&held, Holder::Sequence);
+                if random.below(2) == 0 {
+                    cache.shrink(&mut pages);
+                }
+            }
+            while cache.shrink(&mut pages) {}
+            assert!(hits > 500, "{hits}");
+            assert_eq!((pages.free(), cache.containing.0.len(), cache.ending_at.0.len()), (1000, 0, 0));
+        }
     }
 }

@@ -25,6 +25,13 @@ pub struct Request {
     pub checkpoints: Vec<usize>,
     /// For the first token.
     pub guidance: Guidance,
+    /// Tokens that may start a grammar. After one of them, even a free request sits out the steps until it is guided.
+    pub triggers: Vec<u32>,
+    /// Requests with the same number are one client's, and clients share the slots evenly. A request without a number
+    /// is a client by itself.
+    pub client: Option<u64>,
+    /// Requests with the same number are answers to one prompt. The first computes it, and the others fork from there.
+    pub fork_group: Option<u64>,
 }
 
 /// What a request may draw next.
@@ -49,6 +56,9 @@ impl Request {
             reuse: true,
             checkpoints,
             guidance: Guidance::Free,
+            triggers: Vec::new(),
+            client: None,
+            fork_group: None,
         }
     }
 }

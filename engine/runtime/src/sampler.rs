@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use pronghorn_gguf::{Metadata, Random};
 use pronghorn_model::{Choice, LogitEdit, MAX_EDITS, Mask, Sampling};
 
+use crate::counts::TokenCounts;
+
 /// The biased tokens and the penalised ones each get half of a draw's edits.
 const MAX_TOKENS: usize = MAX_EDITS / 2;
 
@@ -78,26 +80,26 @@ impl Sampler {
         Ok(())
     }
 
-    /// How to draw the token that follows `tokens`.
-    pub(crate) fn choice(&self, tokens: &[u32], allowed: Option<Mask>) -> Choice {
-        let biased = |token, bias| LogitEdit { token, bias, repeat: 1.0, penalty: 0.0 };
-        let mut edits: BTreeMap<_, _> = self.bias.iter().map(|(&token, &bias)| (token, biased(token, bias))).collect();
-        if (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0) {
-            let mut counts = BTreeMap::new();
-            for &token in tokens.iter().rev().take(self.window) {
-                if counts.len() < MAX_TOKENS || counts.contains_key(&token) {
-                    *counts.entry(token).or_insert(0.0) += 1.0;
-                }
-            }
-            for (token, count) in counts {
-                let edit = edits.entry(token).or_insert(biased(token, 0.0));
-                (edit.repeat, edit.penalty) =
-                    (self.repeat_penalty, self.presence_penalty + count * self.frequency_penalty);
-            }
+    /// Empty counts for the penalties. They stay empty if there is no penalty.
+    pub(crate) fn counts(&self) -> TokenCounts {
+        let penalises = (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0);
+        TokenCounts::new(if penalises { self.window } else { 0 })
+    }
+
+    /// How to sample the token that follows `tokens` and then `draft`. `counts` are of `tokens` alone.
+    pub(crate) fn choice(&self, counts: &TokenCounts, tokens: &[u32], draft: &[u32], allowed: Option<Mask>) -> Choice {
+        let mut biases = self.bias.clone();
+        let mut edits = Vec::new();
+        for (token, count) in counts.latest(tokens, draft, MAX_TOKENS) {
+            let bias = biases.remove(&token).unwrap_or(0.0);
+            let penalty = self.presence_penalty + count as f32 * self.frequency_penalty;
+            edits.push(LogitEdit { token, bias, repeat: self.repeat_penalty, penalty });
         }
+        edits.extend(biases.into_iter().map(|(token, bias)| LogitEdit { token, bias, repeat: 1.0, penalty: 0.0 }));
         // A draw's seed depends on its position alone, so pausing and batching cannot change it.
-        let seed = Random::new(Random::new(self.seed).bits() ^ tokens.len() as u64).bits();
-        Choice::Sample { sampling: self.sampling, seed, edits: edits.into_values().collect(), allowed }
+        let position = tokens.len() + draft.len();
+        let seed = Random::new(Random::new(self.seed).bits() ^ position as u64).bits();
+        Choice::Sample { sampling: self.sampling, seed, edits, allowed }
     }
 }
 
@@ -115,7 +117,10 @@ mod tests {
             ..Sampler::default()
         };
         let sampler = Sampler { bias: [(7, 2.0), (9, -1.0)].into(), ..penalties };
-        let Choice::Sample { edits, .. } = sampler.choice(&[9, 7, 5, 7], None) else { panic!() };
+        let mut counts = sampler.counts();
+        counts.update(&[9, 7, 5]);
+        let Choice::Sample { mut edits, .. } = sampler.choice(&counts, &[9, 7, 5], &[7], None) else { panic!() };
+        edits.sort_by_key(|edit| edit.token);
         let edits: Vec<_> = edits.iter().map(|edit| (edit.token, edit.bias, edit.repeat, edit.penalty)).collect();
         assert_eq!(edits, [(5, 0.0, 1.5, 1.25), (7, 2.0, 1.5, 1.5), (9, -1.0, 1.0, 0.0)]);
     }

@@ -121,6 +121,8 @@ struct Log {
     requests: HashMap<RequestId, Seen>,
     steps: usize,
     pauses: usize,
+    prompt_tokens: usize,
+    lookup_tokens: usize,
 }
 
 impl Log {
@@ -129,6 +131,8 @@ impl Log {
         assert!(report.sequences > 0 || scheduler.is_idle(), "a step did nothing though there was work");
         self.steps += 1;
         self.pauses += report.pauses;
+        self.prompt_tokens += report.prompt_tokens;
+        self.lookup_tokens += report.lookup_tokens;
         for (id, event) in report.events {
             let seen = self.requests.entry(id).or_default();
             assert!(!seen.finished);
@@ -176,7 +180,13 @@ fn thousands_of_requests_on_a_tiny_pool_all_end_with_the_right_answer() {
                 (wish.score_prompt, wish.reuse) = (random.below(15) == 0, random.below(10) > 0);
                 let expected = answer(&wish.prompt, wish.max_tokens.min(context - wish.prompt.len()));
                 history.push([&wish.prompt[..], &expected].concat());
-                asked.push((scheduler.submit(wish.clone()).unwrap(), wish, expected, log.steps, false));
+                let answers = if random.below(8) == 0 { 2 + random.below(4) } else { 1 };
+                wish.client = (random.below(2) == 0).then(|| random.below(3) as u64);
+                wish.fork_group = (answers > 1).then_some(asked.len() as u64);
+                for _ in 0..answers {
+                    let id = scheduler.submit(wish.clone()).unwrap();
+                    asked.push((id, wish.clone(), expected.clone(), log.steps, false));
+                }
             }
             if random.below(150) == 0 && !asked.is_empty() {
                 let victim = asked.len() - 1 - random.below(asked.len().min(12));
@@ -195,11 +205,11 @@ fn thousands_of_requests_on_a_tiny_pool_all_end_with_the_right_answer() {
                 seen.finished && seen.tokens == *expected
             });
             assert!(*cancelled || seen.scored == wish.prompt[1..if wish.score_prompt { wish.prompt.len() } else { 1 }]);
-            // At most 13 requests are ahead of it, each of a few hundred steps.
-            assert!(seen.steps.last().is_none_or(|last| last - arrived < 2500), "a request starved");
+            // It waits for a few turns of the other clients, each of a few hundred steps.
+            assert!(seen.steps.last().is_none_or(|last| last - arrived < 5000), "a request starved");
         }
         let reused = log.requests.values().filter(|seen| seen.cached > 0).count();
-        assert!(log.pauses > 20 && (reused > 50) == (!recurrent || snapshots > 0), "{} {reused}", log.pauses);
+        assert!(log.pauses > 20 && (reused > 500) == (!recurrent || snapshots > 0), "{} {reused}", log.pauses);
 
         // Nothing leaked: every slot can be used at once, and then the whole pool.
         assert_eq!(scheduler.load().pages, 0);
@@ -267,4 +277,93 @@ fn a_request_that_awaits_guidance_sits_out_while_the_others_go_on() {
     assert_eq!(drawn_in_three_steps(&mut scheduler), [1, 3]);
     scheduler.guide(ids[0], Guidance::Free);
     assert_eq!(drawn_in_three_steps(&mut scheduler), [3, 3]);
+}
+
+/// Submits `count` answers to one prompt, as one client's.
+fn submit_answers(scheduler: &mut Scheduler, pattern: &Request, count: usize) -> Vec<RequestId> {
+    let mut request = pattern.clone();
+    (request.client, request.fork_group) = (Some(1), Some(1));
+    (0..count).map(|_| scheduler.submit(request.clone()).unwrap()).collect()
+}
+
+#[test]
+fn answers_to_one_prompt_compute_it_once() {
+    for (recurrent, snapshots, reuse) in [(false, 0, true), (false, 0, false), (true, 8, true), (true, 0, false)] {
+        for count in [4, 50] {
+            let mut backend = Pretend::new(4, 64, 256, recurrent);
+            let (mut scheduler, mut log) = (backend.scheduler(snapshots), Log::default());
+            let mut pattern = request(text(1000, 0), 5);
+            pattern.reuse = reuse;
+            let ids = submit_answers(&mut scheduler, &pattern, count);
+            log.drain(&mut scheduler);
+            assert_eq!(log.prompt_tokens, 999 + count);
+            assert!(ids.iter().all(|id| log.requests[id].tokens == answer(&pattern.prompt, 5)));
+            assert_eq!(log.requests[&ids[0]].steps, log.requests[&ids[3]].steps);
+        }
+    }
+}
+
+#[test]
+fn the_next_answer_takes_over_the_prompt_of_one_that_is_cancelled() {
+    let mut backend = Pretend::new(4, 64, 256, true);
+    let (mut scheduler, mut log) = (backend.scheduler(8), Log::default());
+    let ids = submit_answers(&mut scheduler, &request(text(1000, 0), 5), 4);
+    log.step(&mut scheduler);
+    scheduler.cancel(ids[0]).unwrap();
+    log.drain(&mut scheduler);
+    assert_eq!(log.prompt_tokens, 999 + 3);
+    assert!(ids[1..].iter().all(|id| log.requests[id].tokens == answer(&text(1000, 0), 5)));
+}
+
+#[test]
+fn a_client_with_many_answers_gives_way_to_another() {
+    // With one slot the newcomer waits for the answer under way and one more. With several it takes one at once.
+    for (slots, first_step) in [(1, 202), (4, 11)] {
+        let mut backend = Pretend::new(slots, 64, 256, true);
+        let (mut scheduler, mut log) = (backend.scheduler(8), Log::default());
+        let many = submit_answers(&mut scheduler, &request(text(10, 0), 100), 1024);
+        (0..10).for_each(|_| log.step(&mut scheduler));
+        let newcomer = scheduler.submit(request(text(10, 1), 5)).unwrap();
+        (0..400).for_each(|_| log.step(&mut scheduler));
+        assert_eq!(log.requests[&newcomer].steps[0], first_step);
+        assert!(many[..slots].iter().all(|id| log.requests[id].tokens == answer(&text(10, 0), 100)));
+    }
+}
+
+#[test]
+fn a_request_that_waits_for_pages_is_looked_up_once_however_much_is_cached() {
+    for recurrent in [false, true] {
+        let mut backend = Pretend::new(3, 800, 4096, recurrent);
+        let (mut scheduler, mut log) = (backend.scheduler(1000), Log::default());
+        let after_shared = |length, seed| [text(4096, 0), text(length, seed)].concat();
+        for seed in 1..=500 {
+            let mut cached = request(after_shared(8, seed), 1);
+            cached.checkpoints = vec![4096];
+            scheduler.submit(cached).unwrap();
+            log.drain(&mut scheduler);
+        }
+        let stream = scheduler.submit(request(text(6400, 501), 50)).unwrap();
+        (0..2).for_each(|_| log.step(&mut scheduler));
+        let large = scheduler.submit(request(after_shared(700 * PAGE_TOKENS, 502), 1)).unwrap();
+        log.lookup_tokens = 0;
+        (0..40).for_each(|_| log.step(&mut scheduler));
+        assert_eq!((scheduler.load().waiting, log.requests[&stream].tokens.len()), (1, 41));
+        // The shared tokens are hashed and then verified, and each entry is compared for a token or two.
+        assert!((2 * 4096..2 * 4096 + 1000).contains(&log.lookup_tokens), "{}", log.lookup_tokens);
+        log.drain(&mut scheduler);
+        assert_eq!(log.requests[&large].cached, 4096);
+    }
+}
+
+#[test]
+fn a_free_request_awaits_guidance_after_a_trigger() {
+    let mut backend = Pretend::new(1, 4, 64, false);
+    let mut scheduler = backend.scheduler(0);
+    let mut watched = request(text(5, 1), 9);
+    watched.triggers = vec![answer(&watched.prompt, 3)[2]];
+    let id = scheduler.submit(watched).unwrap();
+    let busy_steps = |scheduler: &mut Scheduler| (0..20).filter(|_| scheduler.step().unwrap().sequences > 0).count();
+    assert_eq!(busy_steps(&mut scheduler), 3);
+    scheduler.guide(id, Guidance::Free);
+    assert_eq!(busy_steps(&mut scheduler), 6);
 }

@@ -1,19 +1,20 @@
 //! Continuous batching over one pool of pages.
 //!
-//! Requests start in order of arrival, once their prompt's pages can be had. Every step decodes a token for each
+//! Clients take turns to start a request, once its prompt's pages can be had. Every step decodes a token for each
 //! stream, and fills the rest with pieces of prompts. When the pool runs out, the youngest request is paused, so the
 //! oldest always moves and any one request may use the whole pool.
 
+mod admission;
 mod memory;
+mod queue;
 mod task;
-
-use std::collections::VecDeque;
 
 use pronghorn_model::{Backend, BackendError, Batch, Limits, Model, Sequence};
 
 use crate::pages::Pages;
 use crate::prefix::PrefixCache;
 use crate::{Event, Guidance, Refusal, Request, RequestId};
+use queue::Queue;
 use task::Task;
 
 #[derive(Clone, Copy, Debug)]
@@ -57,15 +58,20 @@ pub struct StepReport {
     pub pauses: usize,
     /// The length that the longest sequence reached.
     pub longest: usize,
+    /// Tokens hashed or compared to find cached prefixes for waiting requests.
+    pub lookup_tokens: usize,
 }
 
 pub struct Scheduler<'a> {
     backend: &'a mut dyn Backend,
     limits: Limits,
     settings: Settings,
-    /// Both in order of arrival, and every running task arrived before every waiting one.
+    /// In the order in which they got their slots.
     running: Vec<Task>,
-    waiting: VecDeque<Task>,
+    waiting: Queue,
+    /// Whether the queue or the cache has changed, or a task has left, since admission was last tried. Nothing else
+    /// can make room, so a request that waits costs the other steps nothing.
+    may_admit: bool,
     free_slots: Vec<usize>,
     pages: Pages,
     cache: PrefixCache,
@@ -80,7 +86,8 @@ impl<'a> Scheduler<'a> {
             limits,
             settings,
             running: Vec::new(),
-            waiting: VecDeque::new(),
+            waiting: Queue::default(),
+            may_admit: false,
             free_slots: (0..limits.slots).rev().collect(),
             pages: Pages::new(limits.pages),
             cache: PrefixCache::default(),
@@ -91,19 +98,21 @@ impl<'a> Scheduler<'a> {
     pub fn submit(&mut self, request: Request) -> Result<RequestId, Refusal> {
         request.check(self.limits.context, self.settings.vocabulary)?;
         self.next_id += 1;
-        self.waiting.push_back(Task::new(self.next_id, request, self.limits.context));
+        self.waiting.push_new(Task::new(self.next_id, request, self.limits.context));
+        self.may_admit = true;
         Ok(self.next_id)
     }
 
     /// Ends a request with no further events. What it computed stays cached. An unknown id is ignored.
     pub fn cancel(&mut self, id: RequestId) -> Result<(), BackendError> {
-        self.waiting.retain(|task| task.id != id);
-        self.running.iter().position(|task| task.id == id).map_or(Ok(()), |index| self.retire(index).map(drop))
+        self.waiting.remove(id);
+        self.may_admit = true;
+        self.running.iter().position(|task| task.id == id).map_or(Ok(()), |index| self.retire(index))
     }
 
     /// Lets a request that has drawn under [`Guidance::Once`] go on. An unknown id is ignored.
     pub fn guide(&mut self, id: RequestId, guidance: Guidance) {
-        if let Some(task) = self.running.iter_mut().chain(&mut self.waiting).find(|task| task.id == id) {
+        if let Some(task) = self.running.iter_mut().chain(self.waiting.iter_mut()).find(|task| task.id == id) {
             (task.request.guidance, task.held) = (guidance, false);
         }
     }
@@ -124,7 +133,7 @@ impl<'a> Scheduler<'a> {
     /// Runs one batch, if there is any work.
     pub fn step(&mut self) -> Result<StepReport, BackendError> {
         let mut report = StepReport { pauses: self.grow_or_pause()?, ..StepReport::default() };
-        while self.admit_next(&mut report.events)? {}
+        self.admit(&mut report)?;
         let shares = self.share_out();
         if shares.is_empty() {
             return Ok(report);

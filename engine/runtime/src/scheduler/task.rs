@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use pronghorn_model::{Choice, Draw, Output};
 
+use crate::counts::TokenCounts;
 use crate::{Event, Finish, Guidance, Request, RequestId};
 
 pub struct Task {
@@ -13,6 +14,8 @@ pub struct Task {
     pub request: Request,
     /// The prompt, then what has been generated.
     pub tokens: Vec<u32>,
+    /// Up to date with `tokens` once the task has started.
+    counts: TokenCounts,
     prompt_length: usize,
     /// The length at which generation stops.
     limit: usize,
@@ -34,6 +37,7 @@ impl Task {
         let tokens = std::mem::take(&mut request.prompt);
         Self {
             id,
+            counts: request.sampler.counts(),
             prompt_length: tokens.len(),
             limit: tokens.len().saturating_add(request.max_tokens).min(context),
             computed: 0,
@@ -46,6 +50,33 @@ impl Task {
             tokens,
             request,
         }
+    }
+
+    pub fn start(&mut self) {
+        self.started = true;
+        self.counts.update(&self.tokens);
+    }
+
+    pub fn shares_client(&self, other: &Self) -> bool {
+        self.id == other.id || self.request.client.is_some() && self.request.client == other.request.client
+    }
+
+    pub fn slots_of_client(&self, running: &[Self]) -> usize {
+        running.iter().filter(|task| task.shares_client(self)).count()
+    }
+
+    pub fn shares_prompt(&self, other: &Self) -> bool {
+        self.request.fork_group.is_some() && self.request.fork_group == other.request.fork_group
+    }
+
+    /// Where the answers to one prompt part. Each computes the last token itself, as it samples from that one's logits.
+    pub fn fork_length(&self) -> usize {
+        self.prompt_length - 1
+    }
+
+    /// Whether `other` would repeat this task's work if it started now.
+    pub fn is_reading_prompt_for(&self, other: &Self) -> bool {
+        self.shares_prompt(other) && self.checkpoints.contains(&self.fork_length())
     }
 
     pub fn remaining(&self) -> usize {
@@ -89,7 +120,7 @@ impl Task {
                         Guidance::Free => None,
                         Guidance::Once(mask) => Some(mask.clone()),
                     };
-                    (self.request.sampler.choice(&self.tokens, allowed), self.request.logprobs)
+                    (self.request.sampler.choice(&self.counts, &self.tokens, &[], allowed), self.request.logprobs)
                 }
             };
             Output { sequence, offset: position - self.computed, choice, logprobs }
@@ -108,7 +139,8 @@ impl Task {
             } else {
                 ended = self.request.endings.contains(&draw.token);
                 self.tokens.push(draw.token);
-                self.held = self.request.guidance != Guidance::Free;
+                self.counts.update(&self.tokens);
+                self.held = self.request.guidance != Guidance::Free || self.request.triggers.contains(&draw.token);
                 events.push((self.id, Event::Token(draw)));
             }
         }
