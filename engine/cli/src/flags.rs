@@ -19,7 +19,7 @@ pub fn count(most: u64) -> RangedU64ValueParser<usize> {
 
 #[derive(Args)]
 pub struct ModelFlags {
-    /// A GGUF file, or any shard of one
+    /// A GGUF file, any shard of one, or a name that `list` shows
     #[arg(short, long, value_name = "FILE", env = "LLAMA_ARG_MODEL")]
     pub model: Option<PathBuf>,
     /// A Hugging Face repository, also spelt -hf
@@ -35,7 +35,7 @@ pub struct Loaded {
 impl ModelFlags {
     pub fn open(&self) -> Result<Gguf> {
         Ok(match (&self.model, &self.hf_repo) {
-            (Some(path), None) => Gguf::open(path)?,
+            (Some(path), None) => Gguf::open(crate::hub::cache::resolve(path)?)?,
             (None, Some(repository)) => Gguf::open(crate::hub::fetch(repository)?)?,
             _ => bail!("name one model, with -m FILE or -hf REPO"),
         })

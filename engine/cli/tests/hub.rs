@@ -1,7 +1,8 @@
-//! `-hf` against a pretend hub on this machine.
+//! `-hf`, `pull`, `list` and `rm`, against a pretend hub on this machine.
 
 mod common;
 
+use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::path::Path;
@@ -23,7 +24,7 @@ enum Transfer {
 fn hub(transfers: Vec<Transfer>) -> (String, mpsc::Receiver<usize>) {
     let (listener, (report, starts)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
     let address = format!("http://{}", listener.local_addr().unwrap());
-    let model = std::fs::read(common::path("llama")).unwrap();
+    let model = fs::read(common::path("llama")).unwrap();
     let digest: String = Sha256::digest(&model).iter().map(|byte| format!("{byte:02x}")).collect();
     std::thread::spawn(move || {
         let (mut transfers, mut stalled) = (transfers.into_iter(), Vec::new());
@@ -55,12 +56,18 @@ fn hub(transfers: Vec<Transfer>) -> (String, mpsc::Receiver<usize>) {
     (address, starts)
 }
 
-fn inspect(endpoint: &str, home: &Path, offline: &str) -> Result<(), String> {
+/// Returns stdout and then stderr. `line` is split at spaces.
+fn pronghorn(line: &str, endpoint: &str, home: &Path, offline: &str) -> Result<String, String> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_pronghorn"));
-    command.args(["inspect", "--device", "cpu", "-hf", "owner/model"]).env_clear().env("HF_HOME", home);
+    command.args(line.split(' ')).env_clear().env("HF_HOME", home);
     command.envs([("HF_ENDPOINT", endpoint), ("HF_HUB_OFFLINE", offline), ("HF_HUB_DOWNLOAD_TIMEOUT", "3")]);
     let output = command.output().unwrap();
-    output.status.success().then_some(()).ok_or_else(|| String::from_utf8(output.stderr).unwrap())
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    if output.status.success() { Ok(text) } else { Err(text) }
+}
+
+fn inspect(endpoint: &str, home: &Path, offline: &str) -> Result<String, String> {
+    pronghorn("inspect --device cpu -hf owner/model", endpoint, home, offline)
 }
 
 #[test]
@@ -77,5 +84,72 @@ fn a_broken_download_never_looks_whole_and_is_resumed() {
         inspect(&endpoint, home.path(), offline).unwrap();
     }
     assert_eq!(starts.try_iter().collect::<Vec<_>>(), [0, 100_000, 200_000, 0]);
-    assert!(std::fs::read(model).unwrap() == std::fs::read(common::path("llama")).unwrap());
+    assert!(fs::read(model).unwrap() == fs::read(common::path("llama")).unwrap());
+}
+
+#[test]
+fn a_pulled_model_is_listed_run_by_its_name_and_removed() {
+    let ((endpoint, _starts), home) = (hub(vec![Transfer::BreaksOff, Transfer::Whole]), tempfile::tempdir().unwrap());
+    let run = |line: &str| pronghorn(line, &endpoint, home.path(), "0");
+    assert!(run("pull owner/model").unwrap_err().contains("run again to resume"));
+    assert!(
+        run("list")
+            .unwrap()
+            .ends_with("DOWNLOADED\nowner/model has an unfinished download of 0.1 MiB, which `pull` resumes\n")
+    );
+    assert!(run("inspect -m owner/model").unwrap_err().contains("has not been downloaded whole"));
+
+    assert!(run("pull owner/model").unwrap().starts_with("owner/model:Q8_0\n"));
+    assert!(run("list").unwrap().contains("\nowner/model:Q8_0     0.6 MiB  "));
+    for name in ["owner/model:Q8_0", "Owner/Model:q8_0", "owner/model"] {
+        assert!(run(&format!("inspect --device cpu -m {name}")).unwrap().contains("llama"));
+    }
+    assert!(run("inspect -m owner/other").unwrap_err().contains("neither a file nor a model"));
+
+    assert_eq!(run("rm owner/model:Q8_0").unwrap(), "deleted owner/model:Q8_0 (0.6 MiB)\n");
+    assert_eq!(fs::read_dir(home.path().join("hub")).unwrap().count(), 0);
+    assert!(run("rm owner/model").unwrap_err().contains("has not been downloaded"));
+}
+
+#[test]
+fn rm_deletes_every_shard_of_one_model_and_nothing_else() {
+    let home = tempfile::tempdir().unwrap();
+    let run = |line: &str| pronghorn(line, "", home.path(), "1");
+    let folder = home.path().join("hub/models--owner--model");
+    let outside = home.path().join("mine.gguf");
+    fs::create_dir_all(folder.join("blobs")).unwrap();
+    for (link, blob) in [
+        ("new/big/m-IQ1_S-00001-of-00002.gguf", folder.join("blobs/1")),
+        ("new/big/m-IQ1_S-00002-of-00002.gguf", folder.join("blobs/2")),
+        ("old/big/m-IQ1_S-00001-of-00002.gguf", folder.join("blobs/3")),
+        ("old/m-Q4_K_M.gguf", folder.join("blobs/shared")),
+        ("new/m-UD-Q4_K_M.gguf", folder.join("blobs/shared")),
+        ("new/mmproj-F16.gguf", folder.join("blobs/helper")),
+        ("new/m-Q8_0.gguf", outside.clone()),
+    ] {
+        let link = folder.join("snapshots").join(link);
+        fs::create_dir_all(link.parent().unwrap()).unwrap();
+        fs::write(&blob, vec![0; 1 << 20]).unwrap();
+        std::os::unix::fs::symlink(blob, link).unwrap();
+    }
+    let listed = || -> Vec<String> {
+        let name_and_size = |row: &str| row.split_whitespace().take(2).collect::<Vec<_>>().join(" ");
+        run("list").unwrap().lines().skip(1).map(|row| name_and_size(row).replace("owner/model:", "")).collect()
+    };
+    assert_eq!(listed(), ["IQ1_S 3.0", "m-Q4_K_M 1.0", "Q8_0 1.0", "UD-Q4_K_M 1.0"]);
+
+    for (name, cause) in [
+        ("owner/model:Q4_K_M", "more than one model; name one of these"),
+        ("owner/model:F16", "has not been downloaded, but these have"),
+        ("owner/model:", "is not of the form"),
+        ("../..", "has not been downloaded"),
+    ] {
+        assert!(run(&format!("rm {name}")).unwrap_err().contains(cause), "{name}");
+    }
+    let report = run("rm owner/model:IQ1_S owner/model:UD-Q4_K_M owner/model:Q8_0").unwrap();
+    assert!(report.contains("IQ1_S (3.0 MiB)") && report.contains("UD-Q4_K_M (0.0 MiB)"), "{report}");
+    assert_eq!(listed(), ["Q4_K_M 1.0"]);
+    assert!(run("rm owner/model:Q4_K_M").unwrap().contains("1.0 MiB of other files remain"));
+    assert_eq!(run("rm owner/model").unwrap(), "deleted owner/model (1.0 MiB)\n");
+    assert!(outside.exists() && !folder.exists());
 }

@@ -3,6 +3,7 @@
 mod bench;
 mod inspect;
 mod logits;
+mod models;
 mod run;
 mod selftest;
 mod serve;
@@ -20,6 +21,13 @@ pub enum Command {
     Run(run::Run),
     /// Serve HTTP clients as llama-server does; also what flags with no command do
     Serve(serve::Serve),
+    /// Download a model from the Hugging Face hub
+    Pull(models::Pull),
+    /// Show the models that have been downloaded
+    #[command(alias = "ls")]
+    List,
+    /// Delete downloaded models
+    Rm(models::Remove),
     /// Measure prefill and decode speed at several concurrencies
     Bench(bench::Bench),
     /// Write the logits of a list of tokens
@@ -43,6 +51,9 @@ impl Command {
         match self {
             Self::Run(command) => command.run(),
             Self::Serve(command) => command.run(),
+            Self::Pull(command) => command.run(),
+            Self::List => models::list(),
+            Self::Rm(command) => command.run(),
             Self::Bench(command) => command.run(),
             Self::Logits(command) => command.run(),
             Self::Tokenize(command) => command.run(),

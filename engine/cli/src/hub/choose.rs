@@ -13,7 +13,7 @@ pub enum Choice<'a> {
 }
 
 /// A GGUF file's name without its ending and its shard numbers.
-fn stem(name: &str) -> Option<&str> {
+pub fn stem(name: &str) -> Option<&str> {
     let whole = name.strip_suffix(".gguf")?;
     let digits = |text: &str| text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_digit());
     let shard =
@@ -21,10 +21,17 @@ fn stem(name: &str) -> Option<&str> {
     Some(shard.filter(|(_, number)| digits(number)).map_or(whole, |(start, _)| start))
 }
 
+/// Whether the file is a model, and not one of the helpers that are published beside it.
+pub fn is_model(stem: &str) -> bool {
+    !["mmproj", "imatrix", "mtp-"].iter().any(|helper| stem.to_lowercase().contains(helper))
+}
+
+pub fn has_tag(stem: &str, tag: &str) -> bool {
+    stem.to_uppercase().strip_suffix(&tag.to_uppercase()).is_some_and(|start| !start.ends_with(char::is_alphanumeric))
+}
+
 pub fn choose<'a>(names: &[&'a str], quantisation: Option<&str>) -> Result<Choice<'a>> {
-    let is_model =
-        |stem: &&str| !["mmproj", "imatrix", "mtp-"].iter().any(|helper| stem.to_lowercase().contains(helper));
-    let mut stems: Vec<&str> = names.iter().filter_map(|name| stem(name)).filter(is_model).collect();
+    let mut stems: Vec<&str> = names.iter().filter_map(|name| stem(name)).filter(|stem| is_model(stem)).collect();
     stems.sort_by_key(|stem| (stem.len(), *stem));
     stems.dedup();
     if stems.is_empty() {
@@ -36,14 +43,7 @@ pub fn choose<'a>(names: &[&'a str], quantisation: Option<&str>) -> Result<Choic
             names.iter().copied().filter(|name| weights(name) || CHECKPOINT_FILES.contains(name)).collect(),
         ));
     }
-    let tagged = |tag: &str| {
-        let has_tag = |stem: &&str| {
-            stem.to_uppercase()
-                .strip_suffix(&tag.to_uppercase())
-                .is_some_and(|start| !start.ends_with(char::is_alphanumeric))
-        };
-        stems.iter().copied().find(has_tag)
-    };
+    let tagged = |tag: &str| stems.iter().copied().find(|stem| has_tag(stem, tag));
     let chosen = match quantisation {
         Some(tag) => tagged(tag),
         None => DEFAULT_QUANTISATIONS.into_iter().find_map(tagged).or((stems.len() == 1).then(|| stems[0])),

@@ -1,5 +1,6 @@
-//! `-hf`: models from the Hugging Face hub, kept in its standard cache.
+//! Models from the Hugging Face hub, kept in its standard cache.
 
+pub mod cache;
 mod choose;
 mod client;
 
@@ -25,18 +26,28 @@ fn hub_home() -> Result<PathBuf> {
     home.context("there is no home folder for downloads; set HF_HOME")
 }
 
+/// `OWNER/MODEL[:QUANT]`
+struct Name<'a> {
+    repository: &'a str,
+    tag: Option<&'a str>,
+}
+
+impl<'a> Name<'a> {
+    fn parse(name: &'a str) -> Result<Self> {
+        let (repository, tag) = name.split_once(':').map_or((name, None), |(repository, tag)| (repository, Some(tag)));
+        let plain = |part: &str| {
+            !part.is_empty() && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+        };
+        let well_formed = repository.split_once('/').is_some_and(|(owner, model)| plain(owner) && plain(model));
+        ensure!(well_formed && tag != Some(""), "{name} is not of the form OWNER/MODEL[:QUANT]");
+        Ok(Self { repository, tag })
+    }
+}
+
 /// Returns the GGUF file for `REPO[:QUANT]`, downloading and converting only what the cache lacks.
 pub fn fetch(name: &str) -> Result<PathBuf> {
-    let (repository, quantisation) =
-        name.split_once(':').map_or((name, None), |(repository, tag)| (repository, Some(tag)));
-    let plain = |part: &str| {
-        !part.is_empty() && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
-    };
-    let well_formed = repository.split_once('/').is_some_and(|(owner, model)| plain(owner) && plain(model));
-    ensure!(well_formed, "{name} is not of the form OWNER/MODEL[:QUANT]");
-    let cache =
-        variable("HF_HUB_CACHE").map_or_else(|| hub_home().map(|home| home.join("hub")), |path| Ok(path.into()))?;
-    let folder = cache.join(format!("models--{}", repository.replace('/', "--")));
+    let Name { repository, tag: quantisation } = Name::parse(name)?;
+    let folder = cache::folder(repository)?;
 
     let offline =
         variable("HF_HUB_OFFLINE").is_some_and(|value| !matches!(&*value.to_lowercase(), "0" | "false" | "no" | "off"));
@@ -89,16 +100,9 @@ pub fn fetch(name: &str) -> Result<PathBuf> {
 }
 
 fn cached_listing(folder: &Path) -> Option<Listing> {
-    let commit = fs::read_to_string(folder.join("refs/main")).ok()?.trim().to_owned();
+    let commit = cache::main_commit(folder)?;
     let snapshot = folder.join("snapshots").join(&commit);
-    let (mut files, mut folders) = (Vec::new(), vec![snapshot.clone()]);
-    while let Some(next) = folders.pop() {
-        for path in fs::read_dir(next).ok()?.flatten().map(|entry| entry.path()) {
-            match path.is_dir() {
-                true => folders.push(path),
-                false => files.push(client::File::named(path.strip_prefix(&snapshot).ok()?.to_str()?)),
-            }
-        }
-    }
-    Some(Listing { commit, files })
+    let paths = cache::files_under(&snapshot).ok().filter(|paths| !paths.is_empty())?;
+    let file = |path: &PathBuf| Some(client::File::named(path.strip_prefix(&snapshot).ok()?.to_str()?));
+    Some(Listing { files: paths.iter().filter_map(file).collect(), commit })
 }
