@@ -1,0 +1,94 @@
+//! The file of `/save` and `/load`, which is also what the chat page exports and imports.
+
+use std::fs::File;
+use std::io::{BufReader, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use encoding_rs_io::DecodeReaderBytes;
+use pronghorn_chat::{Message, Role};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+const FORMAT: &str = "pronghorn-chat";
+const VERSION: u64 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct SavedConversation {
+    #[serde(default)]
+    system: String,
+    messages: Vec<SavedMessage>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedMessage {
+    role: SavedRole,
+    content: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning: Option<String>,
+    #[serde(default, skip_serializing)]
+    attachments: Vec<Value>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum SavedRole {
+    User,
+    Assistant,
+}
+
+/// Replaces only an empty file or one that [`load`] takes, and only once the new one is whole.
+pub fn save(path: &Path, system: Option<&str>, messages: &[Message]) -> Result<()> {
+    let is_free = path.metadata().map_or(true, |metadata| metadata.is_file() && metadata.len() == 0);
+    ensure!(is_free || load(path).is_ok(), "{} exists, and is not one saved conversation", path.display());
+    let message = |message: &Message| SavedMessage {
+        role: if message.role == Role::User { SavedRole::User } else { SavedRole::Assistant },
+        content: message.content.clone(),
+        reasoning: message.reasoning.clone(),
+        attachments: Vec::new(),
+    };
+    let messages = messages.iter().map(message).collect();
+    let conversation = SavedConversation { system: system.unwrap_or_default().into(), messages };
+    let document = json!({"format": FORMAT, "version": VERSION, "conversations": [conversation]});
+
+    let write = || -> Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        file.write_all(format!("{document:#}\n").as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        Ok(())
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Returns the system prompt and the messages.
+pub fn load(path: &Path) -> Result<(Option<String>, Vec<Message>)> {
+    let conversation = read(path).with_context(|| format!("cannot load {}", path.display()))?;
+    let message = |saved: SavedMessage| {
+        let role = match saved.role {
+            SavedRole::User => Role::User,
+            SavedRole::Assistant => Role::Assistant,
+        };
+        let mut message = Message::new(role, saved.content);
+        message.reasoning = saved.reasoning.filter(|text| !text.is_empty());
+        message
+    };
+    let system = Some(conversation.system).filter(|text| !text.is_empty());
+    Ok((system, conversation.messages.into_iter().map(message).collect()))
+}
+
+fn read(path: &Path) -> Result<SavedConversation> {
+    ensure!(path.metadata()?.is_file(), "it is not a file");
+    let text = BufReader::new(DecodeReaderBytes::new(File::open(path)?));
+    let mut document: Value = serde_json::from_reader(text).context("it is not JSON")?;
+    ensure!(document["format"] == FORMAT, "it is not a saved conversation");
+    ensure!(document["version"] == VERSION, "it has version {}, and this program reads {VERSION}", document["version"]);
+    let conversations: Vec<SavedConversation> = serde_json::from_value(document["conversations"].take())?;
+    let count = conversations.len();
+    let Ok([conversation]) = <[_; 1]>::try_from(conversations) else {
+        bail!("it holds {count} conversations; export one by itself");
+    };
+    let has_attachments = conversation.messages.iter().any(|message| !message.attachments.is_empty());
+    ensure!(!has_attachments, "it has attachments, which only the chat page reads");
+    Ok(conversation)
+}
