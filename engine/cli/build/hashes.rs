@@ -30,7 +30,7 @@ const RUN_ONLY_BY: [(&str, &str); 5] = [
 ];
 
 /// Paths, less any extension, that have no part in what a gate measures.
-const UNMEASURED: [&str; 10] = [
+const UNMEASURED: [&str; 12] = [
     "engine/cli/build",
     "engine/cli/src/commands/inspect",
     "engine/cli/src/commands/mod",
@@ -41,6 +41,8 @@ const UNMEASURED: [&str; 10] = [
     "engine/cli/src/convert",
     "engine/cli/src/hub",
     "engine/cli/src/spelling",
+    "engine/server/src/web",
+    "engine/server/web",
 ];
 
 pub fn short_digest(bytes: &[u8]) -> String {

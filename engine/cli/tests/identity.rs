@@ -59,6 +59,7 @@ fn a_file_moves_only_the_hashes_of_the_commands_that_run_it() {
         ("engine/runtime/tests/added.rs", FUNCTION, NONE),
         ("engine/model/README.md", "Words.", NONE),
         ("engine/server/src/lib.rs", FUNCTION, &["serve"]),
+        ("engine/server/web/main.js", "\nlet added;\n", NONE),
         ("engine/chat/src/lib.rs", FUNCTION, &["serve"]),
         ("engine/cli/src/commands/serve/mod.rs", FUNCTION, &["serve"]),
         ("engine/cli/src/commands/bench.rs", FUNCTION, &["bench"]),

@@ -13,6 +13,7 @@ mod metrics;
 mod reply;
 mod routes;
 mod turn;
+mod web;
 
 use std::io;
 use std::net::SocketAddr;
@@ -20,7 +21,7 @@ use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
 use pronghorn_chat::{Chat, Guides, Tokenizer};
-use pronghorn_model::{Backend, BackendError, Limits};
+use pronghorn_model::{Backend, BackendError, Limits, MemoryPlan};
 use pronghorn_runtime::{Sampler, Scheduler, Settings};
 use serde_json::{Map, Value};
 use tokio::signal::unix::{SignalKind, signal};
@@ -43,6 +44,8 @@ pub struct HttpSettings {
     /// Origins, `localhost` for any port of this machine, or `*`.
     pub cors_origins: Vec<String>,
     pub metrics: bool,
+    /// Whether the chat page is served at `/`.
+    pub web_page: bool,
     /// For a request's headers to arrive, for its body, and for a client to read on when its reply has backed up.
     pub timeout: Duration,
     pub ping_interval: Option<Duration>,
@@ -56,6 +59,7 @@ impl Default for HttpSettings {
             api_keys: Vec::new(),
             cors_origins: vec!["*".into()],
             metrics: false,
+            web_page: true,
             timeout: Duration::from_secs(3600),
             ping_interval: Some(Duration::from_secs(30)),
         }
@@ -68,6 +72,9 @@ pub struct Offer {
     pub name: String,
     pub path: String,
     pub trained_context: usize,
+    /// For the chat page: the device and its room, a line for each fact, and what its memory holds.
+    pub placement: Vec<String>,
+    pub memory_plan: Option<MemoryPlan>,
     pub tokenizer: Arc<Tokenizer>,
     pub chat: Option<Chat>,
     pub template_variables: Map<String, Value>,
@@ -90,6 +97,8 @@ impl Offer {
             name: path.clone(),
             path,
             trained_context,
+            placement: Vec::new(),
+            memory_plan: None,
             tokenizer: tokenizer.into(),
             chat: None,
             template_variables: Map::new(),

@@ -11,16 +11,16 @@ use crate::histogram::Histogram;
 
 #[derive(Clone, Copy, Default)]
 pub struct Metrics {
-    prompt_tokens: usize,
-    cached_tokens: usize,
-    predicted_tokens: usize,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub predicted_tokens: usize,
     prompt_seconds: f64,
     predicted_seconds: f64,
     steps: usize,
     busy_slots: usize,
     longest: usize,
     pauses: usize,
-    load: Load,
+    pub load: Load,
     /// From a request's arrival.
     pub first_tokens: Histogram,
     pub gaps: Histogram,

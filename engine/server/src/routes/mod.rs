@@ -37,10 +37,12 @@ pub fn router(shared: Arc<Shared>) -> Router {
     let paths = routes.iter().flat_map(|(paths, handler)| paths.iter().map(move |path| (path, handler)));
     paths
         .fold(Router::new(), |router, (path, handler)| router.route(path, handler.clone()))
+        .merge(crate::web::routes(&shared))
         .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "not_found_error", "there is no such route"))
         .method_not_allowed_fallback(async || {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "invalid_request_error", "this route takes another method")
         })
         .layer(axum::middleware::from_fn_with_state(shared.clone(), crate::guard::guard))
+        .merge(crate::web::files(&shared))
         .with_state(shared)
 }

@@ -9,7 +9,7 @@ use crate::device::{DeviceFlags, DeviceKind, TablePlace};
 use crate::flags::count;
 
 /// A flag's spellings, and then `=` if it takes a value or `?` if it may.
-const WITHOUT_EFFECT: [&str; 25] = [
+const WITHOUT_EFFECT: [&str; 24] = [
     "jinja",
     "flash-attn fa ?",
     "threads-batch tb =",
@@ -20,7 +20,6 @@ const WITHOUT_EFFECT: [&str; 25] = [
     "mmap",
     "no-mmap",
     "mlock",
-    "no-webui no-ui",
     "warmup",
     "no-warmup",
     "threads-http =",

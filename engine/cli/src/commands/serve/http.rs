@@ -28,6 +28,9 @@ pub struct HttpFlags {
     /// Serve /metrics
     #[arg(long, value_parser = BoolishValueParser::new(), env = "LLAMA_ARG_ENDPOINT_METRICS")]
     metrics: bool,
+    /// Do not serve the chat page
+    #[arg(long, alias = "no-ui", value_parser = BoolishValueParser::new(), env = "LLAMA_ARG_NO_WEBUI")]
+    no_webui: bool,
     /// Seconds before a client that has stopped sending or reading is dropped
     #[arg(long, alias = "to", value_name = "N", default_value = "3600", value_parser = clap::value_parser!(u32).range(1..), env = "LLAMA_ARG_TIMEOUT")]
     timeout: u32,
@@ -62,6 +65,7 @@ impl HttpFlags {
         }
         (settings.host, settings.port, settings.metrics) = (self.host, self.port, self.metrics);
         settings.cors_origins = self.cors_origins.iter().map(|origin| origin.trim().to_owned()).collect();
+        settings.web_page = !self.no_webui;
         settings.timeout = Duration::from_secs(self.timeout.into());
         settings.ping_interval =
             u64::try_from(self.sse_ping_interval).ok().filter(|&seconds| seconds > 0).map(Duration::from_secs);

@@ -100,7 +100,10 @@ impl Serve {
             slots: usize::try_from(self.parallel).ok().filter(|&slots| slots > 0),
             context: self.kv_unified_per_slot.map(|tokens| tokens.min(model.context_length)),
         };
-        let mut backend = self.device.place(model, workload)?.start()?;
+        let placement = self.device.place(model, workload)?;
+        offer.placement = placement.describe();
+        offer.memory_plan = Some(placement.plan);
+        let mut backend = placement.start()?;
         let snapshot_budget = usize::try_from(self.cache_ram).map_or(usize::MAX, |mebibytes| mebibytes << 20);
         if snapshot_budget < backend.snapshot_bytes() {
             tracing::info!("--cache-ram holds no snapshot of this model, so every prompt is computed whole");
