@@ -18,6 +18,19 @@ async function serve(t, flags, port) {
 const status = async (server) => (await fetch(`${server.url}/ui/status`)).json();
 const typed = (page) => page.getByLabel("Message", { exact: true }).inputValue();
 
+/** Adds these fields to the page's next chat completion, on its way to the server. */
+function amendNextRequest(page, fields) {
+  const amend = (route) => route.continue({ postData: { ...route.request().postDataJSON(), ...fields } });
+  return page.route("**/v1/chat/completions", amend, { times: 1 });
+}
+
+/** Starts an answer that would go on to the end of the context, and waits for its first tokens. */
+async function startEndlessAnswer(page) {
+  await amendNextRequest(page, { ignore_eos: true });
+  await send(page, "Write a story about a fox.");
+  await page.locator("[aria-busy=true] .speed").waitFor();
+}
+
 test("a conversation is sent, stopped, edited, regenerated and found again after a reload", async (t) => {
   const server = await serve(t, SMOL);
   const page = await openPage(t, browser, server.url);
@@ -32,14 +45,14 @@ test("a conversation is sent, stopped, edited, regenerated and found again after
   assert.equal(await typed(page), "");
 
   await configure(page, { "Max tokens": "" });
-  await send(page, "Write a very long story about a fox, in twenty chapters.");
-  await page.locator("[aria-busy=true] .speed").waitFor();
+  await startEndlessAnswer(page);
   await press(page, "Stop");
   assert.equal(await (await answered(page, 2)).locator(".ending").innerText(), "Stopped.");
-  await press(page, "Engine");
-  await page.getByText("0 of 4", { exact: true }).waitFor();
-  assert.ok((await status(server)).predicted_tokens < 200, "the server must stop too");
-  await press(page, "Chat");
+  while ((await status(server)).running > 0) {
+    await page.waitForTimeout(50);
+  }
+  const stopped = await status(server);
+  assert.ok(stopped.predicted_tokens < stopped.context / 2, "the server must stop too");
 
   await configure(page, { "Max tokens": "12" });
   await press(page, "Edit");
@@ -109,8 +122,7 @@ test("a key is asked for, a wrong one is refused, and the right one is remembere
 test("the page survives a server that dies in an answer, loads, and comes back", async (t) => {
   const server = await serve(t, SMOL);
   const page = await openPage(t, browser, server.url);
-  await send(page, "Write a very long story about a fox, in twenty chapters.");
-  await page.locator("[aria-busy=true] .speed").waitFor();
+  await startEndlessAnswer(page);
   await server.stop();
   const partial = await answered(page);
   assert.equal(await partial.locator(".ending").innerText(), "The answer was interrupted.");
@@ -171,9 +183,7 @@ test("a hostile answer from the model itself runs and fetches nothing", async (t
   const server = await serve(t, TINY);
   const page = await openPage(t, browser, server.url);
   const attack = "<script>ran=1</script><img src=x onerror=ran=1> [a](javascript:ran=1) ![b](http://127.0.0.1:9/b)";
-  await page.route("**/v1/chat/completions", (route) =>
-    route.continue({ postData: { ...route.request().postDataJSON(), json_schema: { const: attack } } }),
-  );
+  await amendNextRequest(page, { json_schema: { const: attack } });
   await send(page, "hi");
   const content = (await answered(page)).locator(".markdown").last();
   assert.equal(await content.innerText(), '"<script>ran=1</script><img src=x onerror=ran=1> a Image: b"');

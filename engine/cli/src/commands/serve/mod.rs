@@ -88,7 +88,8 @@ impl Serve {
             self.sampling.sampler(metadata)?,
         );
         self.chat.apply(&mut offer, metadata)?;
-        offer.name = self.alias.or(self.model.hf_repo).unwrap_or(offer.name);
+        let listed_name = self.model.model.filter(|path| !path.exists()).map(|name| name.display().to_string());
+        offer.name = self.alias.or(self.model.hf_repo).or(listed_name).unwrap_or(offer.name);
         offer.fixed_seed = self.sampling.seed().is_some();
         offer.max_tokens = self.n_predict.try_into().unwrap_or(usize::MAX);
         (offer.reuse_prompts, offer.queue) = (!self.no_cache_prompt, self.max_queue.into());
