@@ -42,10 +42,16 @@ python_packages() {
         cp requirements-dev.txt target/python/installed.txt
 }
 
+node_packages() {
+    cmp -s package-lock.json node_modules/installed.json && return
+    npm ci --ignore-scripts --no-audit --no-fund --loglevel=error && cp package-lock.json node_modules/installed.json
+}
+
 step "python packages" python_packages
 export PATH="$PWD/target/python/bin:$PATH"
 nvrtc=$(echo "$PWD"/target/python/lib/python3*/site-packages/nvidia/cu13/lib)
 export LD_LIBRARY_PATH="$nvrtc${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+step_given "npm --version" "node packages" node_packages
 step "llama.cpp source" python3 oracles/llama_cpp.py fetch
 
 step_given "cargo fmt --version" rustfmt cargo fmt --all --check
@@ -55,12 +61,16 @@ step_given "cargo clippy --version" "fuzz targets" bash -c "cd fuzz && cargo fmt
 step "ruff format" ruff format --check --quiet
 step "ruff check" ruff check --quiet
 step mypy mypy
+step_given "npm --version" "prettier and eslint" npm run --silent lint
+step_given "npm --version" tsc npm run --silent types
+step "public items" scripts/semver.sh
 step tests cargo test --workspace --locked --no-fail-fast
 step_given "nvidia-smi -L" "GPU tests" cargo test --workspace --locked --no-fail-fast -- --ignored
 
 # The tests have just built these.
 check() { "${CARGO_TARGET_DIR:-target}/debug/$1"; }
 agent_record() { cargo test --quiet --workspace --locked -- --list | check check-agent-record >target/owed.txt; }
+step_given "chromium --version" "browser tests" npm test --silent
 step "specs and records" agent_record
 step "oracle pins" check check-oracle-pins
 step "published tables" check check-model-checklist

@@ -14,6 +14,7 @@ trap 'rm -rf "$stage"' EXIT
 install -D "$binary" "$stage/$name/bin/pronghorn"
 install -D scripts/replicas.sh "$stage/$name/bin/pronghorn-replicas"
 install -Dm644 -t "$stage/$name/share/doc/pronghorn" README.md LICENSE
+install -Dm644 engine/server/web/vendor/licences.txt "$stage/$name/share/doc/pronghorn/web-licences.txt"
 cp -r docs "$stage/$name/share/doc/pronghorn"
 for file in bash:bash-completion/completions/pronghorn zsh:zsh/site-functions/_pronghorn fish:fish/vendor_completions.d/pronghorn.fish; do
     "$binary" completions "${file%%:*}" | install -Dm644 /dev/stdin "$stage/$name/share/${file#*:}"

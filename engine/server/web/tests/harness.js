@@ -37,7 +37,7 @@ export function spawnServer(flags, port, variables = {}) {
 }
 
 export function launchBrowser() {
-  const executablePath = execFileSync("sh", ["-c", "command -v chromium || command -v chromium-browser"]).toString();
+  const executablePath = execFileSync("sh", ["-c", "command -v chromium"]).toString();
   return chromium.launch({ executablePath: executablePath.trim(), args: ["--disable-gpu", "--disable-quic"] });
 }
 
