@@ -1,5 +1,6 @@
 //! Models of random weights in the exact layout of published files, for measuring speed and comparing engines.
 
+mod draft;
 mod shape;
 mod vocabulary;
 mod weights;

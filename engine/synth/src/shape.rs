@@ -36,7 +36,7 @@ pub struct Shape {
     pub(crate) metadata: Metadata,
     pub(crate) tensors: Vec<TensorEntry>,
     pub(crate) vocabulary: Vocabulary,
-    architecture: String,
+    pub(crate) architecture: String,
 }
 
 impl Shape {
@@ -84,7 +84,7 @@ impl Shape {
         self.tensors.iter().map(TensorEntry::bytes).sum()
     }
 
-    fn key(&self, name: &str) -> String {
+    pub(crate) fn key(&self, name: &str) -> String {
         format!("{}.{name}", self.architecture)
     }
 
@@ -94,6 +94,7 @@ impl Shape {
     }
 
     pub fn keep_layers(&mut self, count: usize) -> Result<()> {
+        ensure!(!self.has_draft_block(), "the layers of a shape with a draft block cannot be cut");
         let fewest = self.metadata.optional(&self.key("full_attention_interval"))?.unwrap_or(1);
         let most = self.metadata.required(&self.key("block_count"))?;
         ensure!((fewest..=most).contains(&count), "this shape takes {fewest} to {most} layers");
@@ -159,7 +160,7 @@ impl Shape {
     }
 }
 
-fn layer(tensor: &TensorEntry) -> Option<usize> {
+pub(crate) fn layer(tensor: &TensorEntry) -> Option<usize> {
     tensor.name.strip_prefix("blk.")?.split('.').next()?.parse().ok()
 }
 

@@ -25,6 +25,9 @@ pub struct Synth {
     /// Tokens in the vocabulary
     #[arg(long, value_name = "N")]
     vocabulary: Option<u32>,
+    /// Append a draft (MTP) block, for the two hybrids
+    #[arg(long)]
+    draft: bool,
     /// Store every quantised tensor whose rows allow it in this format
     #[arg(long = "type", value_name = "FORMAT")]
     format: Option<Format>,
@@ -42,6 +45,9 @@ impl Synth {
         self.experts.map(|count| shape.set_experts(count)).transpose()?;
         self.ngram_rows.map(|count| shape.set_ngram_rows(count)).transpose()?;
         self.vocabulary.map(|count| shape.set_vocabulary(count)).transpose()?;
+        if self.draft {
+            shape.add_draft_block()?;
+        }
         self.format.inspect(|&format| shape.set_format(format));
         shape.write(&self.out, Recipe { seed: self.seed, sensitive: self.sensitive })?;
         tracing::info!("wrote {} of synthetic weights to {}", Size(shape.bytes()), self.out.display());
