@@ -150,6 +150,13 @@ def choose_tokens(model: Any) -> list[int]:
     return tokens
 
 
+def read_expected(path: Path, array: str) -> tuple[list[int], torch.Tensor]:
+    """An array of an expected file's metadata, and its logits."""
+    reader = gguf.GGUFReader(path)
+    logits = next(tensor for tensor in reader.tensors if tensor.name == "logits")
+    return reader.fields[array].contents(), torch.tensor(logits.data)
+
+
 def convert(folder: Path, out: Path, *flags: str) -> None:
     load = ModelBase.load_hparams
 
@@ -169,14 +176,41 @@ def convert(folder: Path, out: Path, *flags: str) -> None:
         runpy.run_path(str(SOURCE / "convert_hf_to_gguf.py"), run_name="__main__")
 
 
-def make(name: str) -> None:
-    torch.manual_seed(list(MODELS).index(name))
+def configure(name: str, **changes: Any) -> Any:
     kind, settings = MODELS[name]
-    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(COMMON | settings))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    return transformers.AutoConfig.for_model(kind, **copy.deepcopy(COMMON | settings | changes))
+
+
+def random_model(name: str) -> Any:
+    """The same weights at every call."""
+    torch.manual_seed(list(MODELS).index(name))
+    model = transformers.AutoModelForCausalLM.from_config(configure(name), dtype=torch.float32).eval()
     for key, weight in model.named_parameters():
         weight.copy_(redraw(key, weight).half())
+    return model
 
+
+def convert_unjoined(folder: Path, out: Path, *flags: str) -> None:
+    """Keep matrices that share an input apart, as the published files do."""
+    with mock.patch.object(Qwen4ExpTextModel, "_SHARED_INPUT_MERGES", ()):
+        convert(folder, out, *flags)
+
+
+def write_expected(path: Path, arrays: dict[str, list[int]], tensors: dict[str, torch.Tensor]) -> None:
+    writer = gguf.GGUFWriter(path, "expected")
+    for key, values in arrays.items():
+        writer.add_array(key, values)
+    for key, tensor in tensors.items():
+        writer.add_tensor(key, tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def make(name: str) -> None:
+    model = random_model(name)
+    _, settings = MODELS[name]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         model.save_pretrained(folder)
@@ -184,22 +218,20 @@ def make(name: str) -> None:
         flags = ["--no-mtp"] if "full_attention_interval" in settings else []
         if name == "qwen4exp":
             convert(folder, FOLDER / "qwen4exp-joined.gguf", *flags, "--fuse-gate-up-exps", "--fuse-qkv")
-        with mock.patch.object(Qwen4ExpTextModel, "_SHARED_INPUT_MERGES", ()):
-            convert(folder, FOLDER / f"{name}.gguf", *flags)
+        convert_unjoined(folder, FOLDER / f"{name}.gguf", *flags)
 
     tokens = choose_tokens(model)
-    writer = gguf.GGUFWriter(FOLDER / f"{name}.expected.gguf", "expected")
-    writer.add_array("tokens", tokens)
-    writer.add_tensor("logits", model(torch.tensor([tokens])).logits[0].numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    logits = model(torch.tensor([tokens])).logits[0]
+    write_expected(FOLDER / f"{name}.expected.gguf", {"tokens": tokens}, {"logits": logits})
+
+
+def require_the_pin() -> None:
+    if transformers.__version__ != pinned("transformers")["pin"]:
+        sys.exit(f"error: transformers is {transformers.__version__}, not the version in oracles/transformers.md")
 
 
 def main() -> None:
-    if transformers.__version__ != pinned("transformers")["pin"]:
-        sys.exit(f"error: transformers is {transformers.__version__}, not the version in oracles/transformers.md")
+    require_the_pin()
     FOLDER.mkdir(parents=True, exist_ok=True)
     with torch.no_grad():
         for name in sys.argv[1:] or MODELS:
