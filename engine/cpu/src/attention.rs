@@ -2,90 +2,135 @@
 
 use std::ops::Range;
 
-use pronghorn_model::{Attention, Indexer};
+use pronghorn_model::{Attention, Indexer, Matrix};
 
 use crate::heads::{Head, attend_group};
-use crate::math::{Turn, add_scaled, dot, rms_norm, top_indices};
-use crate::step::{Step, Token};
+use crate::math::{Rope, add_scaled, dot, margin, rms_norm, top_indices};
+use crate::matmul::Matmul;
+use crate::pass::{Pass, Token};
 
 /// The tokens of a prompt that share one reading of the keys and values.
-const TOKENS: usize = 8;
+const TILE_TOKENS: usize = 8;
 
-impl Step<'_> {
-    pub fn attend(&mut self, layer: usize, attention: &Attention, input: &[f32]) -> Vec<f32> {
-        let Attention { heads, kv_heads, head_size: size, .. } = *attention;
-        let [mut queries, mut keys, values] =
-            self.multiplier.each([&attention.query, &attention.key, &attention.value], input);
+/// The positions that a token may read.
+type Visible = Vec<Range<usize>>;
+
+impl Pass<'_> {
+    /// Every token of `input` enters the cache. The result has only the active rows, whose input is `active_input`.
+    pub fn attend(&mut self, layer: usize, attention: &Attention, input: &[f32], active_input: &[f32]) -> Vec<f32> {
+        let matmul = |matrix, input| Matmul { matrix, index: 0, input };
+        let matmuls =
+            [matmul(&attention.query, active_input), matmul(&attention.key, input), matmul(&attention.value, input)];
+        let [mut queries, mut keys, values] = self.multiplier.array(matmuls);
+        self.fill_cache(layer, attention, &mut keys, &values);
+
+        let size = attention.head_size;
         let stride = if attention.gated { 2 * size } else { size };
-        let cache = &mut self.state.caches[layer];
-        let rows = queries.chunks_mut(heads * stride).zip(keys.chunks_mut(kv_heads * size));
-        for ((token, (query, key)), value) in self.tokens.iter().zip(rows).zip(values.chunks(kv_heads * size)) {
-            let query_heads = query.chunks_mut(stride).map(|head| (0, &mut head[..size]));
-            for (kind, head) in query_heads.chain(key.chunks_mut(size).map(|head| (1, head))) {
-                if let Some(norms) = &attention.norms {
-                    rms_norm(head, size, &norms[kind], self.model.epsilon);
+        for (&row, query) in self.active_rows.iter().zip(queries.chunks_mut(attention.heads * stride)) {
+            for head in query.chunks_mut(stride) {
+                if let Some([query_norm, _]) = &attention.norms {
+                    rms_norm(&mut head[..size], size, query_norm, self.model.epsilon);
                 }
-                token.turn.apply(head);
+                self.tokens[row].rope.apply(&mut head[..size]);
             }
-            cache.keys.write(token.sequence.pages, token.position, key);
-            cache.values.write(token.sequence.pages, token.position, value);
         }
-
         let visible = match &attention.indexer {
-            Some(indexer) => self.choose_blocks(layer, indexer, input),
-            None => self.tokens.iter().map(|token| std::iter::once(0..token.position + 1).collect()).collect(),
+            Some(indexer) => {
+                let inputs: [(&Matrix, _); 2] = [(&indexer.query, active_input), (&indexer.key, input)];
+                let [queries, raw_keys] = self.multiplier.array(inputs.map(|(matrix, input)| matmul(matrix, input)));
+                self.fill_index(layer, indexer, &raw_keys);
+                self.select_blocks(layer, indexer, queries)
+            }
+            None => self.active_tokens().map(|token| std::iter::once(0..token.position + 1).collect()).collect(),
         };
-        let cache = &self.state.caches[layer];
+        let joined = self.read_cache(layer, attention, &queries, &visible);
+        self.multiplier.one(&attention.output, &joined)
+    }
+
+    fn fill_cache(&mut self, layer: usize, attention: &Attention, keys: &mut [f32], values: &[f32]) {
+        let width = attention.kv_heads * attention.head_size;
+        let cache = &mut self.state.caches[layer];
+        for ((token, key), value) in self.tokens.iter().zip(keys.chunks_mut(width)).zip(values.chunks(width)) {
+            for head in key.chunks_mut(attention.head_size) {
+                if let Some([_, key_norm]) = &attention.norms {
+                    rms_norm(head, attention.head_size, key_norm, self.model.epsilon);
+                }
+                token.rope.apply(head);
+            }
+            cache.keys.write(token.piece.pages, token.position, key);
+            cache.values.write(token.piece.pages, token.position, value);
+        }
+    }
+
+    /// Returns `[active rows][heads][head size]`.
+    fn read_cache(&self, layer: usize, attention: &Attention, queries: &[f32], visible: &[Visible]) -> Vec<f32> {
+        let Attention { heads, kv_heads, head_size: size, .. } = *attention;
+        let stride = if attention.gated { 2 * size } else { size };
         // Neighbours in a prompt see the same keys, but for the last few.
-        let neighbours = |a: &Token, b: &Token| attention.indexer.is_none() && std::ptr::eq(a.sequence, b.sequence);
-        let (mut joined, mut tasks, mut first) = (vec![0.0; self.tokens.len() * heads * size], Vec::new(), 0);
+        let are_neighbours = |a: &&Token, b: &&Token| {
+            attention.indexer.is_none() && std::ptr::eq(a.piece, b.piece) && a.position <= b.position
+        };
+        let tokens: Vec<_> = self.active_tokens().collect();
+        let mut joined = vec![0.0; tokens.len() * heads * size];
         let mut results = joined.chunks_mut(size);
-        for tokens in self.tokens.chunk_by(neighbours).flat_map(|tokens| tokens.chunks(TOKENS)) {
+        let mut tasks = Vec::new();
+        let mut first = 0;
+        for tile in tokens.chunk_by(are_neighbours).flat_map(|tokens| tokens.chunks(TILE_TOKENS)) {
             let mut groups: Vec<Vec<Head>> = (0..kv_heads).map(|_| Vec::new()).collect();
-            for (index, result) in (first * heads..(first + tokens.len()) * heads).zip(&mut results) {
+            for (index, result) in (first * heads..(first + tile.len()) * heads).zip(&mut results) {
                 let keys = visible[index / heads].iter().map(Range::len).sum();
                 let (query, gate) = queries[index * stride..][..stride].split_at(size);
                 groups[index % heads / (heads / kv_heads)].push(Head { query, gate, keys, result });
             }
-            first += tokens.len();
-            tasks.extend(
-                groups.into_iter().enumerate().map(|group| (tokens[0].sequence.pages, &visible[first - 1], group)),
-            );
+            first += tile.len();
+            tasks.extend(groups.into_iter().enumerate().map(|group| (tile[0].piece.pages, &visible[first - 1], group)));
         }
+        let cache = &self.state.caches[layer];
         self.multiplier
             .pool
             .map(tasks, |(pages, visible, (kv_head, heads))| attend_group(cache, pages, visible, kv_head, heads));
-        self.multiplier.one(&attention.output, &joined)
+        joined
     }
 
-    /// Adds the new tokens to the index, and returns the positions that each may read.
-    fn choose_blocks(&mut self, layer: usize, indexer: &Indexer, input: &[f32]) -> Vec<Vec<Range<usize>>> {
+    /// A block's index key is the mean of its tokens' raw keys. The slot holds that of the unfinished block.
+    fn fill_index(&mut self, layer: usize, indexer: &Indexer, raw_keys: &[f32]) {
         let Indexer { head_size: size, block_tokens, .. } = *indexer;
-        let [mut queries, raw_keys] = self.multiplier.each([&indexer.query, &indexer.key], input);
         let index_keys = &mut self.state.caches[layer].index_keys;
         for (token, raw_key) in self.tokens.iter().zip(raw_keys.chunks(size)) {
-            let mean = &mut self.state.slots[token.sequence.slot][self.state.parts[layer].clone()];
+            let mean = self.state.slots[token.piece.slot].edit(self.state.ranges[layer].clone(), token.draft);
             add_scaled(mean, 1.0 / block_tokens as f32, raw_key);
             if (token.position + 1) % block_tokens == 0 {
                 rms_norm(mean, size, &indexer.key_norm, self.model.epsilon);
-                Turn::new(&self.model.rotation, token.position + 1 - block_tokens).apply(mean);
-                index_keys.write(token.sequence.pages, token.position / block_tokens, mean);
+                Rope::new(&self.model.rotation, token.position + 1 - block_tokens).apply(mean);
+                index_keys.write(token.piece.pages, token.position / block_tokens, mean);
                 mean.fill(0.0);
             }
         }
+    }
+
+    fn select_blocks(&mut self, layer: usize, indexer: &Indexer, mut queries: Vec<f32>) -> Vec<Visible> {
+        let Indexer { head_size: size, block_tokens, .. } = *indexer;
+        let index_keys = &self.state.caches[layer].index_keys;
+        let wants_margins = self.margins.is_kept();
         rms_norm(&mut queries, size, &indexer.query_norm, self.model.epsilon);
-        self.multiplier.pool.map(self.tokens.iter().zip(queries.chunks_mut(indexer.heads * size)), |(token, query)| {
-            query.chunks_mut(size).for_each(|head| token.turn.apply(head));
+        let rows = self.active_tokens().zip(queries.chunks_mut(indexer.heads * size));
+        let selections = self.multiplier.pool.map(rows, |(token, query)| {
+            query.chunks_mut(size).for_each(|head| token.rope.apply(head));
             let candidates = (token.position + 1) / block_tokens;
             let mut key = vec![0.0; size];
             let score = |block| {
-                index_keys.read(token.sequence.pages, block, 0, &mut key);
+                index_keys.read(token.piece.pages, block, 0, &mut key);
                 query.chunks(size).map(|head| dot(head, &key).max(0.0)).sum::<f32>()
             };
-            let chosen = top_indices(&(0..candidates).map(score).collect::<Vec<_>>(), indexer.budget);
+            let scores: Vec<_> = (0..candidates).map(score).collect();
+            let chosen = top_indices(&scores, indexer.budget);
+            let blocks = chosen.iter().map(|block| block * block_tokens..(block + 1) * block_tokens);
             let tail = candidates * block_tokens..token.position + 1;
-            chosen.into_iter().map(|block| block * block_tokens..(block + 1) * block_tokens).chain([tail]).collect()
-        })
+            (blocks.chain([tail]).collect::<Visible>(), wants_margins.then(|| margin(&scores, &chosen)))
+        });
+        let (visible, margins): (Vec<_>, Vec<_>) = selections.into_iter().unzip();
+        margins.into_iter().flatten().enumerate().for_each(|(row, margin)| self.margins.lower(row, margin));
+        visible
     }
 }
 

@@ -4,27 +4,30 @@ use std::collections::BTreeMap;
 
 use pronghorn_model::{Experts, Mlp};
 
-use crate::math::{add_scaled, sigmoid, softmax, times_silu, top_indices};
-use crate::matmul::Product;
-use crate::step::Step;
+use crate::math::{add_scaled, margin, sigmoid, softmax, times_silu, top_indices};
+use crate::matmul::Matmul;
+use crate::pass::Pass;
 
 /// Values that are worth handing to another thread.
-const PIECE: usize = 1 << 14;
+const TASK_VALUES: usize = 1 << 14;
 
 /// Matrix `index` of an MLP, and its input.
 type Call<'a> = (&'a Mlp, usize, &'a [f32]);
 
-impl Step<'_> {
+impl Pass<'_> {
     pub fn run_mlp(&self, mlp: &Mlp, input: &[f32]) -> Vec<f32> {
         self.run_mlps(&[(mlp, 0, input)]).remove(0)
     }
 
-    pub fn run_experts(&self, experts: &Experts, input: &[f32]) -> Vec<f32> {
+    pub fn run_experts(&mut self, experts: &Experts, input: &[f32]) -> Vec<f32> {
         let width = self.model.width;
         // For each expert, its tokens with their weights, and their inputs.
         let mut groups: BTreeMap<usize, (Vec<_>, Vec<f32>)> = BTreeMap::new();
         for (token, logits) in self.multiplier.one(&experts.router, input).chunks(experts.router.rows()).enumerate() {
             let chosen = top_indices(logits, experts.used);
+            if self.margins.is_kept() {
+                self.margins.lower(token, margin(logits, &chosen));
+            }
             let mut weights: Vec<f32> = chosen.iter().map(|&expert| logits[expert]).collect();
             softmax(&mut weights);
             for (expert, weight) in chosen.into_iter().zip(weights) {
@@ -52,18 +55,21 @@ impl Step<'_> {
     fn run_mlps(&self, calls: &[Call]) -> Vec<Vec<f32>> {
         let widening = calls
             .iter()
-            .flat_map(|&(mlp, index, input)| [&mlp.gate, &mlp.up].map(|matrix| Product { matrix, index, input }));
+            .flat_map(|&(mlp, index, input)| [&mlp.gate, &mlp.up].map(|matrix| Matmul { matrix, index, input }));
         let mut wide = self.multiplier.all(&widening.collect::<Vec<_>>());
-        let pieces =
-            wide.as_chunks_mut().0.iter_mut().flat_map(|[gate, up]| up.chunks_mut(PIECE).zip(gate.chunks(PIECE)));
-        if calls.iter().map(|call| call.2.len()).sum::<usize>() > 2 * PIECE {
-            self.multiplier.pool.map(pieces, |(up, gate)| times_silu(up, gate));
+        let tasks = wide
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .flat_map(|[gate, up]| up.chunks_mut(TASK_VALUES).zip(gate.chunks(TASK_VALUES)));
+        if calls.iter().map(|call| call.2.len()).sum::<usize>() > 2 * TASK_VALUES {
+            self.multiplier.pool.map(tasks, |(up, gate)| times_silu(up, gate));
         } else {
-            pieces.for_each(|(up, gate)| times_silu(up, gate));
+            tasks.for_each(|(up, gate)| times_silu(up, gate));
         }
         let hidden = wide.iter().skip(1).step_by(2);
         let narrowing =
-            calls.iter().zip(hidden).map(|(&(mlp, index, _), input)| Product { matrix: &mlp.down, index, input });
+            calls.iter().zip(hidden).map(|(&(mlp, index, _), input)| Matmul { matrix: &mlp.down, index, input });
         self.multiplier.all(&narrowing.collect::<Vec<_>>())
     }
 }

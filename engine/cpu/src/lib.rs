@@ -12,22 +12,28 @@ mod math;
 mod matmul;
 mod ngram;
 mod panel;
+mod pass;
 mod pool;
 mod repack;
 mod residual;
 mod rounded;
+mod slot;
 mod state;
-mod step;
 
 use std::sync::Arc;
 
 use pronghorn_model::{
-    Backend, BackendError, Batch, Draw, KernelTime, Limits, MemoryPlan, Model, Snapshot, draw, forward,
+    Abilities, Backend, BackendError, Batch, Draw, KernelTime, Limits, MemoryPlan, Model, Saturations, Snapshot, Step,
+    Ticket, draw, forward,
 };
 
 use matmul::Multiplier;
-use state::State;
-use step::Step;
+use pass::Pass;
+use slot::Slot;
+use state::{Cache, Paged, State};
+
+/// As on the GPU. The memory for taking drafts back comes from the heap, and only while they are provisional.
+const MAX_DRAFT_TOKENS: usize = 63;
 
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -56,6 +62,8 @@ pub struct CpuBackend {
     state: State,
     /// `[outputs][vocabulary]` of the last step.
     logits: Vec<f32>,
+    margins: Vec<f32>,
+    saturations: Saturations,
     profile: Option<Vec<KernelTime>>,
 }
 
@@ -79,12 +87,48 @@ impl CpuBackend {
         let mut multiplier = Multiplier::new(options.threads, options.exact)
             .map_err(|error| BackendError::Device(format!("cannot start {} threads: {error}", options.threads)))?;
         multiplier.repack(&model.matrices(), options.weight_bytes);
-        Ok(Self { state: State::new(&model, &limits), model, limits, multiplier, logits: Vec::new(), profile: None })
+        Ok(Self {
+            state: State::new(&model, &limits),
+            model,
+            limits,
+            multiplier,
+            logits: Vec::new(),
+            margins: Vec::new(),
+            saturations: Saturations::default(),
+            profile: None,
+        })
     }
 
-    fn slot(&mut self, slot: usize) -> Result<&mut [f32], BackendError> {
-        let found = self.state.slots.get_mut(slot).ok_or_else(|| BackendError::Invalid(format!("no slot {slot}")));
-        found.map(Vec::as_mut_slice)
+    /// For each output of the last step, how far the last layer's router and indexer were from choosing otherwise, in
+    /// standard deviations of their scores. Near zero, other rounding may rightly give other logits.
+    pub fn margins(&self) -> &[f32] {
+        &self.margins
+    }
+
+    fn slot(&mut self, slot: usize) -> Result<&mut Slot, BackendError> {
+        self.state.slots.get_mut(slot).ok_or_else(|| BackendError::Invalid(format!("no slot {slot}")))
+    }
+
+    fn make_final(&mut self, slot: usize) {
+        self.state.slots[slot].make_final(&self.model, &self.state.ranges, &self.multiplier.pool);
+    }
+
+    fn run(&mut self, step: &Step) -> Result<Vec<Draw>, BackendError> {
+        step.check(&self.limits, self.model.vocabulary, self.abilities())?;
+        for piece in &step.pieces {
+            if piece.position == 0 {
+                self.state.slots[piece.slot].clear();
+            }
+            self.make_final(piece.slot);
+            self.state.slots[piece.slot].add_provisional(piece.provisional);
+        }
+        let mut pass = Pass::new(&self.model, step, &self.multiplier, &mut self.state, self.profile.as_mut());
+        let Ok(()) = forward(&self.model, &mut pass);
+        self.logits = pass.logits;
+        self.margins = pass.margins.into_values();
+        self.saturations.add(self.state.caches.iter_mut().map(Cache::take_saturations).sum());
+        let rows = self.logits.chunks(self.model.vocabulary).zip(&step.outputs);
+        Ok(self.multiplier.pool.map(rows, |(logits, output)| draw(logits, output)))
     }
 }
 
@@ -93,13 +137,25 @@ impl Backend for CpuBackend {
         self.limits
     }
 
+    fn abilities(&self) -> Abilities {
+        let mut abilities = Abilities::default();
+        abilities.draft_tokens = MAX_DRAFT_TOKENS;
+        abilities
+    }
+
     fn step(&mut self, batch: &Batch) -> Result<Vec<Draw>, BackendError> {
-        batch.check(&self.limits, self.model.vocabulary)?;
-        let mut step = Step::new(&self.model, batch, &self.multiplier, &mut self.state, self.profile.as_mut());
-        let Ok(()) = forward(&self.model, &mut step);
-        self.logits = step.logits;
-        let rows = self.logits.chunks(self.model.vocabulary).zip(&batch.outputs);
-        Ok(self.multiplier.pool.map(rows, |(logits, output)| draw(logits, output)))
+        self.run(&batch.into())
+    }
+
+    fn submit(&mut self, step: &Step) -> Result<Ticket, BackendError> {
+        self.run(step).map(Ticket::ready)
+    }
+
+    fn take_back(&mut self, slot: usize, tokens: usize) -> Result<(), BackendError> {
+        let found = self.slot(slot)?;
+        BackendError::check_take_back(slot, tokens, found.provisional_tokens())?;
+        found.take_back(tokens);
+        Ok(())
     }
 
     fn logits(&mut self, output: usize) -> Result<Vec<f32>, BackendError> {
@@ -108,12 +164,14 @@ impl Backend for CpuBackend {
     }
 
     fn snapshot(&mut self, slot: usize) -> Result<Snapshot, BackendError> {
-        Ok(Snapshot::new(self.slot(slot)?.to_vec()))
+        self.slot(slot)?;
+        self.make_final(slot);
+        Ok(Snapshot::new(self.state.slots[slot].values.clone()))
     }
 
     fn restore(&mut self, slot: usize, snapshot: &Snapshot) -> Result<(), BackendError> {
         let slot = self.slot(slot)?;
-        slot.copy_from_slice(snapshot.contents::<Vec<f32>>(|saved| saved.len() == slot.len())?);
+        slot.restore(snapshot.contents::<Vec<f32>>(|saved| saved.len() == slot.values.len())?);
         Ok(())
     }
 
@@ -127,6 +185,21 @@ impl Backend for CpuBackend {
         }
         self.state.caches.iter_mut().for_each(|cache| cache.copy_page(from as usize, to as usize));
         Ok(())
+    }
+
+    fn saturations(&self) -> u64 {
+        self.saturations.total()
+    }
+
+    fn decisions(&self) -> Vec<(&'static str, String)> {
+        let mut decisions = vec![("kernels", if self.multiplier.is_fast() { "native" } else { "portable" }.into())];
+        decisions.push(("cache-type", format!("f{}", Paged::VALUE_BITS)));
+        let gathers = self.model.attention_layers().any(|attention| attention.indexer.is_some());
+        decisions.push(("sparse-attention", if gathers { "gather" } else { "none" }.into()));
+        if self.model.ngram().is_some() {
+            decisions.extend([("ngram-residency", "mapped".into()), ("table-bytes", 0.to_string())]);
+        }
+        decisions
     }
 
     fn start_profile(&mut self) {

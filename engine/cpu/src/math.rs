@@ -110,13 +110,23 @@ pub fn top_indices(scores: &[f32], count: usize) -> Vec<usize> {
     indices
 }
 
-/// The rotation of one position.
-pub struct Turn {
+/// How far a choice of top scores is from a tie: the gap below the last one chosen, in standard deviations of all.
+pub fn margin(scores: &[f32], chosen: &[usize]) -> f32 {
+    let last_chosen = chosen.iter().map(|&index| scores[index]).fold(f32::INFINITY, f32::min);
+    let others = scores.iter().enumerate().filter(|(index, _)| chosen.binary_search(index).is_err());
+    let Some(best_other) = others.map(|(_, &score)| score).reduce(f32::max) else { return f32::INFINITY };
+    let mean = scores.iter().sum::<f32>() / scores.len() as f32;
+    let variance = scores.iter().map(|score| (score - mean).powi(2)).sum::<f32>() / scores.len() as f32;
+    (last_chosen - best_other) / variance.sqrt().max(f32::MIN_POSITIVE)
+}
+
+/// The rotary embedding of one position.
+pub struct Rope {
     sin_cos: Vec<(f32, f32)>,
     neighbours: bool,
 }
 
-impl Turn {
+impl Rope {
     pub fn new(rotation: &Rotation, position: usize) -> Self {
         let sin_cos = rotation.frequencies.iter().map(|frequency| (position as f32 * frequency).sin_cos()).collect();
         Self { sin_cos, neighbours: rotation.neighbours }

@@ -1,4 +1,4 @@
-//! Products of weight matrices with the tokens of a batch.
+//! Matmuls of weight matrices with the tokens of a batch.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -19,7 +19,7 @@ const TASK_BYTES: usize = 1 << 17;
 
 /// Matrix `index` of `matrix` times each row of `input`, which is `[tokens][columns]`.
 #[derive(Clone, Copy)]
-pub struct Product<'a> {
+pub struct Matmul<'a> {
     pub matrix: &'a Matrix,
     pub index: usize,
     pub input: &'a [f32],
@@ -32,15 +32,15 @@ pub struct Multiplier {
     weight_bytes: AtomicUsize,
 }
 
-/// Some rows of a product. `out` has each token's results for them.
+/// Some rows of a matmul. `out` has each token's results for them.
 struct Task<'a> {
-    product: Product<'a>,
+    matmul: Matmul<'a>,
     tiles: &'a [Tile],
     first_row: usize,
     out: Vec<&'a mut [f32]>,
 }
 
-impl Product<'_> {
+impl Matmul<'_> {
     fn tokens(&self) -> usize {
         self.input.len() / self.matrix.columns()
     }
@@ -66,6 +66,10 @@ impl Multiplier {
         }
     }
 
+    pub fn is_fast(&self) -> bool {
+        self.fast.is_some()
+    }
+
     /// The weight bytes read since the last call.
     pub fn take_weight_bytes(&self) -> usize {
         self.weight_bytes.swap(0, Ordering::Relaxed)
@@ -73,7 +77,11 @@ impl Multiplier {
 
     /// Each matrix times the same input.
     pub fn each<const N: usize>(&self, matrices: [&Matrix; N], input: &[f32]) -> [Vec<f32>; N] {
-        let mut results = self.all(&matrices.map(|matrix| Product { matrix, index: 0, input })).into_iter();
+        self.array(matrices.map(|matrix| Matmul { matrix, index: 0, input }))
+    }
+
+    pub fn array<const N: usize>(&self, matmuls: [Matmul; N]) -> [Vec<f32>; N] {
+        let mut results = self.all(&matmuls).into_iter();
         std::array::from_fn(|_| results.next().unwrap_or_default())
     }
 
@@ -82,38 +90,38 @@ impl Multiplier {
         result
     }
 
-    /// Computes the products together. Each result is `[tokens][rows]`.
-    pub fn all(&self, products: &[Product]) -> Vec<Vec<f32>> {
-        let sharing: Vec<_> = products.chunk_by(|a, b| std::ptr::eq(a.input, b.input)).collect();
-        let tile_count = |products: &[Product]| {
-            let rounds = self.fast.is_some() && products.iter().any(|product| !product.matrix.format().is_float());
-            if rounds { products[0].tokens().div_ceil(TILE_TOKENS) } else { 0 }
+    /// Computes the matmuls together. Each result is `[tokens][rows]`.
+    pub fn all(&self, matmuls: &[Matmul]) -> Vec<Vec<f32>> {
+        let sharing: Vec<_> = matmuls.chunk_by(|a, b| std::ptr::eq(a.input, b.input)).collect();
+        let tile_count = |matmuls: &[Matmul]| {
+            let rounds = self.fast.is_some() && matmuls.iter().any(|matmul| !matmul.matrix.format().is_float());
+            if rounds { matmuls[0].tokens().div_ceil(TILE_TOKENS) } else { 0 }
         };
-        let pieces = sharing.iter().flat_map(|&products| {
-            let tiles = products[0].input.chunks(TILE_TOKENS * products[0].matrix.columns());
-            tiles.take(tile_count(products)).map(move |values| (values, products))
+        let inputs = sharing.iter().flat_map(|&matmuls| {
+            let tiles = matmuls[0].input.chunks(TILE_TOKENS * matmuls[0].matrix.columns());
+            tiles.take(tile_count(matmuls)).map(move |values| (values, matmuls))
         });
-        let tiles = self.pool.map(pieces, |(values, products)| {
-            let formats = products.iter().map(|product| product.matrix.format()).filter(|format| !format.is_float());
+        let tiles = self.pool.map(inputs, |(values, matmuls)| {
+            let formats = matmuls.iter().map(|matmul| matmul.matrix.format()).filter(|format| !format.is_float());
             let wanted = |wide| formats.clone().any(|format| Layout::of(format).wide == wide);
-            round_tile(values, products[0].matrix.columns(), wanted(false), wanted(true))
+            round_tile(values, matmuls[0].matrix.columns(), wanted(false), wanted(true))
         });
 
         let mut results: Vec<_> =
-            products.iter().map(|product| vec![0.0; product.tokens() * product.matrix.rows()]).collect();
-        let work: usize = products.iter().map(|product| product.input.len() * product.matrix.rows()).sum();
+            matmuls.iter().map(|matmul| vec![0.0; matmul.tokens() * matmul.matrix.rows()]).collect();
+        let work: usize = matmuls.iter().map(|matmul| matmul.input.len() * matmul.matrix.rows()).sum();
         let task_work = TASK_WORK.max(work / (8 * self.pool.threads()));
         let (mut tasks, mut tiles, mut outs) = (Vec::new(), &tiles[..], results.iter_mut());
-        for products in sharing {
-            let tiles = tiles.split_off(..tile_count(products)).unwrap_or_default();
-            for (&product, out) in products.iter().zip(&mut outs) {
-                let (rows, row_bytes) = (product.matrix.rows(), product.matrix.row_bytes());
-                let most = if product.tokens() > TILE_TOKENS { TASK_BYTES / row_bytes } else { rows };
-                let step = (task_work / product.input.len().max(1)).min(most).max(1).next_multiple_of(2 * ROWS);
+        for matmuls in sharing {
+            let tiles = tiles.split_off(..tile_count(matmuls)).unwrap_or_default();
+            for (&matmul, out) in matmuls.iter().zip(&mut outs) {
+                let (rows, row_bytes) = (matmul.matrix.rows(), matmul.matrix.row_bytes());
+                let most = if matmul.tokens() > TILE_TOKENS { TASK_BYTES / row_bytes } else { rows };
+                let step = (task_work / matmul.input.len().max(1)).min(most).max(1).next_multiple_of(2 * ROWS);
                 let mut tokens: Vec<_> = out.chunks_mut(rows).map(|token| token.chunks_mut(step)).collect();
                 for first_row in (0..if tokens.is_empty() { 0 } else { rows }).step_by(step) {
                     tasks.push(Task {
-                        product,
+                        matmul,
                         tiles,
                         first_row,
                         out: tokens.iter_mut().filter_map(Iterator::next).collect(),
@@ -126,7 +134,7 @@ impl Multiplier {
         results
     }
 
-    fn run(&self, Task { product: Product { matrix, index, input }, tiles, first_row, mut out }: Task) {
+    fn run(&self, Task { matmul: Matmul { matrix, index, input }, tiles, first_row, mut out }: Task) {
         let (format, columns, rows) = (matrix.format(), matrix.columns(), out[0].len());
         let stored = &matrix.bytes(index)[first_row * matrix.row_bytes()..][..rows * matrix.row_bytes()];
         let Some(fast) = self.fast else { return exact(format, stored, input, &mut out) };

@@ -4,22 +4,24 @@
 use pronghorn_model::{Model, Ngram};
 
 use crate::math::{add_scaled, convolve, dot, rms_norm, scale, sigmoid};
-use crate::step::Step;
+use crate::pass::Pass;
 
-impl Step<'_> {
+impl Pass<'_> {
     pub fn add_ngram_embedding(&mut self, ngram: &Ngram) {
         let Model { width, streams, epsilon, .. } = *self.model;
-        let part = self.state.parts[self.model.layers.len()].clone();
+        let range = self.state.ranges[self.model.layers.len()].clone();
         let remembered = ngram.size() - 1;
 
         let mut gathered = vec![0.0; self.tokens.len() * ngram.key.columns()];
         for (token, gathered) in self.tokens.iter().zip(gathered.chunks_mut(ngram.key.columns())) {
-            let ids: &mut [u32] = bytemuck::cast_slice_mut(&mut self.state.slots[token.sequence.slot][part.clone()]);
+            let slot = &mut self.state.slots[token.piece.slot];
+            let ids: &mut [u32] =
+                bytemuck::cast_slice_mut(slot.edit(range.start..range.start + remembered, token.draft));
             let recent = [&[token.id], &ids[..remembered.min(token.position)]].concat();
             for (row, out) in ngram.rows(&recent).into_iter().zip(gathered.chunks_mut(ngram.table.columns())) {
                 ngram.table.decode_row(0, row, out);
             }
-            ids[..remembered].rotate_right(1);
+            ids.rotate_right(1);
             ids[0] = token.id;
         }
         scale(&mut gathered, ngram.table_scale);
@@ -36,7 +38,7 @@ impl Step<'_> {
             }
             add_scaled(residual, 1.0, &gated);
             rms_norm(&mut gated, width, &ngram.convolution_norm, epsilon);
-            let history = &mut self.state.slots[token.sequence.slot][part.start + remembered..part.end];
+            let history = self.state.slots[token.piece.slot].edit(range.start + remembered..range.end, token.draft);
             convolve(history, &mut gated, &ngram.convolution, ngram.size());
             add_scaled(residual, 1.0, &gated);
         }

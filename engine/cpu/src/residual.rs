@@ -44,9 +44,4 @@ impl Residual<'_> {
             add_scaled(stream, share, &result[row / streams * width..]);
         }
     }
-
-    pub fn keep_rows(&mut self, rows: &[usize]) {
-        let size = self.model.streams * self.model.width;
-        self.values = rows.iter().flat_map(|row| &self.values[row * size..][..size]).copied().collect();
-    }
 }

@@ -6,14 +6,16 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use pronghorn_model::{Attention, Limits, Mixer, Model, PAGE_TOKENS};
 
+use crate::slot::Slot;
+
 const F16_MOST: f32 = f16::MAX.to_f32_const();
 
 pub struct State {
     /// One for each layer; empty for those without attention.
     pub caches: Vec<Cache>,
-    pub slots: Vec<Vec<f32>>,
-    /// The part of a slot that each layer's mixer owns, and then the n-gram embedding's.
-    pub parts: Vec<Range<usize>>,
+    pub slots: Vec<Slot>,
+    /// The values of a slot that each layer's mixer owns, and then the n-gram embedding's.
+    pub ranges: Vec<Range<usize>>,
 }
 
 #[derive(Default)]
@@ -24,17 +26,24 @@ pub struct Cache {
     pub index_keys: Paged,
 }
 
+/// Of an f16. Zeroed integers cost no memory until they are written.
+type Bits = u16;
+
 /// `[pages][rows][width]` halves.
 #[derive(Default)]
 pub struct Paged {
-    bits: Vec<u16>,
+    bits: Vec<Bits>,
     rows: usize,
     width: usize,
+    /// Values that were clipped to f16's range since this was last taken.
+    saturations: u64,
 }
 
 impl Paged {
+    pub const VALUE_BITS: u32 = Bits::BITS;
+
     fn new(pages: usize, (rows, width): (usize, usize)) -> Self {
-        Self { bits: vec![0; pages * rows * width], rows, width }
+        Self { bits: vec![0; pages * rows * width], rows, width, saturations: 0 }
     }
 
     fn start(&self, pages: &[u32], row: usize) -> usize {
@@ -44,7 +53,9 @@ impl Paged {
 
     pub fn write(&mut self, pages: &[u32], row: usize, values: &[f32]) {
         let start = self.start(pages, row);
-        let bounded: Vec<f32> = values[..self.width].iter().map(|value| value.clamp(-F16_MOST, F16_MOST)).collect();
+        let values = &values[..self.width];
+        self.saturations += values.iter().filter(|value| value.abs() > F16_MOST).count() as u64;
+        let bounded: Vec<f32> = values.iter().map(|value| value.clamp(-F16_MOST, F16_MOST)).collect();
         bytemuck::cast_slice_mut::<u16, f16>(&mut self.bits[start..][..self.width]).convert_from_f32_slice(&bounded);
     }
 
@@ -58,6 +69,11 @@ impl Paged {
 }
 
 impl Cache {
+    pub fn take_saturations(&mut self) -> u64 {
+        let all = [&mut self.keys, &mut self.values, &mut self.index_keys];
+        all.into_iter().map(|paged| std::mem::take(&mut paged.saturations)).sum()
+    }
+
     pub fn copy_page(&mut self, from: usize, to: usize) {
         for paged in [&mut self.keys, &mut self.values, &mut self.index_keys] {
             let page = paged.rows * paged.width;
@@ -77,7 +93,7 @@ pub fn page_bytes(model: &Model) -> usize {
     model.attention_layers().flat_map(page_shapes).map(|(rows, width)| 2 * rows * width).sum()
 }
 
-fn part_sizes(model: &Model) -> impl Iterator<Item = usize> {
+fn slot_sizes(model: &Model) -> impl Iterator<Item = usize> {
     let mixers = model.layers.iter().map(|layer| match &layer.mixer {
         Mixer::Attention(attention) => attention.indexer.as_ref().map_or(0, |indexer| indexer.head_size),
         Mixer::DeltaNet(net) => (net.taps - 1) * net.channels() + net.value_heads * net.head_size * net.head_size,
@@ -86,7 +102,7 @@ fn part_sizes(model: &Model) -> impl Iterator<Item = usize> {
 }
 
 pub fn slot_bytes(model: &Model) -> usize {
-    4 * part_sizes(model).sum::<usize>()
+    4 * slot_sizes(model).sum::<usize>()
 }
 
 impl State {
@@ -98,8 +114,13 @@ impl State {
             }
             Mixer::DeltaNet(_) => Cache::default(),
         });
-        let parts = part_sizes(model).scan(0, |end, size| Some(std::mem::replace(end, *end + size)..*end));
-        let slots = (0..limits.slots).map(|_| vec![0.0; slot_bytes(model) / 4]);
-        Self { caches: caches.collect(), slots: slots.collect(), parts: parts.collect() }
+        let mut ranges = Vec::new();
+        let mut values = 0;
+        for size in slot_sizes(model) {
+            ranges.push(values..values + size);
+            values += size;
+        }
+        let slots = (0..limits.slots).map(|_| Slot::new(values));
+        Self { caches: caches.collect(), slots: slots.collect(), ranges }
     }
 }

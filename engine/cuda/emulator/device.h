@@ -16,19 +16,28 @@ using u16 = uint16_t;
 using u32 = uint32_t;
 using u64 = unsigned long long;
 struct alignas(8) float2 {
-    float x, y;
+    float x;
+    float y;
 };
 struct alignas(16) float4 {
-    float x, y, z, w;
+    float x;
+    float y;
+    float z;
+    float w;
 };
 struct alignas(8) int2 {
-    int x, y;
+    int x;
+    int y;
 };
 struct alignas(8) uint2 {
-    u32 x, y;
+    u32 x;
+    u32 y;
 };
 struct alignas(16) uint4 {
-    u32 x, y, z, w;
+    u32 x;
+    u32 y;
+    u32 z;
+    u32 w;
 };
 
 static Block* running_block;
@@ -39,10 +48,12 @@ static Block* running_block;
 #define __shared__ static
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define DEVICE inline
-#define KERNEL(name)                                                                                          \
-    static void body(const Args& args);                                                                       \
-    extern "C" void name(Block* block, const void* args) { running_block = block, body(*(const Args*)args); } \
-    extern "C" const size_t argument_bytes = sizeof(Args);                                                    \
+#define KERNEL(name)                                       \
+    static void body(const Args& args);                    \
+    extern "C" void name(Block* block, const void* args) { \
+        running_block = block, body(*(const Args*)args);   \
+    }                                                      \
+    extern "C" const size_t argument_bytes = sizeof(Args); \
     static void body(const Args& args)
 
 template <class A, class B>
@@ -58,10 +69,18 @@ constexpr auto max(A a, B b) {
 #define __sinf sinf
 #define __cosf cosf
 #define __popc __builtin_popcount
-inline float __fdividef(float a, float b) { return a / b; }
-inline float rsqrtf(float x) { return 1 / sqrtf(x); }
-inline float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
-inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }
+inline float __fdividef(float a, float b) {
+    return a / b;
+}
+inline float rsqrtf(float x) {
+    return 1 / sqrtf(x);
+}
+inline float __uint_as_float(u32 bits) {
+    return std::bit_cast<float>(bits);
+}
+inline u32 __float_as_uint(float value) {
+    return std::bit_cast<u32>(value);
+}
 template <class T>
 T __ldcg(const T* at) {
     return *at;
@@ -71,8 +90,12 @@ T atomicAdd(T* at, U more) {
     return (*at += more) - more;
 }
 inline void __threadfence() {}
-static void __syncthreads() { running_block->sync_block(); }
-static void __syncwarp() { running_block->sync_warp(); }
+static void __syncthreads() {
+    running_block->sync_block();
+}
+static void __syncwarp() {
+    running_block->sync_warp();
+}
 
 // Publishes `value`, and returns a function that reads any lane's.
 template <class T>
@@ -98,13 +121,19 @@ static T __shfl_up_sync(u32, T value, int step) {
 
 static u32 __reduce_max_sync(u32, u32 value) {
     auto of = exchange(value);
-    for (int lane = 0; lane < 32; lane++) value = max(value, of(lane));
+    for (int lane = 0; lane < 32; lane++) {
+        value = max(value, of(lane));
+    }
     return value;
 }
 
-static u32 __reduce_min_sync(u32 mask, u32 value) { return ~__reduce_max_sync(mask, ~value); }
+static u32 __reduce_min_sync(u32 mask, u32 value) {
+    return ~__reduce_max_sync(mask, ~value);
+}
 
-inline float from_half(u16 bits) { return std::bit_cast<_Float16>(bits); }
+inline float from_half(u16 bits) {
+    return std::bit_cast<_Float16>(bits);
+}
 inline u32 rounded(float low, float high) {
     return std::bit_cast<u16>((_Float16)low) | (u32)std::bit_cast<u16>((_Float16)high) << 16;
 }
@@ -117,13 +146,21 @@ inline u32 fma2(u32 a, u32 b, u32 c) {
     return _mm_cvtsi128_si32(_mm_cvtps_ph(_mm_fmadd_ps(widen(a), widen(b), widen(c)), 0));
 }
 
-inline u32 sub2(u32 a, u32 b) { return fma2(b, 0xbc00bc00, a); }
-inline u32 mul2(u32 a, u32 b) { return fma2(a, b, 0x80008000); }
-inline u32 and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
+inline u32 sub2(u32 a, u32 b) {
+    return fma2(b, 0xbc00bc00, a);
+}
+inline u32 mul2(u32 a, u32 b) {
+    return fma2(a, b, 0x80008000);
+}
+inline u32 and_or(u32 a, u32 mask, u32 b) {
+    return (a & mask) | b;
+}
 
 inline u32 pick_bytes(u32 a, u32 b, u32 selector) {
     u32 picked = 0;
-    for (int i = 0; i < 4; i++) picked |= (((u64)b << 32 | a) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+    for (int i = 0; i < 4; i++) {
+        picked |= (((u64)b << 32 | a) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+    }
     return picked;
 }
 
@@ -137,23 +174,29 @@ inline float dot_halves(const void* a0, const void* a1, const void* b0, const vo
 // Each of COUNT words for the four lanes of a group g, as 16 bytes.
 template <int COUNT, class Of>
 static void gather_group(u32 (&out)[COUNT][4], Of of, int g) {
-    for (int i = 0; i < 4 * COUNT; i++) out[i / 4][i % 4] = of(4 * g + i % 4)[i / 4];
+    for (int i = 0; i < 4 * COUNT; i++) {
+        out[i / 4][i % 4] = of(4 * g + i % 4)[i / 4];
+    }
 }
 
 [[gnu::noinline]] static void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
     const auto of = exchange(std::array{a0, a1, a2, a3, b0, b1});
-    u32 rows[4][4], column[6][4];
+    u32 rows[4][4];
+    u32 column[6][4];
     gather_group(rows, of, threadIdx.x % 32 / 4);
     for (int j = 0; j < 2; j++) {
         gather_group(column, of, threadIdx.x % 4 * 2 + j);
-        for (int r = 0; r < 2; r++) c[2 * r + j] += dot_halves(rows[r], rows[2 + r], column[4], column[5]);
+        for (int r = 0; r < 2; r++) {
+            c[2 * r + j] += dot_halves(rows[r], rows[2 + r], column[4], column[5]);
+        }
     }
 }
 
 template <bool TRANSPOSE>
 static uint4 load_matrices(const void* row) {
     const auto of = exchange((const u16*)row);
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    const int g = threadIdx.x % 32 / 4;
+    const int t = threadIdx.x % 4;
     auto at = [&](int m, int column) -> u32 { return TRANSPOSE ? of(8 * m + column)[g] : of(8 * m + g)[column]; };
     auto pair = [&](int m) { return at(m, 2 * t) | at(m, 2 * t + 1) << 16; };
     return {pair(0), pair(1), pair(2), pair(3)};
@@ -161,11 +204,19 @@ static uint4 load_matrices(const void* row) {
 
 template <class T>
 void store_if(bool wanted, void* to, T value) {
-    if (wanted) *(T*)to = value;
+    if (wanted) {
+        *(T*)to = value;
+    }
+}
+
+inline void increment_if(bool wanted, u32* counter) {
+    *counter += wanted;
 }
 
 static void copy_async(void* to, const void* from, bool present = true) {
-    if (((u64)to | (u64)from) % 16) __builtin_trap();
+    if (((u64)to | (u64)from) % 16) {
+        __builtin_trap();
+    }
     memset(to, 0xff, 16);
     running_block->thread->copies.push_back({to, present ? from : nullptr, running_block->thread->committed});
 }
@@ -173,67 +224,94 @@ static void copy_async(void* to, const void* from, bool present = true) {
 static void copy_async_if(bool wanted, void* to, const void* from, bool present) {
     wanted ? copy_async(to, from, present) : void();
 }
-static void commit_copies() { running_block->thread->committed++; }
+static void commit_copies() {
+    running_block->thread->committed++;
+}
 
 template <int PENDING>
 static void await_copies() {
     std::erase_if(running_block->thread->copies, [](const Copy& copy) {
         const bool due = copy.group < running_block->thread->committed - PENDING;
-        if (due) copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16);
+        if (due) {
+            copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16);
+        }
         return due;
     });
 }
 
 struct Barrier {
-    u16 arrivals, missing, parity;
+    u16 arrivals;
+    u16 missing;
+    u16 parity;
 };
 
-inline void prepare_barrier(u64* barrier, u16 arrivals) { *(Barrier*)barrier = {arrivals, arrivals, 0}; }
+inline void prepare_barrier(u64* barrier, u16 arrivals) {
+    *(Barrier*)barrier = {arrivals, arrivals, 0};
+}
 inline void publish_to_async() {}
 
 inline void arrive(u64* at) {
     Barrier& barrier = *(Barrier*)at;
-    if (--barrier.missing == 0) barrier.missing = barrier.arrivals, barrier.parity ^= 1;
+    if (--barrier.missing == 0) {
+        barrier.missing = barrier.arrivals;
+        barrier.parity ^= 1;
+    }
 }
 
-static void arrive_after_copies(u64* barrier) { commit_copies(), await_copies<0>(), arrive(barrier); }
-inline void expect_bytes(u64* barrier, u32) { arrive(barrier); }
+static void arrive_after_copies(u64* barrier) {
+    commit_copies();
+    await_copies<0>();
+    arrive(barrier);
+}
+inline void expect_bytes(u64* barrier, u32) {
+    arrive(barrier);
+}
 
 static void await_barrier(u64* barrier, u32 parity) {
-    while (((volatile Barrier*)barrier)->parity == parity) running_block->poll();
+    while (((volatile Barrier*)barrier)->parity == parity) {
+        running_block->poll();
+    }
 }
 
 template <bool ONCE>
 void copy_bulk(void* to, const void* from, u32 bytes, u64*) {
-    if (((u64)to | (u64)from | bytes) % 16) __builtin_trap();
+    if (((u64)to | (u64)from | bytes) % 16) {
+        __builtin_trap();
+    }
     memcpy(to, from, bytes);
 }
 
-inline u32 shared_address(const void* pointer) { return (u64)pointer; }
+inline u32 shared_address(const void* pointer) {
+    return (u64)pointer;
+}
 template <int COUNT>
 void keep_registers() {}
 inline void settle(auto&) {}
-inline void start_wide_products() {}
-inline void commit_wide_products() {}
+inline void wgmma_fence() {}
+inline void wgmma_commit() {}
 template <int PENDING>
-void await_wide_products() {}
+void wgmma_wait() {}
 
 template <int COUNT>
-[[gnu::noinline]] static void wide_mma(float (&c)[COUNT][4], u32 a0, u32 a1, u32 a2, u32 a3, const void* x) {
+[[gnu::noinline]] static void wgmma(float (&c)[COUNT][4], u32 a0, u32 a1, u32 a2, u32 a3, const void* x) {
     u32 rows[4][4];
     gather_group(rows, exchange(std::array{a0, a1, a2, a3}), threadIdx.x % 32 / 4);
     for (int i = 0; i < 4 * COUNT; i++) {
-        auto piece = [&](int index) {
+        auto vector = [&](int index) {
             const u64 address = (u64)x + 128 * (i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2) + 16 * index;
             return (const void*)(address ^ (address >> 3 & 0x70));
         };
-        c[i / 4][i % 4] += dot_halves(rows[i % 4 / 2], rows[2 + i % 4 / 2], piece(0), piece(1));
+        c[i / 4][i % 4] += dot_halves(rows[i % 4 / 2], rows[2 + i % 4 / 2], vector(0), vector(1));
     }
 }
 
 inline void prefetch_bulk(const void*, u32) {}
 
-static u8* dynamic_shared() { return running_block->shared; }
+static u8* dynamic_shared() {
+    return running_block->shared;
+}
 inline void await_previous_kernel() {}
 inline void release_next_kernel() {}
-inline u64 nanoseconds() { return 0; }
+inline u64 nanoseconds() {
+    return 0;
+}

@@ -20,7 +20,10 @@ asm("switch_stack: push %rbp; push %rbx; push %r12; push %r13; push %r14; push %
 
 namespace {
 
-constexpr size_t PAGE = 4096, STACK = 64 << 10, MEMORY = 8ull << 30, SHARED = 227 << 10;
+constexpr size_t PAGE = 4096;
+constexpr size_t STACK = 64 << 10;
+constexpr size_t MEMORY = 8ull << 30;
+constexpr size_t SHARED = 227 << 10;
 
 struct Function {
     void (*entry)(Block*, const void*);
@@ -28,7 +31,8 @@ struct Function {
 };
 
 struct Config {
-    Dimensions grid, size;
+    Dimensions grid;
+    Dimensions size;
     unsigned shared_bytes;
 };
 
@@ -87,7 +91,10 @@ void run_block() {
         void** top = (void**)(stacks + (i + 1) * STACK - i % 64 * 64) - 8;
         top[6] = (void*)start;
         Fiber& fiber = fibers[i];
-        fiber.index = {i, 0, 0}, fiber.committed = fiber.exchanges = 0, fiber.state = Fiber::READY, fiber.stack = top;
+        fiber.index = {i, 0, 0};
+        fiber.committed = fiber.exchanges = 0;
+        fiber.state = Fiber::READY;
+        fiber.stack = top;
         fiber.copies.clear();
     }
     auto count = [](Fiber* from, Fiber* to, int state) {
@@ -97,17 +104,27 @@ void run_block() {
         for (Fiber* warp = fibers; warp < end; warp += 32) {
             for (bool together = false;; together = true) {
                 for (Fiber* lane = warp; lane < warp + 32; lane++) {
-                    if (together || lane->state <= Fiber::POLLING)
-                        block.thread = lane, switch_stack(&scheduler, lane->stack);
+                    if (together || lane->state <= Fiber::POLLING) {
+                        block.thread = lane;
+                        switch_stack(&scheduler, lane->stack);
+                    }
                 }
-                if (count(warp, warp + 32, Fiber::AT_WARP) < 32) break;
+                if (count(warp, warp + 32, Fiber::AT_WARP) < 32) {
+                    break;
+                }
             }
         }
-        if (count(fibers, end, Fiber::POLLING) > 0) continue;
-        if (count(fibers, end, Fiber::AT_WARP) > 0)
-            fprintf(stderr, "only part of a warp reached a warp-wide operation\n"), abort();
+        if (count(fibers, end, Fiber::POLLING) > 0) {
+            continue;
+        }
+        if (count(fibers, end, Fiber::AT_WARP) > 0) {
+            fprintf(stderr, "only part of a warp reached a warp-wide operation\n");
+            abort();
+        }
         for (Fiber* fiber = fibers; fiber < end; fiber++) {
-            if (fiber->state == Fiber::AT_BLOCK) fiber->state = Fiber::READY;
+            if (fiber->state == Fiber::AT_BLOCK) {
+                fiber->state = Fiber::READY;
+            }
         }
     }
 }
@@ -115,9 +132,12 @@ void run_block() {
 void run(const Launch& launch) {
     std::lock_guard lock(card);
     static uint8_t* shared_end = allocate(SHARED) + SHARED;
-    current = &launch, block.size = launch.config.size, block.grid = launch.config.grid;
+    current = &launch;
+    block.size = launch.config.size;
+    block.grid = launch.config.grid;
     block.shared = shared_end - (launch.config.shared_bytes + 15) / 16 * 16;
-    block.sync_block = suspend<Fiber::AT_BLOCK>, block.sync_warp = suspend<Fiber::AT_WARP>;
+    block.sync_block = suspend<Fiber::AT_BLOCK>;
+    block.sync_warp = suspend<Fiber::AT_WARP>;
     block.poll = suspend<Fiber::POLLING>;
     for (unsigned i = 0; i < block.grid.x * block.grid.y; i++) {
         block.index = {i % block.grid.x, i / block.grid.x, 0};
@@ -129,7 +149,9 @@ void run(const Launch& launch) {
 }  // namespace
 
 #define NOTHING(name) \
-    int name() { return 0; }
+    int name() {      \
+        return 0;     \
+    }
 
 extern "C" {
 NOTHING(cuInit);
@@ -139,6 +161,10 @@ NOTHING(cuCtxSetCurrent);
 NOTHING(cuCtxSynchronize);
 NOTHING(cuMemHostRegister_v2);
 NOTHING(cuMemHostUnregister);
+NOTHING(cuEventCreate);
+NOTHING(cuEventDestroy_v2);
+NOTHING(cuEventRecord);
+NOTHING(cuEventSynchronize);
 NOTHING(cuStreamCreate);
 NOTHING(cuStreamDestroy_v2);
 NOTHING(cuStreamSynchronize);
@@ -148,29 +174,61 @@ NOTHING(cuGraphDestroy);
 NOTHING(cuGraphUpload);
 NOTHING(cuModuleUnload);
 
-int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
-int cuDeviceGetName(char* name) { return strcpy(name, "the emulator"), 0; }
-int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = MEMORY, 0; }
+int cuDriverGetVersion(int* version) {
+    *version = 13000;
+    return 0;
+}
+int cuDeviceGetName(char* name) {
+    strcpy(name, "the emulator");
+    return 0;
+}
+int cuMemGetInfo_v2(size_t* free, size_t* total) {
+    *free = *total = MEMORY;
+    return 0;
+}
 
 int cuDeviceGetAttribute(int* value, int attribute) {
     enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97 };
     std::map<int, int> values = {{MULTIPROCESSORS, 12}, {MAJOR, 9}, {MINOR, 0}, {SHARED_BYTES, SHARED}};
-    return *value = values[attribute], 0;
+    *value = values[attribute];
+    return 0;
 }
 
-int cuMemAlloc_v2(void** pointer, size_t bytes) { return *pointer = allocate(bytes), 0; }
-int cuMemHostAlloc(void** pointer, size_t bytes) { return cuMemAlloc_v2(pointer, bytes); }
-int cuMemFree_v2(void* pointer) { return release(pointer); }
-int cuMemFreeHost(void* pointer) { return release(pointer); }
-int cuMemsetD8Async(void* to, uint8_t value, size_t bytes) { return memset(to, value, bytes), 0; }
-int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes) { return memmove(to, from, bytes), 0; }
-int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes) { return memmove(to, from, bytes), 0; }
-int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes) { return memmove(to, from, bytes), 0; }
+int cuMemAlloc_v2(void** pointer, size_t bytes) {
+    *pointer = allocate(bytes);
+    return 0;
+}
+int cuMemHostAlloc(void** pointer, size_t bytes) {
+    return cuMemAlloc_v2(pointer, bytes);
+}
+int cuMemFree_v2(void* pointer) {
+    return release(pointer);
+}
+int cuMemFreeHost(void* pointer) {
+    return release(pointer);
+}
+int cuMemsetD8Async(void* to, uint8_t value, size_t bytes) {
+    memset(to, value, bytes);
+    return 0;
+}
+int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes) {
+    memmove(to, from, bytes);
+    return 0;
+}
+int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes) {
+    memmove(to, from, bytes);
+    return 0;
+}
+int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes) {
+    memmove(to, from, bytes);
+    return 0;
+}
 
 int cuModuleLoadData(void** module, const size_t* image) {
     char path[] = "/tmp/kernel-XXXXXX";
     const int file = mkstemp(path);
-    write(file, image + 1, *image), close(file);
+    write(file, image + 1, *image);
+    close(file);
     *module = dlopen(path, RTLD_NOW);
     unlink(path);
     return !*module;
@@ -184,19 +242,36 @@ int cuModuleGetFunction(Function** function, void* module, const char* name) {
 
 int cuLaunchKernelEx(const Config* config, const Function* function, const char** parameters) {
     if (config->grid.x * config->grid.y == 0 || config->size.x % 32 || config->size.x > 1024 ||
-        config->shared_bytes > SHARED)
+        config->shared_bytes > SHARED) {
         return 1;
+    }
     const Launch launch = {*function, *config, {parameters[0], function->argument_bytes}};
-    return recording ? recording->push_back(launch) : run(launch), 0;
+    recording ? recording->push_back(launch) : run(launch);
+    return 0;
 }
 
-int cuStreamBeginCapture_v2() { return recording = new std::vector<Launch>, 0; }
-int cuStreamEndCapture(void*, void** graph) { return *graph = recording, recording = nullptr, 0; }
-int cuGraphInstantiateWithFlags(void** executable, void* graph) { return *executable = graph, 0; }
-int cuGraphExecDestroy(std::vector<Launch>* graph) { return delete graph, 0; }
+int cuStreamBeginCapture_v2() {
+    recording = new std::vector<Launch>;
+    return 0;
+}
+int cuStreamEndCapture(void*, void** graph) {
+    *graph = recording;
+    recording = nullptr;
+    return 0;
+}
+int cuGraphInstantiateWithFlags(void** executable, void* graph) {
+    *executable = graph;
+    return 0;
+}
+int cuGraphExecDestroy(std::vector<Launch>* graph) {
+    delete graph;
+    return 0;
+}
 
 int cuGraphLaunch(const std::vector<Launch>* graph) {
-    for (const Launch& launch : *graph) run(launch);
+    for (const Launch& launch : *graph) {
+        run(launch);
+    }
     return 0;
 }
 }

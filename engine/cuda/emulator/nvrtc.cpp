@@ -15,7 +15,11 @@ struct Program {
 };
 
 extern "C" {
-int nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 0; }
+int nvrtcVersion(int* major, int* minor) {
+    *major = 13;
+    *minor = 0;
+    return 0;
+}
 
 int nvrtcCreateProgram(Program** program, const char* source, const char*, int count, const char** headers,
                        const char** names) {
@@ -23,19 +27,25 @@ int nvrtcCreateProgram(Program** program, const char* source, const char*, int c
     const auto folder = (*program = new Program{mkdtemp(pattern.data())})->folder;
     std::filesystem::create_directory(folder / "formats");
     std::ofstream(folder / "kernel.cpp") << source;
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
         std::ofstream(folder / names[i]) << (strstr(headers[i], "asm volatile") ? "" : headers[i]);
+    }
     return 0;
 }
 
 int nvrtcCompileProgram(Program* program, int count, const char** options) {
     std::string command =
         "cd " + program->folder.string() + " && " COMPILE " -fno-gnu-unique -I. kernel.cpp -o out 2>log";
-    for (int i = 0; i < count; i++) command += options[i][1] == 'D' ? std::string(" ") + options[i] : "";
+    for (int i = 0; i < count; i++) {
+        command += options[i][1] == 'D' ? std::string(" ") + options[i] : "";
+    }
     return system(command.c_str());
 }
 
-int nvrtcGetCUBINSize(Program* program, size_t* size) { return *size = 8 + program->read("out").size(), 0; }
+int nvrtcGetCUBINSize(Program* program, size_t* size) {
+    *size = 8 + program->read("out").size();
+    return 0;
+}
 
 int nvrtcGetCUBIN(Program* program, char* out) {
     const std::string library = program->read("out");
@@ -43,9 +53,17 @@ int nvrtcGetCUBIN(Program* program, char* out) {
     return 0;
 }
 
-int nvrtcGetProgramLogSize(Program* program, size_t* size) { return *size = program->read("log").size(), 0; }
-int nvrtcGetProgramLog(Program* program, char* out) { return program->read("log").copy(out, -1), 0; }
+int nvrtcGetProgramLogSize(Program* program, size_t* size) {
+    *size = program->read("log").size();
+    return 0;
+}
+int nvrtcGetProgramLog(Program* program, char* out) {
+    program->read("log").copy(out, -1);
+    return 0;
+}
 int nvrtcDestroyProgram(Program** program) {
-    return std::filesystem::remove_all((*program)->folder), delete *program, 0;
+    std::filesystem::remove_all((*program)->folder);
+    delete *program;
+    return 0;
 }
 }

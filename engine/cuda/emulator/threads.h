@@ -4,7 +4,9 @@
 #include <vector>
 
 struct Dimensions {
-    unsigned x, y, z;
+    unsigned x;
+    unsigned y;
+    unsigned z;
 };
 
 struct Copy {
@@ -21,7 +23,9 @@ struct Thread {
 };
 
 struct Block {
-    Dimensions index, size, grid;
+    Dimensions index;
+    Dimensions size;
+    Dimensions grid;
     Thread* thread;
     uint8_t* shared;
     // Lanes publish here. Two sets take turns, so one barrier serves an exchange.

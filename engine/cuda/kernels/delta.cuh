@@ -1,42 +1,52 @@
 // What the kernels of Gated DeltaNet share.
 //
-// A value head's part of the slot is its state, and then the last TAPS - 1 inputs of the convolution for its query, key
-// and value. Heads that share a key head each keep a copy, so none waits for another. Of the state, thread 4c + t has
-// value columns 2c and 2c + 1, and in every 16 keys the t-th four. It is stored in the order in which threads hold it.
-//
-// A token's update of the state is a small fraction of its size. So lone tokens write the state only at every PERIOD-th
-// position, and in between leave their updates after the convolution's inputs, for each reader to apply again.
+// A value head's share of the slot is its state, a ring of the convolution's inputs, and a log of updates.
+// - Of the state, thread 4c + t has value columns 2c and 2c + 1, and in every 16 keys the t-th four. It is stored in
+// the
+//   order in which threads hold it.
+// - The ring has the query, key and value of the last HISTORY positions, each at position % HISTORY. Heads that share a
+//   key head each keep a copy, so none waits for another.
+// - A token's rank-one update is a small fraction of the state's size. So decoding appends updates to the log, which
+//   every reader applies again, and only now and then folds them into the stored state. Provisional tokens are never
+//   folded, so taking them back only shortens the log. The host keeps its length: see src/slots.rs.
 #pragma once
 #include "input.cuh"
 #include "step.cuh"
 
-constexpr int QUADS = SIZE / 4, HELD = SIZE / 16;
+constexpr int QUADS = SIZE / 4;
+constexpr int HELD = SIZE / 16;
 
 struct Update {
     float4 key[QUADS];
-    float4 columns[SIZE / 2];  // For each pair: the two deltas, and the decay.
+    float2 deltas[SIZE / 2];  // For each pair of value columns.
+    float decay;
 
     // `state` is a thread's `held`-th four of its value column `column`.
     DEVICE float4 applied(float4 state, int thread, int column, int held) const {
-        const float4 pair = columns[thread / 4];
-        return state * pair.z + key[4 * held + thread % 4] * (column ? pair.y : pair.x);
+        const float2 pair = deltas[thread / 4];
+        return state * decay + key[4 * held + thread % 4] * (column ? pair.y : pair.x);
     }
 };
 
-constexpr int UPDATES_START = SIZE * QUADS + (TAPS - 1) * 3 * QUADS, UPDATE_QUADS = sizeof(Update) / 16;
-constexpr int HEAD_QUADS = UPDATES_START + (PERIOD - 1) * UPDATE_QUADS;
+constexpr int UPDATE_QUADS = sizeof(Update) / 16;
+constexpr int LOG_START = SIZE * QUADS + HISTORY * 3 * QUADS;
+static_assert(LOG_START + LOG_ENTRIES * UPDATE_QUADS <= HEAD_QUADS, "src/program/delta_net.rs disagrees");
 
 DEVICE float4* state_of(const Args& args, int slot, int head) {
     return (float4*)((u8*)args.state + slot * args.slot_bytes.bits) + head * HEAD_QUADS;
 }
 
 // Of `held` for value column `column` of a thread's two.
-DEVICE int state_index(int thread, int column, int held) { return (2 * held + column) * 2 * SIZE + thread; }
+DEVICE int state_index(int thread, int column, int held) {
+    return (2 * held + column) * 2 * SIZE + thread;
+}
 
-// Part 0 is the query, 1 the key and 2 the value.
-DEVICE int history_index(int age, int part, int quad) { return SIZE * QUADS + (3 * age + part) * QUADS + quad; }
-DEVICE int channel_of(int head, int part, int quad) {
-    return (part * KEY_HEADS + (part == 2 ? head : head % KEY_HEADS)) * SIZE + 4 * quad;
+// `qkv` is 0 for the query, 1 for the key and 2 for the value. Positions before 0 find zeros.
+DEVICE int history_index(int position, int qkv, int quad) {
+    return SIZE * QUADS + ((u32)(position + HISTORY) % HISTORY * 3 + qkv) * QUADS + quad;
+}
+DEVICE int channel_of(int head, int qkv, int quad) {
+    return (qkv * KEY_HEADS + (qkv == 2 ? head : head % KEY_HEADS)) * SIZE + 4 * quad;
 }
 
 DEVICE const float* projections_of(const Args& args, int token) {
@@ -48,7 +58,8 @@ DEVICE float4 quad_at(const Args& args, int token, int column) {
 
 // Four channels of the convolution. `window` is the inputs before the next, the oldest first.
 struct Convolution {
-    float4 weights[TAPS], window[TAPS - 1];
+    float4 weights[TAPS];
+    float4 window[TAPS - 1];
 
     DEVICE Convolution(const Args& args, int channel) {
         const float* from = (const float*)args.convolution + channel * TAPS;

@@ -7,24 +7,27 @@
 #pragma once
 #include "delta.cuh"
 
-constexpr int CHUNK = 16, PIECES = SIZE / 8;
+constexpr int CHUNK = 16;
+constexpr int VECTORS = SIZE / 8;
 
 // Of one chunk and key head. In every 16 keys, a thread's four (delta.cuh) are where the tensor cores look for them.
 struct Keys {
-    uint4 rows[2][CHUNK * PIECES];  // Queries, then keys.
+    uint4 rows[2][CHUNK * VECTORS];  // Queries, then keys.
 
-    // Pieces are moved so that the same piece of eight tokens is in different banks.
-    static DEVICE int index(int token, int piece) { return token * PIECES + (piece ^ (token % 8 & PIECES - 1)); }
+    // Vectors are moved so that the same vector of eight tokens is in different banks.
+    static DEVICE int index(int token, int vector) {
+        return token * VECTORS + (vector ^ (token % 8 & VECTORS - 1));
+    }
 
     // Of 16 keys, for tokens 0 to 7 in x and y, and for 8 to 15 in z and w.
-    DEVICE uint4 as_columns(int part, int held) const {
+    DEVICE uint4 as_columns(int qkv, int held) const {
         const int lane = threadIdx.x % 32;
-        return load_matrices<false>(&rows[part][index(lane / 16 * 8 + lane % 8, 2 * held + lane % 16 / 8)]);
+        return load_matrices<false>(&rows[qkv][index(lane / 16 * 8 + lane % 8, 2 * held + lane % 16 / 8)]);
     }
 
     template <bool TRANSPOSE>
-    DEVICE uint4 as_rows(int part, int held) const {
-        return load_matrices<TRANSPOSE>(&rows[part][index(threadIdx.x % 16, 2 * held + threadIdx.x % 32 / 16)]);
+    DEVICE uint4 as_rows(int qkv, int held) const {
+        return load_matrices<TRANSPOSE>(&rows[qkv][index(threadIdx.x % 16, 2 * held + threadIdx.x % 32 / 16)]);
     }
 };
 
@@ -32,10 +35,16 @@ struct Keys {
 struct Values {
     // A pair of columns of tokens 2t, 2t + 1, 2t + 8 and 2t + 9. The scan puts its results in their place.
     uint4 pairs[8 * QUADS];
-    uint4 solver[32], mixer[32];  // (I + A)⁻¹ β and P, for each lane as `as_columns` has them.
-    float since_start[CHUNK], until_end[CHUNK];  // e^γ and e^(γ[15] - γ)
+    // (I + A)⁻¹ β and P, for each lane as `as_columns` has them.
+    uint4 solver[32];
+    uint4 mixer[32];
+    // e^γ and e^(γ[15] - γ)
+    float since_start[CHUNK];
+    float until_end[CHUNK];
 
-    static DEVICE int index(int pair, int t) { return (2 * t + pair % 2) * QUADS + (pair / 2 ^ (2 * t + pair % 2)); }
+    static DEVICE int index(int pair, int t) {
+        return (2 * t + pair % 2) * QUADS + (pair / 2 ^ (2 * t + pair % 2));
+    }
 };
 
 static_assert(sizeof(Keys) == KEYS_BYTES && sizeof(Values) == VALUES_BYTES, "src/program/delta_net.rs disagrees");

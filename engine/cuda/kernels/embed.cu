@@ -3,16 +3,24 @@
 #include "tile.cuh"
 
 KERNEL(embed) {
-    constexpr int RUNS = UNIT_COLUMNS<Format> / 32, UNITS = divide_up(WIDTH / 32, RUNS);
+    constexpr int RUNS = UNIT_COLUMNS<Format> / 32;
+    constexpr int UNITS = divide_up(WIDTH / 32, RUNS);
     const Step* step = args.step;
     begin_brief(args.stamp);
     int* counters = args.counters;
     for (int i = blockIdx.x * THREADS + threadIdx.x; i < args.counter_count.number(); i += gridDim.x * THREADS) {
         counters[i] = 0;
     }
-    if (blockIdx.x >= step->tokens.count) return;
+    if (blockIdx.x >= step->tokens.count) {
+        return;
+    }
 
-    const int id = step->at(step->tokens, blockIdx.x).id;
+    const Token token = step->at(step->tokens, blockIdx.x);
+    const int id = token.output < 0 ? token.id : ((const int*)args.sampled_tokens)[token.output];
+    if (token.output >= 0 && threadIdx.x == 0) {
+        // For the n-gram embedding, whose kernels read ids only once they have waited.
+        step->items(step->tokens)[blockIdx.x].id = id;
+    }
     for (int run = threadIdx.x; run < WIDTH / 32; run += THREADS) {
         const u8* unit = (const u8*)args.tiles + ((u64)(id / 16) * UNITS + run / RUNS) * TILE_BYTES<Format>;
         const auto weights = Run<Format>::load(unit, id % 16, run % RUNS);

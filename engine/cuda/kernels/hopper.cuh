@@ -8,8 +8,10 @@ DEVICE void prepare_barrier(u64* barrier, u32 arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
 
-// Lets bulk copies and wide products see what this thread has seen of shared memory.
-DEVICE void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Lets bulk copies and wgmma see what this thread has seen of shared memory.
+DEVICE void publish_to_async() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 DEVICE void arrive(u64* barrier) {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
@@ -37,8 +39,11 @@ DEVICE void await_barrier(u64* barrier, u32 parity) {
 template <bool ONCE>
 DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
     u64 policy;
-    if constexpr (ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    if constexpr (ONCE) {
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    } else {
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    }
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
             "r"(shared_address(to)),
@@ -53,19 +58,30 @@ DEVICE void prefetch_bulk(const void* from, u32 bytes) {
 // For a whole warpgroup, of a block of three that each started with 168.
 template <int COUNT>
 DEVICE void keep_registers() {
-    if constexpr (COUNT < 168) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
-    else asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+    if constexpr (COUNT < 168) {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+    } else {
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+    }
 }
 
 // Keeps the compiler from moving work on a value across the waits and fences around it.
-DEVICE void settle(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-DEVICE void settle(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void settle(float& value) {
+    asm volatile("" : "+f"(value)::"memory");
+}
+DEVICE void settle(u32& value) {
+    asm volatile("" : "+r"(value)::"memory");
+}
 
-DEVICE void start_wide_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_wide_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+DEVICE void wgmma_commit() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 template <int PENDING>
-DEVICE void await_wide_products() {
+DEVICE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
@@ -76,9 +92,9 @@ DEVICE void await_wide_products() {
 #define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 
 // Starts `mma` for a warpgroup and COUNT octets of tokens. `x` points at 16 columns of the first token, in a panel that
-// is aligned to 1,024 bytes, where each token has 128 bytes, whose 16-byte piece p lies at p ^ token % 8.
+// is aligned to 1,024 bytes, where each token has 128 bytes, whose 16-byte vector p lies at p ^ token % 8.
 template <int COUNT>
-DEVICE void wide_mma(float (&c)[COUNT][4], u32 a0, u32 a1, u32 a2, u32 a3, const void* x) {
+DEVICE void wgmma(float (&c)[COUNT][4], u32 a0, u32 a1, u32 a2, u32 a3, const void* x) {
     const u64 descriptor = 0x4000004000010000 | (shared_address(x) & 0x3ffff) >> 4;
     if constexpr (COUNT == 4) {
         asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {" FIRST_16

@@ -2,8 +2,8 @@
 //
 // One launch covers several matrices ("segments") that read the same buffer. A block is ROW_WARPS pairs of tiles by
 // K_WARPS that share out the columns, for up to TOKENS rows of activations.
-#include "ahead.cuh"
-#include "finish.cuh"
+#include "prefetch.cuh"
+#include "epilogue.cuh"
 #include "tile.cuh"
 
 constexpr int OCTETS = divide_up(TOKENS, 8);
@@ -13,37 +13,45 @@ constexpr bool SAME = false;
 template <class A>
 constexpr bool SAME<A, A> = true;
 
-// Where the 16-byte `piece` of a token's activations lies in its row of a stage. Pieces move only within their 128
-// bytes, which keeps the copies whole, and so that the same piece of eight tokens is in different banks.
-DEVICE u32 piece_offset(u32 piece, u32 token) { return 16 * (piece ^ token % 8); }
+// Where the 16-byte `vector` of a token's activations lies in its row of a stage. Vectors move only within their 128
+// bytes, which keeps the copies whole, and so that the same vector of eight tokens is in different banks.
+DEVICE u32 vector_offset(u32 vector, u32 token) {
+    return 16 * (vector ^ token % 8);
+}
 
-// Adds the product of COLUMNS columns. `activations` points at them in this lane's first token.
+// Adds the terms of COLUMNS columns. `activations` points at them in this lane's first token.
 template <class A, class B, int COLUMNS, int ROW_BYTES>
 DEVICE void accumulate(Sums<OCTETS>& sums, const u8* tiles, const u8* tables, const u8* activations, int tokens) {
     const int row = threadIdx.x % 32 / 4 * 2;
-    const u8 *second_tile = tiles + TILE_BYTES<A, COLUMNS>, *second_table = tables + (SAME<A, B> ? 0 : A::TABLE);
+    const u8* second_tile = tiles + TILE_BYTES<A, COLUMNS>;
+    const u8* second_table = tables + (SAME<A, B> ? 0 : A::TABLE);
     // With few tokens, one copy of the loop's body measures faster than two.
     constexpr int COPIES = TOKENS <= 16 ? 1 : 2;
-    _Pragma("unroll COPIES") for (int half = 0; half < COLUMNS / 128; half++) {
+#pragma unroll COPIES
+    for (int half = 0; half < COLUMNS / 128; half++) {
         const int run = 4 * half + threadIdx.x % 4;
         const Run<A> first[2] = {Run<A>::load(tiles, row, run), Run<A>::load(tiles, row + 1, run)};
         const Run<B> second[2] = {Run<B>::load(second_tile, row, run), Run<B>::load(second_tile, row + 1, run)};
         UNROLL for (int eighth = 0; eighth < 4; eighth++) {
             const u32 offset =
-                eighth / 2 * 128 + piece_offset(eighth % 2 * 4 + threadIdx.x % 32 / 8, threadIdx.x % 8 % TOKENS);
+                eighth / 2 * 128 + vector_offset(eighth % 2 * 4 + threadIdx.x % 32 / 8, threadIdx.x % 8 % TOKENS);
             u32 w[2][2][4];
             UNROLL for (int r = 0; r < 2; r++) {
                 first[r].decode(eighth, tables, w[0][r]);
                 second[r].decode(eighth, second_table, w[1][r]);
             }
             UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-                // Checked seldom, since every branch keeps the compiler from overlapping loads and products.
-                if (octet > 0 && octet % 4 == 0 && 8 * octet >= tokens) break;
+                // Checked seldom, since every branch keeps the compiler from overlapping loads and `mma`s.
+                if (octet > 0 && octet % 4 == 0 && 8 * octet >= tokens) {
+                    break;
+                }
                 const uint4 x = load_matrices<false>(activations + octet * 8 * ROW_BYTES + half * 256 + offset);
-                UNROLL for (int t = 0; t < 2; t++)
+                UNROLL for (int t = 0; t < 2; t++) {
                     mma(sums[t][octet], w[t][0][0], w[t][1][0], w[t][0][1], w[t][1][1], x.x, x.y);
-                UNROLL for (int t = 0; t < 2; t++)
+                }
+                UNROLL for (int t = 0; t < 2; t++) {
                     mma(sums[t][octet], w[t][0][2], w[t][1][2], w[t][0][3], w[t][1][3], x.z, x.w);
+                }
             }
         }
     }
@@ -56,15 +64,22 @@ DEVICE void add_across_warps(Sums<OCTETS>& sums, int k_warp) {
         __syncthreads();
         UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
             const float* s = sums[i % 2][i / 2];
-            if (k_warp > 0) shared[i * THREADS] = {s[0], s[1], s[2], s[3]};
+            if (k_warp > 0) {
+                shared[i * THREADS] = {s[0], s[1], s[2], s[3]};
+            }
         }
         __syncthreads();
-        if (k_warp > 0) return;
+        if (k_warp > 0) {
+            return;
+        }
         UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
             UNROLL for (int other = 1; other < K_WARPS; other++) {
                 const float4 more = shared[i * THREADS + other * 32];
                 float* s = sums[i % 2][i / 2];
-                s[0] += more.x, s[1] += more.y, s[2] += more.z, s[3] += more.w;
+                s[0] += more.x;
+                s[1] += more.y;
+                s[2] += more.z;
+                s[3] += more.w;
             }
         }
     }
@@ -72,8 +87,8 @@ DEVICE void add_across_warps(Sums<OCTETS>& sums, int k_warp) {
 
 // What a block keeps beside its stages.
 struct Common {
-    u64 barriers[THREADS / 32][MOST_STAGES];
-    u32 entries[TOKENS];
+    u64 barriers[THREADS / 32][MAX_STAGES];
+    u32 output_rows[TOKENS];
     u32 input_rows[TOKENS];  // In elements from the start of the input.
 };
 
@@ -82,52 +97,70 @@ struct Common {
 template <class A, class B, bool ROUTED, int STAGES, bool PREFETCH>
 DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     constexpr int COLUMNS = A::HEAD || B::HEAD ? 256 : 128;
-    constexpr int A_BYTES = TILE_BYTES<A, COLUMNS>, B_BYTES = TILE_BYTES<B, COLUMNS>;
-    constexpr int TABLE_BYTES = A::TABLE + (SAME<A, B> ? 0 : B::TABLE),
-                  WEIGHT_BYTES = THREADS / 32 * (A_BYTES + B_BYTES);
+    constexpr int A_BYTES = TILE_BYTES<A, COLUMNS>;
+    constexpr int B_BYTES = TILE_BYTES<B, COLUMNS>;
+    constexpr int TABLE_BYTES = A::TABLE + (SAME<A, B> ? 0 : B::TABLE);
+    constexpr int WEIGHT_BYTES = THREADS / 32 * (A_BYTES + B_BYTES);
     // A stage is the activations, and then each warp's weights.
-    constexpr int ROW_PIECES = K_WARPS * COLUMNS / 8, ROW_BYTES = 16 * ROW_PIECES, WEIGHTS_AT = TOKENS * ROW_BYTES;
-    constexpr int STAGE_BYTES = divide_up(WEIGHTS_AT + WEIGHT_BYTES, 128) * 128,
-                  IN_FLIGHT = STAGES > 1 ? STAGES - 1 : 1;
+    constexpr int ROW_VECTORS = K_WARPS * COLUMNS / 8;
+    constexpr int ROW_BYTES = 16 * ROW_VECTORS;
+    constexpr int WEIGHTS_AT = TOKENS * ROW_BYTES;
+    constexpr int STAGE_BYTES = divide_up(WEIGHTS_AT + WEIGHT_BYTES, 128) * 128;
+    constexpr int IN_FLIGHT = STAGES > 1 ? STAGES - 1 : 1;
     // The router has just run, so even the weights' addresses must wait for it.
-    constexpr bool WAITS_FIRST = ROUTED && FINISH == SWIGLU;
+    constexpr bool WAITS_FIRST = ROUTED && EPILOGUE == SWIGLU;
 
-    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, k_warp = warp % K_WARPS;
-    const u32 pairs = args.pairs[segment].number(), row_blocks = (pairs + ROW_WARPS - 1) / ROW_WARPS;
-    const u32 columns = args.columns[segment].number(), units = (columns + COLUMNS - 1) / COLUMNS;
-    u8 *tables = dynamic_shared(), *stages = tables + TABLE_BYTES;
+    const u32 lane = threadIdx.x % 32;
+    const u32 warp = threadIdx.x / 32;
+    const u32 k_warp = warp % K_WARPS;
+    const u32 pairs = args.pairs[segment].number();
+    const u32 row_blocks = (pairs + ROW_WARPS - 1) / ROW_WARPS;
+    const u32 columns = args.columns[segment].number();
+    const u32 units = (columns + COLUMNS - 1) / COLUMNS;
+    u8* tables = dynamic_shared();
+    u8* stages = tables + TABLE_BYTES;
     auto load_tables = [&] {
         copy_together<A::TABLE, THREADS>(tables, args.tables[2 * segment], threadIdx.x);
         copy_together<TABLE_BYTES - A::TABLE, THREADS>(tables + A::TABLE, args.tables[2 * segment + 1], threadIdx.x);
     };
 #if HOPPER
-    if (lane < STAGES) prepare_barrier(&common.barriers[warp][lane], 1), publish_to_async();
+    if (lane < STAGES) {
+        prepare_barrier(&common.barriers[warp][lane], 1);
+        publish_to_async();
+    }
     __syncwarp();
 #endif
 
     const u32 row_block = ROUTED ? block % row_blocks : block / args.token_groups.number() / PARTS;
-    const u32 part = ROUTED ? 0 : block / args.token_groups.number() % PARTS,
-              pair = row_block * ROW_WARPS + warp / K_WARPS;
-    const u32 first_unit = units * part / PARTS, end_unit = units * (part + 1) / PARTS;
+    const u32 part = ROUTED ? 0 : block / args.token_groups.number() % PARTS;
+    const u32 pair = row_block * ROW_WARPS + warp / K_WARPS;
+    const u32 first_unit = units * part / PARTS;
+    const u32 end_unit = units * (part + 1) / PARTS;
     const u32 rounds = (end_unit - first_unit + K_WARPS - 1) / K_WARPS;
     const u32 own_rounds = pair < pairs ? (end_unit - first_unit + K_WARPS - 1 - k_warp) / K_WARPS : 0;
     auto stage_of = [&](u32 round) { return stages + round % STAGES * STAGE_BYTES; };
 
-    Ahead ahead = Ahead::of_step(args);
+    Prefetch next_kernel = Prefetch::of_step(args);
     u32 first = 0;
     int tokens = 0;
-    const u8 *first_tile = nullptr, *second_tile = nullptr;
+    const u8* first_tile = nullptr;
+    const u8* second_tile = nullptr;
     auto load_weights = [&](u32 round) {
-        if (round >= own_rounds) return;
+        if (round >= own_rounds) {
+            return;
+        }
         u8* to = stage_of(round) + WEIGHTS_AT + warp * (A_BYTES + B_BYTES);
-        const u8 *a = first_tile + round * (K_WARPS * A_BYTES), *b = second_tile + round * (K_WARPS * B_BYTES);
+        const u8* a = first_tile + round * (K_WARPS * A_BYTES);
+        const u8* b = second_tile + round * (K_WARPS * B_BYTES);
 #if HOPPER
         if (u64* barrier = &common.barriers[warp][round % STAGES]; lane == 0) {
             expect_bytes(barrier, A_BYTES + B_BYTES);
-            copy_bulk<ONCE>(to, a, A_BYTES, barrier), copy_bulk<ONCE>(to + A_BYTES, b, B_BYTES, barrier);
+            copy_bulk<ONCE>(to, a, A_BYTES, barrier);
+            copy_bulk<ONCE>(to + A_BYTES, b, B_BYTES, barrier);
         }
 #else
-        copy_together<A_BYTES, 32>(to, a, lane), copy_together<B_BYTES, 32>(to + A_BYTES, b, lane);
+        copy_together<A_BYTES, 32>(to, a, lane);
+        copy_together<B_BYTES, 32>(to + A_BYTES, b, lane);
 #endif
     };
     // Small loads queue behind a thread's own large ones, unless those are bulk copies.
@@ -136,27 +169,40 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     constexpr bool TABLES_FIRST = !ROUTED || TOKENS <= 2;
     // Finds the block's tokens, if it has any, and starts loading its weights.
     auto start = [&] {
-        u32 expert = 0, entry;
+        u32 expert = 0;
+        u32 output_row;
         if constexpr (ROUTED) {
             // counters[0] is the number of groups, and counters[1 + e] the number of expert e's tokens.
-            const int *counters = args.counters, group = block / row_blocks;
+            const int* counters = args.counters;
+            const int group = block / row_blocks;
             const int2 found = ((const int2*)args.groups)[group];
-            if (group >= counters[0]) return;
-            expert = found.x, first = found.y;
-            entry = ((const u32*)args.members)[expert * args.member_stride.number() + first + threadIdx.x % TOKENS];
+            if (group >= counters[0]) {
+                return;
+            }
+            expert = found.x;
+            first = found.y;
+            output_row =
+                ((const u32*)args.members)[expert * args.member_stride.number() + first + threadIdx.x % TOKENS];
             tokens = min(TOKENS, counters[1 + expert] - (int)first);
-            ahead = Ahead::of_expert(args, expert, counters[0], row_block, row_blocks);
+            next_kernel = Prefetch::of_expert(args, expert, counters[0], row_block, row_blocks);
         } else {
-            first = block % args.token_groups.number() * TOKENS, entry = unrouted_entry(first + threadIdx.x, part);
+            first = block % args.token_groups.number() * TOKENS;
+            output_row = unrouted_output_row(first + threadIdx.x, part);
             tokens = min(TOKENS, *(const int*)args.tokens - (int)first);
-            if (tokens <= 0) return;
+            if (tokens <= 0) {
+                return;
+            }
         }
-        const u64 unit = ((u64)expert * pairs + pair) * (FINISH == SWIGLU ? 1 : 2) * units + first_unit + k_warp;
+        const u64 unit = ((u64)expert * pairs + pair) * (EPILOGUE == SWIGLU ? 1 : 2) * units + first_unit + k_warp;
         first_tile = (const u8*)args.first[segment] + unit * A_BYTES;
         second_tile =
-            FINISH == SWIGLU ? (const u8*)args.second[segment] + unit * B_BYTES : first_tile + units * A_BYTES;
-        if constexpr (!TABLES_FIRST) load_tables();
-        _Pragma("unroll 1") for (int round = 0; round < EARLY; round++) load_weights(round);
+            EPILOGUE == SWIGLU ? (const u8*)args.second[segment] + unit * B_BYTES : first_tile + units * A_BYTES;
+        if constexpr (!TABLES_FIRST) {
+            load_tables();
+        }
+        NO_UNROLL for (int round = 0; round < EARLY; round++) {
+            load_weights(round);
+        }
 #if HOPPER
         for (u32 round = IN_FLIGHT + lane; PREFETCH && round < own_rounds; round += 32) {
             prefetch_bulk(first_tile + round * (K_WARPS * A_BYTES), A_BYTES);
@@ -164,45 +210,66 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
         }
 #endif
         static_assert(TOKENS <= THREADS);
-        if (threadIdx.x < TOKENS)
-            common.entries[threadIdx.x] = entry, common.input_rows[threadIdx.x] = input_row(args, entry);
+        if (threadIdx.x < TOKENS) {
+            common.output_rows[threadIdx.x] = output_row;
+            common.input_rows[threadIdx.x] = input_row(args, output_row);
+        }
         __syncthreads();
     };
-    if constexpr (TABLES_FIRST) load_tables();
-    if constexpr (!WAITS_FIRST) start();
+    if constexpr (TABLES_FIRST) {
+        load_tables();
+    }
+    if constexpr (!WAITS_FIRST) {
+        start();
+    }
 
     // Every thread copies the same 16 bytes of each TOKEN_STEP-th token.
-    constexpr int TOKEN_STEP = THREADS / ROW_PIECES, EACH = divide_up(TOKENS, TOKEN_STEP);
-    const u32 piece = threadIdx.x % ROW_PIECES, first_token = threadIdx.x / ROW_PIECES;
+    constexpr int TOKEN_STEP = THREADS / ROW_VECTORS;
+    constexpr int EACH = divide_up(TOKENS, TOKEN_STEP);
+    const u32 vector = threadIdx.x % ROW_VECTORS;
+    const u32 first_token = threadIdx.x / ROW_VECTORS;
     auto load_activations = [&](u32 round) {
-        const u32 column = (first_unit + round * K_WARPS) * COLUMNS + 8 * piece;
+        const u32 column = (first_unit + round * K_WARPS) * COLUMNS + 8 * vector;
         const u16* from = (const u16*)args.input + (column < columns ? column : 0);
         u32 rows[EACH];
         UNROLL for (int i = 0; i < EACH; i++) {
             const u32 token = first_token + i * TOKEN_STEP;
-            rows[i] = ROUTED ? common.input_rows[token % TOKENS] : input_row(args, unrouted_entry(first + token, 0));
+            rows[i] =
+                ROUTED ? common.input_rows[token % TOKENS] : input_row(args, unrouted_output_row(first + token, 0));
         }
         UNROLL for (int i = 0; i < EACH; i++) {
             const int token = first_token + i * TOKEN_STEP;
-            u8* to = stage_of(round) + token * ROW_BYTES + piece_offset(piece, token);
+            u8* to = stage_of(round) + token * ROW_BYTES + vector_offset(vector, token);
             copy_async_if(round < rounds && token < tokens, to, from + rows[i], column < columns);
         }
         commit_copies();
     };
 
     begin(args.stamp);
-    if constexpr (WAITS_FIRST) start();
-    if (tokens <= 0) return commit_copies(), await_copies<0>();
-    _Pragma("unroll 1") for (int round = 0; round < IN_FLIGHT; round++) {
-        if (EARLY < IN_FLIGHT && round >= EARLY) load_weights(round);
+    if constexpr (WAITS_FIRST) {
+        start();
+    }
+    if (tokens <= 0) {
+        commit_copies();
+        await_copies<0>();
+        return;
+    }
+    NO_UNROLL for (int round = 0; round < IN_FLIGHT; round++) {
+        if (EARLY < IN_FLIGHT && round >= EARLY) {
+            load_weights(round);
+        }
         load_activations(round);
     }
     Sums<OCTETS> sums = {};
-    _Pragma("unroll 1") for (u32 round = 0; round < rounds; round++) {
+    NO_UNROLL for (u32 round = 0; round < rounds; round++) {
         await_copies<IN_FLIGHT - 1>();
         __syncthreads();
-        if (round + 1 == rounds) ahead.request();
-        else if (STAGES > 1) load_weights(round + IN_FLIGHT), load_activations(round + IN_FLIGHT);
+        if (round + 1 == rounds) {
+            next_kernel.request();
+        } else if (STAGES > 1) {
+            load_weights(round + IN_FLIGHT);
+            load_activations(round + IN_FLIGHT);
+        }
         if (round < own_rounds) {
 #if HOPPER
             await_barrier(&common.barriers[warp][round % STAGES], round / STAGES % 2);
@@ -212,10 +279,16 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
             accumulate<A, B, COLUMNS, ROW_BYTES>(sums, stage + WEIGHTS_AT + warp * (A_BYTES + B_BYTES), tables,
                                                  activations, tokens);
         }
-        if constexpr (STAGES == 1) __syncthreads(), load_weights(round + 1), load_activations(round + 1);
+        if constexpr (STAGES == 1) {
+            __syncthreads();
+            load_weights(round + 1);
+            load_activations(round + 1);
+        }
     }
     add_across_warps(sums, k_warp);
-    if (k_warp == 0 && pair < pairs) finish<OCTETS>(args, sums, segment, pair, common.entries, tokens);
+    if (k_warp == 0 && pair < pairs) {
+        epilogue<OCTETS>(args, sums, segment, pair, common.output_rows, tokens);
+    }
 }
 
 template <class A, class B, bool ROUTED, int STAGES, bool PREFETCH>
@@ -228,10 +301,16 @@ struct Kind {
 template <class... Kinds>
 DEVICE void dispatch(const Args& args) {
     __shared__ Common common;
-    int segment = 0, index = 0;
-    UNROLL for (int next = 1; next < SEGMENTS; next++) segment += blockIdx.x >= args.first_block[next].number();
-    const int kind = args.kind[segment].number(), block = blockIdx.x - args.first_block[segment].number();
+    int segment = 0;
+    int index = 0;
+    UNROLL for (int next = 1; next < SEGMENTS; next++) {
+        segment += blockIdx.x >= args.first_block[next].number();
+    }
+    const int kind = args.kind[segment].number();
+    const int block = blockIdx.x - args.first_block[segment].number();
     ((sizeof...(Kinds) == 1 || kind == index++ ? Kinds::run(args, segment, block, common) : void()), ...);
 }
 
-KERNEL(matmul) { dispatch<KINDS>(args); }
+KERNEL(matmul) {
+    dispatch<KINDS>(args);
+}

@@ -9,7 +9,9 @@ enum Order { NATURAL, AS_INPUT, BY_STREAMS };
 
 // The file's row, or one past its last for padding.
 DEVICE int source_of(int row, int rows, Order order) {
-    if (order != BY_STREAMS) return order == AS_INPUT ? input_column(row) : row;
+    if (order != BY_STREAMS) {
+        return order == AS_INPUT ? input_column(row) : row;
+    }
     // The gated residual's rows are stream after stream. Here a lane's four rows are one column of the four streams.
     const int column = input_column(row / 32 * 8 + row % 16 / 2);
     return column < rows / 4 ? (row % 32 / 16 * 2 + row % 2) * (rows / 4) + column : rows;
@@ -17,8 +19,11 @@ DEVICE int source_of(int row, int rows, Order order) {
 
 KERNEL(pack) {
     constexpr int RUNS = UNIT_COLUMNS<Format> / 32;
-    const int rows = args.rows.number(), runs = args.columns.number() / 32, units = divide_up(runs, RUNS);
-    const int row = blockIdx.x / units * 16 + threadIdx.x / RUNS, run = blockIdx.x % units * RUNS + threadIdx.x % RUNS;
+    const int rows = args.rows.number();
+    const int runs = args.columns.number() / 32;
+    const int units = divide_up(runs, RUNS);
+    const int row = blockIdx.x / units * 16 + threadIdx.x / RUNS;
+    const int run = blockIdx.x % units * RUNS + threadIdx.x % RUNS;
     const int source = source_of(row, rows, (Order)args.order.number());
 
     Run<Format> packed;

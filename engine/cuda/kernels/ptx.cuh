@@ -70,7 +70,9 @@ DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
         : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+DEVICE u32 shared_address(const void* pointer) {
+    return (u32)__cvta_generic_to_shared(pointer);
+}
 
 // Four 8×8 matrices of f16 from shared memory. Lane 8m + r gives the address of row r of matrix m.
 template <bool TRANSPOSE>
@@ -96,10 +98,20 @@ DEVICE uint4 load_matrices(const void* row) {
                  "; }" ::"r"((u32)wanted),                                                     \
                  "l"(to), __VA_ARGS__)
 
-DEVICE void store_if(bool wanted, void* to, u16 value) { STORE_IF("b16", "%2", "h"(value)); }
-DEVICE void store_if(bool wanted, void* to, u32 value) { STORE_IF("b32", "%2", "r"(value)); }
+DEVICE void store_if(bool wanted, void* to, u16 value) {
+    STORE_IF("b16", "%2", "h"(value));
+}
+DEVICE void store_if(bool wanted, void* to, u32 value) {
+    STORE_IF("b32", "%2", "r"(value));
+}
 DEVICE void store_if(bool wanted, void* to, float2 value) {
     STORE_IF("v2.f32", "{%2, %3}", "f"(value.x), "f"(value.y));
+}
+
+// An atomic increment with no branch.
+DEVICE void increment_if(bool wanted, u32* counter) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.u32 [%1], 1; }" ::"r"((u32)wanted),
+                 "l"(counter));
 }
 
 // Starts copying 16 bytes to shared memory. If not `present`, writes zeros and reads nothing.
@@ -117,7 +129,9 @@ DEVICE void copy_async_if(bool wanted, void* to, const void* from, bool present)
                  : "memory");
 }
 
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // Waits until at most PENDING of this thread's committed groups are unfinished.
 template <int PENDING>

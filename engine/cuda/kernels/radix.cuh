@@ -15,17 +15,25 @@ DEVICE Threshold find_threshold(u32 wanted, Visit visit) {
     __shared__ Threshold found;
     Threshold known = {0, wanted};
     for (int shift = 24; shift >= 0; shift -= 8) {
-        for (int i = threadIdx.x; i < 256; i += blockDim.x) bins[i] = 0;
+        for (int i = threadIdx.x; i < 256; i += blockDim.x) {
+            bins[i] = 0;
+        }
         __syncthreads();
         visit([&](u32 key, u32 weight) {
-            if (weight > 0 && (key ^ known.key) >> shift < 256) atomicAdd(bins + (255 - (key >> shift & 255)), weight);
+            if (weight > 0 && (key ^ known.key) >> shift < 256) {
+                atomicAdd(bins + (255 - (key >> shift & 255)), weight);
+            }
         });
         __syncthreads();
         if (threadIdx.x < 32) {
             const u32* mine = bins + 8 * threadIdx.x;
             u32 sum = 0;
-            UNROLL for (int i = 0; i < 8; i++) sum += mine[i];
-            if (threadIdx.x == 0) found = known;
+            UNROLL for (int i = 0; i < 8; i++) {
+                sum += mine[i];
+            }
+            if (threadIdx.x == 0) {
+                found = known;
+            }
             u32 above = warp_running_sum(sum) - sum;
             __syncwarp();
             UNROLL for (int i = 0; i < 8; i++) {

@@ -5,7 +5,7 @@
 // tensor cores do not mind in which order the columns come, so long as the activations do (input.cuh).
 //
 // A unit is the HEAD bytes of each of its rows, then for each 128 columns and each row of a lane, the lanes' BODY
-// bytes. Those are cut into pieces of 16, 8, 4, 2 and 1 bytes, each stored for all lanes together.
+// bytes. Those are divided into vectors of 16, 8, 4, 2 and 1 bytes, each stored for all lanes together.
 //
 // A format gives those two sizes; BLOCK_RUNS and BLOCK_BYTES, its block in the file; the bytes of its TABLE; and
 //   pack(block, run, head, body)                 from the file's block, into zeroed words
@@ -27,7 +27,8 @@ constexpr int TILE_BYTES = 16 * F::HEAD + COLUMNS / 2 * F::BODY;
 // 32 weights of one row.
 template <class F>
 struct Run {
-    u32 head[2] = {}, body[(F::BODY + 3) / 4] = {};
+    u32 head[2] = {};
+    u32 body[(F::BODY + 3) / 4] = {};
     int index;  // Within the unit.
 
     // Run `run` of a row as the file stores it.
@@ -49,13 +50,20 @@ struct Run {
     DEVICE void load_half(const u8* unit, int row, int half) {
         index = 4 * half + threadIdx.x % 4;
         if constexpr (F::HEAD > 0) {
-            if (half == 0) head[0] = 0, piece<false, F::HEAD>((u8*)unit + row * F::HEAD, head);
+            if (half == 0) {
+                head[0] = 0;
+                access<false, F::HEAD>((u8*)unit + row * F::HEAD, head);
+            }
         }
-        UNROLL for (u32& word : body) word = 0;
-        body_pieces<false>((u8*)unit + 16 * F::HEAD + row % 2 * 32 * F::BODY, threadIdx.x % 32);
+        UNROLL for (u32& word : body) {
+            word = 0;
+        }
+        access_body<false>((u8*)unit + 16 * F::HEAD + row % 2 * 32 * F::BODY, threadIdx.x % 32);
     }
 
-    DEVICE void store(u8* unit, int row) { transfer<true>(unit, row); }
+    DEVICE void store(u8* unit, int row) {
+        transfer<true>(unit, row);
+    }
 
     DEVICE void decode(int eighth, const u8* table, u32 (&out)[4]) const {
         F::decode(head, body, index, eighth, table, out);
@@ -63,41 +71,53 @@ struct Run {
 
   private:
     template <bool STORE, int BYTES>
-    static DEVICE void piece(u8* at, u32* words, int shift = 0) {
+    static DEVICE void access(u8* at, u32* words, int shift = 0) {
         if constexpr (BYTES == 16 && STORE) {
             *(uint4*)at = {words[0], words[1], words[2], words[3]};
         } else if constexpr (BYTES == 16) {
             uint4 four = *(uint4*)at;
-            words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
+            words[0] = four.x;
+            words[1] = four.y;
+            words[2] = four.z;
+            words[3] = four.w;
         } else if constexpr (BYTES == 8 && STORE) {
             *(uint2*)at = {words[0], words[1]};
         } else if constexpr (BYTES == 8) {
             uint2 two = *(uint2*)at;
-            words[0] = two.x, words[1] = two.y;
+            words[0] = two.x;
+            words[1] = two.y;
         } else if constexpr (STORE) {
-            if (BYTES == 4) *(u32*)at = *words;
-            if (BYTES == 2) *(u16*)at = *words;
-            if (BYTES == 1) *at = *words >> shift;
+            if (BYTES == 4) {
+                *(u32*)at = *words;
+            }
+            if (BYTES == 2) {
+                *(u16*)at = *words;
+            }
+            if (BYTES == 1) {
+                *at = *words >> shift;
+            }
         } else {
             *words |= BYTES == 4 ? *(u32*)at : BYTES == 2 ? *(u16*)at : *at << shift;
         }
     }
 
     template <bool STORE, int DONE = 0>
-    DEVICE void body_pieces(u8* lanes, int lane) {
+    DEVICE void access_body(u8* lanes, int lane) {
         constexpr int LEFT = F::BODY - DONE;
         if constexpr (LEFT > 0) {
             constexpr int BYTES = LEFT >= 16 ? 16 : LEFT >= 8 ? 8 : LEFT >= 4 ? 4 : LEFT >= 2 ? 2 : 1;
-            piece<STORE, BYTES>(lanes + 32 * DONE + lane * BYTES, body + DONE / 4, DONE % 4 * 8);
-            body_pieces<STORE, DONE + BYTES>(lanes, lane);
+            access<STORE, BYTES>(lanes + 32 * DONE + lane * BYTES, body + DONE / 4, DONE % 4 * 8);
+            access_body<STORE, DONE + BYTES>(lanes, lane);
         }
     }
 
     template <bool STORE>
     DEVICE void transfer(u8* unit, int row) {
         if constexpr (F::HEAD > 0) {
-            if (!STORE || index == 0) piece<STORE, F::HEAD>(unit + row * F::HEAD, head);
+            if (!STORE || index == 0) {
+                access<STORE, F::HEAD>(unit + row * F::HEAD, head);
+            }
         }
-        body_pieces<STORE>(unit + 16 * F::HEAD + (index / 4 * 2 + row % 2) * 32 * F::BODY, row / 2 * 4 + index % 4);
+        access_body<STORE>(unit + 16 * F::HEAD + (index / 4 * 2 + row % 2) * 32 * F::BODY, row / 2 * 4 + index % 4);
     }
 };

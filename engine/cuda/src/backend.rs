@@ -1,16 +1,24 @@
-//! A step is one copy of its description, then the graphs of a body and a head.
+//! A step is one copy of its descriptor, then the graphs of a body and a head. Two steps may be under way at once.
 
 use std::sync::Arc;
 
-use pronghorn_model::{Backend, BackendError, Batch, Draw, KernelTime, Limits, Model, Snapshot};
+use pronghorn_model::{
+    Abilities, Backend, BackendError, Batch, Draw, Input, KernelTime, Limits, Model, PAGE_TOKENS, Saturations,
+    Snapshot, Step, Ticket,
+};
 
-use crate::description::{Description, DeviceDraw};
-use crate::driver::{Gpu, Graph, Pinned};
+use crate::descriptor::structs::Sampled;
+use crate::descriptor::{Descriptor, KeySplits, StepPlan};
+use crate::driver::{Event, Gpu, Graph, Pinned};
+use crate::kernels::Kernels;
 use crate::launch::Region;
-use crate::loaded::{Kernels, Memory};
-use crate::program::{Blueprint, LOGITS, Purpose, STAMPS};
+use crate::memory::Memory;
+use crate::program::{Blueprint, Program, ProgramKind};
+use crate::slots::SlotLog;
 use crate::snapshots::Snapshots;
-use crate::{Result, TablePlace};
+use crate::{CudaOptions, Result, STEPS_IN_FLIGHT, TablePlace, profile, scratch};
+
+type Answer<T> = std::result::Result<T, BackendError>;
 
 pub struct CudaBackend {
     model: Arc<Model>,
@@ -18,45 +26,64 @@ pub struct CudaBackend {
     pub(crate) blueprint: Blueprint,
     /// One for each of the blueprint's programs.
     graphs: Vec<Graph>,
-    description: Description,
-    outbox: Pinned,
-    snapshots: Snapshots,
+    descriptor: Descriptor,
+    /// Step `n` uses the one at `n % STEPS_IN_FLIGHT`.
+    flights: Vec<Flight>,
+    submitted: u64,
+    /// Of the last step submitted.
     outputs: usize,
+    slots: Vec<SlotLog>,
+    snapshots: Snapshots,
+    saturations: Saturations,
     profile: Option<Vec<KernelTime>>,
     pub(crate) memory: Memory,
     _kernels: Kernels,
     pub(crate) gpu: Gpu,
 }
 
+/// What the host holds for a step until it has ended.
+struct Flight {
+    outbox: Pinned,
+    ended: Event,
+    /// As each output asked.
+    logprobs: Vec<Option<usize>>,
+}
+
 impl CudaBackend {
+    /// With no room for drafts.
     pub fn new(gpu: Gpu, model: Arc<Model>, limits: Limits, table_place: TablePlace) -> Result<Self> {
-        let blueprint = Blueprint::new(&model, &limits, &gpu.card)?;
+        Self::with_options(gpu, model, limits, CudaOptions { table_place, ..CudaOptions::default() })
+    }
+
+    pub fn with_options(gpu: Gpu, model: Arc<Model>, limits: Limits, options: CudaOptions) -> Result<Self> {
+        let blueprint = Blueprint::new(&model, &limits, &gpu.card, options.draft_tokens)?;
         let kernels = Kernels::load(&gpu, blueprint.variants())?;
         tracing::debug!("the kernels are loaded");
-        let memory = Memory::load(&gpu, &kernels, &model, &blueprint.layout, table_place)?;
+        let memory = Memory::load(&gpu, &kernels, &model, &blueprint.layout, options.table_place)?;
         tracing::debug!("the weights are on the card");
-        let graphs = blueprint.programs.iter().map(|program| {
+        let launch_all = |program: &Program| {
             let mut launches = program.launches.iter().enumerate();
-            gpu.record(|| {
-                launches.try_for_each(|(index, launch)| {
-                    kernels.launch(&gpu, launch, &|region| memory.address(region), index > 0)
-                })
-            })
-        });
+            launches.try_for_each(|(index, launch)| kernels.launch(&gpu, launch, &|at| memory.address(at), index > 0))
+        };
+        let graphs = blueprint.programs.iter().map(|program| gpu.record(|| launch_all(program)));
         let graphs = graphs.collect::<Result<_>>()?;
-        let outbox = gpu.pin(blueprint.layout.sizes[&Region::Step])?;
+        let descriptor_bytes = blueprint.layout.sizes[&Region::Step];
+        let flight = |_| Ok(Flight { outbox: gpu.pin(descriptor_bytes)?, ended: gpu.event()?, logprobs: Vec::new() });
+        let flights = (0..STEPS_IN_FLIGHT).map(flight).collect::<Result<_>>()?;
         gpu.finish()?;
         tracing::debug!("the graphs are recorded");
-        let description = Description::default();
         Ok(Self {
             model,
             limits,
             blueprint,
             graphs,
-            description,
-            outbox,
-            snapshots: Snapshots::default(),
+            descriptor: Descriptor::default(),
+            flights,
+            submitted: 0,
             outputs: 0,
+            slots: vec![SlotLog::default(); limits.slots],
+            snapshots: Snapshots::default(),
+            saturations: Saturations::default(),
             profile: None,
             memory,
             _kernels: kernels,
@@ -64,39 +91,42 @@ impl CudaBackend {
         })
     }
 
-    /// The smallest program that has room.
-    fn program(&self, purpose: Purpose, rows: usize) -> Option<usize> {
-        self.blueprint
-            .programs
-            .iter()
-            .position(|program| program.purpose == purpose && (1..=program.rows).contains(&rows))
+    /// The smallest programs that have room: a body, and a head if there are outputs.
+    fn programs_for(&self, step: &Step, key_splits: &KeySplits) -> Vec<usize> {
+        let find = |kind: ProgramKind, rows: usize| {
+            let mut programs = self.blueprint.programs.iter();
+            programs.position(|program| program.kind == kind && (1..=program.rows).contains(&rows))
+        };
+        let tokens = step.tokens();
+        let special = if tokens == step.pieces.len() {
+            find(ProgramKind::Decode, tokens)
+        } else if key_splits.prompt.is_empty() && step.pieces.iter().all(|piece| piece.is_decode()) {
+            find(ProgramKind::Verify, tokens)
+        } else {
+            None
+        };
+        let body = special.or_else(|| find(ProgramKind::Mixed, tokens));
+        body.into_iter().chain(find(ProgramKind::Head, step.outputs.len())).collect()
     }
 
-    fn slot(&self, slot: usize) -> std::result::Result<u64, BackendError> {
-        let address = || self.memory.address(Region::State) + (slot * self.snapshot_bytes()) as u64;
-        (slot < self.limits.slots).then(address).ok_or_else(|| BackendError::Invalid(format!("no slot {slot}")))
-    }
-
-    /// A launch's time runs from the end of the one before it to its own end.
-    fn add_to_profile(&mut self, programs: &[usize], batch: &Batch) -> Result<()> {
-        let Some(profile) = &mut self.profile else { return Ok(()) };
-        let stamps: Vec<u64> = self.gpu.read(self.memory.address(STAMPS), self.blueprint.layout.sizes[&STAMPS] / 8)?;
-        let programs = programs.iter().map(|&index| &self.blueprint.programs[index]);
-        let stages: Vec<_> = programs.flat_map(|program| (program.first_stamp..).zip(&program.launches)).collect();
-        let end = stages.last().filter(|_| !batch.outputs.is_empty()).map(|(stamp, _)| stamp + 1);
-        for (&(start, launch), end) in stages.iter().zip(stages.iter().skip(1).map(|stage| stage.0).chain(end)) {
-            let index = profile.iter().position(|time| time.name == launch.label).unwrap_or_else(|| {
-                profile.push(KernelTime { name: launch.label.into(), ..KernelTime::default() });
-                profile.len() - 1
-            });
-            let (time, traffic) = (&mut profile[index], launch.traffic);
-            time.calls += 1;
-            time.seconds += stamps[end].saturating_sub(stamps[start]) as f64 / 1e9;
-            time.bytes += (traffic.fixed
-                + traffic.per_sequence * batch.sequences.len()
-                + traffic.per_key * self.description.keys) as f64;
-            time.bytes += traffic.routed.0 as f64 * (1.0 - (1.0 - traffic.routed.1).powi(batch.tokens() as i32));
+    fn slot_address(&self, slot: usize) -> Answer<u64> {
+        if slot >= self.limits.slots {
+            return Err(BackendError::Invalid(format!("no slot {slot}")));
         }
+        Ok(self.memory.address(Region::State) + (slot * self.snapshot_bytes()) as u64)
+    }
+
+    fn check_output(&self, output: usize) -> Answer<()> {
+        if output < self.outputs { Ok(()) } else { Err(BackendError::Invalid(format!("no output {output}"))) }
+    }
+
+    fn add_to_profile(&mut self, programs: &[usize], step: &Step, decode_keys: usize) -> Result<()> {
+        let Some(times) = &mut self.profile else { return Ok(()) };
+        let region = scratch::STAMPS.region();
+        let stamps =
+            self.gpu.read(self.memory.address(region), self.blueprint.layout.sizes[&region] / size_of::<u64>())?;
+        let programs: Vec<_> = programs.iter().map(|&index| &self.blueprint.programs[index]).collect();
+        profile::add_step(times, &programs, &stamps, step, decode_keys);
         Ok(())
     }
 }
@@ -106,53 +136,103 @@ impl Backend for CudaBackend {
         self.limits
     }
 
-    fn step(&mut self, batch: &Batch) -> std::result::Result<Vec<Draw>, BackendError> {
-        batch.check(&self.limits, self.model.vocabulary)?;
-        let purpose = if batch.tokens() == batch.sequences.len() { Purpose::Decode } else { Purpose::Mixed };
-        let programs = [self.program(purpose, batch.tokens()), self.program(Purpose::Head, batch.outputs.len())];
-        let programs: Vec<usize> = programs.into_iter().flatten().collect();
-        self.description.write(batch, &self.blueprint.division, self.blueprint.programs[programs[0]].pending_parts);
-        let bytes: &[u8] = bytemuck::cast_slice(&self.description.words);
-        self.outbox.bytes()[..bytes.len()].copy_from_slice(bytes);
-        self.gpu.send(self.memory.address(Region::Step), &self.outbox, bytes.len())?;
-        for sequence in batch.sequences.iter().filter(|sequence| sequence.position == 0 && self.snapshot_bytes() > 0) {
-            self.gpu.clear(self.slot(sequence.slot)?, self.snapshot_bytes())?;
+    fn abilities(&self) -> Abilities {
+        let mut abilities = Abilities::default();
+        abilities.draft_tokens = self.blueprint.draft_tokens;
+        abilities.overlap = true;
+        abilities
+    }
+
+    fn step(&mut self, batch: &Batch) -> Answer<Vec<Draw>> {
+        let ticket = self.submit(&batch.into())?;
+        self.collect(ticket)
+    }
+
+    fn submit(&mut self, step: &Step) -> Answer<Ticket> {
+        step.check(&self.limits, self.model.vocabulary, self.abilities())?;
+        for piece in &step.pieces {
+            if let Input::Sampled(output) = piece.input {
+                self.check_output(output)?;
+            }
+        }
+        let number = self.submitted;
+        let flight_index = number as usize % STEPS_IN_FLIGHT;
+        let key_splits = KeySplits::new(&self.blueprint.attention, &step.pieces);
+        let programs = self.programs_for(step, &key_splits);
+        let log_steps: Vec<_> = step.pieces.iter().map(|piece| self.slots[piece.slot].add(piece)).collect();
+        let plan = StepPlan {
+            shape: &self.blueprint.attention,
+            key_splits: &key_splits,
+            log_steps: &log_steps,
+            pending_parts: self.blueprint.programs[programs[0]].pending_parts,
+            first_sample: flight_index * self.limits.batch_outputs,
+        };
+        self.descriptor.write(step, &plan);
+
+        let (flight, bytes) = (&mut self.flights[flight_index], self.descriptor.bytes());
+        flight.ended.wait()?;
+        flight.logprobs = step.outputs.iter().map(|output| output.logprobs).collect();
+        flight.outbox.bytes()[..bytes.len()].copy_from_slice(bytes);
+        self.gpu.send(self.memory.address(Region::Step), &flight.outbox, bytes.len())?;
+        for piece in step.pieces.iter().filter(|piece| piece.position == 0 && self.snapshot_bytes() > 0) {
+            self.gpu.clear(self.slot_address(piece.slot)?, self.snapshot_bytes())?;
         }
         programs.iter().try_for_each(|&program| self.gpu.replay(&self.graphs[program]))?;
-        self.gpu.finish()?;
-        self.add_to_profile(&programs, batch)?;
-
-        self.outputs = batch.outputs.len();
-        let written = self.memory.on_host.get_mut(&Region::Draws).map_or(&[][..], |pinned| pinned.bytes());
-        let draws = written.chunks_exact(size_of::<DeviceDraw>()).zip(&batch.outputs).map(|(bytes, output)| {
-            let draw: DeviceDraw = bytemuck::pod_read_unaligned(bytes);
-            let top = draw.top_tokens.into_iter().zip(draw.top_logprobs).take(output.logprobs.unwrap_or(0)).collect();
-            Draw { token: draw.token, logprob: output.logprobs.map_or(0.0, |_| draw.logprob), top }
-        });
-        Ok(draws.collect())
+        self.gpu.mark(&self.flights[flight_index].ended)?;
+        self.submitted += 1;
+        self.outputs = step.outputs.len();
+        self.add_to_profile(&programs, step, key_splits.decode_keys)?;
+        Ok(Ticket::pending(number))
     }
 
-    fn logits(&mut self, output: usize) -> std::result::Result<Vec<f32>, BackendError> {
-        if output >= self.outputs {
-            return Err(BackendError::Invalid(format!("no output {output}")));
+    fn collect(&mut self, ticket: Ticket) -> Answer<Vec<Draw>> {
+        let recent = self.submitted.saturating_sub(STEPS_IN_FLIGHT as u64)..self.submitted;
+        let Some(number) = ticket.redeem().err().filter(|number| recent.contains(number)) else {
+            return Err(BackendError::Invalid("the ticket is not for one of the last two steps".into()));
+        };
+        let flight_index = number as usize % STEPS_IN_FLIGHT;
+        let flight = &self.flights[flight_index];
+        flight.ended.wait()?;
+        let mut samples = Vec::with_capacity(flight.logprobs.len());
+        for (index, &logprobs) in (flight_index * self.limits.batch_outputs..).zip(&flight.logprobs) {
+            let sampled: Sampled = self.memory.on_host[&Region::Samples].read(index);
+            // The card's count wraps, and an earlier step may be collected after a later one.
+            let more = sampled.saturations.wrapping_sub(self.saturations.total() as u32).cast_signed();
+            self.saturations.add(more.try_into().unwrap_or(0));
+            let top = sampled.top_tokens.into_iter().zip(sampled.top_logprobs).take(logprobs.unwrap_or(0)).collect();
+            samples.push(Draw { token: sampled.token, logprob: logprobs.map_or(0.0, |_| sampled.logprob), top });
         }
-        let offset = 4 * output * self.model.vocabulary.next_multiple_of(32);
-        Ok(self.gpu.read(self.memory.address(LOGITS) + offset as u64, self.model.vocabulary)?)
+        Ok(samples)
     }
 
-    fn snapshot(&mut self, slot: usize) -> std::result::Result<Snapshot, BackendError> {
-        Ok(self.snapshots.save(&self.gpu, self.slot(slot)?, self.snapshot_bytes())?)
+    fn take_back(&mut self, slot: usize, tokens: usize) -> Answer<()> {
+        self.slot_address(slot)?;
+        self.slots[slot].take_back(slot, tokens)
     }
 
-    fn restore(&mut self, slot: usize, snapshot: &Snapshot) -> std::result::Result<(), BackendError> {
-        self.snapshots.restore(&self.gpu, self.slot(slot)?, self.snapshot_bytes(), snapshot)
+    fn logits(&mut self, output: usize) -> Answer<Vec<f32>> {
+        self.check_output(output)?;
+        let offset = size_of::<f32>() * output * self.model.vocabulary.next_multiple_of(32);
+        Ok(self.gpu.read(self.memory.address(scratch::LOGITS.region()) + offset as u64, self.model.vocabulary)?)
+    }
+
+    fn snapshot(&mut self, slot: usize) -> Answer<Snapshot> {
+        let address = self.slot_address(slot)?;
+        self.slots[slot].make_final();
+        Ok(self.snapshots.save(&self.gpu, address, self.blueprint.layout.slot_bytes, self.slots[slot])?)
+    }
+
+    fn restore(&mut self, slot: usize, snapshot: &Snapshot) -> Answer<()> {
+        let address = self.slot_address(slot)?;
+        self.slots[slot] = self.snapshots.restore(&self.gpu, address, self.snapshot_bytes(), snapshot)?;
+        Ok(())
     }
 
     fn snapshot_bytes(&self) -> usize {
         self.blueprint.layout.slot_bytes
     }
 
-    fn copy_page(&mut self, from: u32, to: u32) -> std::result::Result<(), BackendError> {
+    fn copy_page(&mut self, from: u32, to: u32) -> Answer<()> {
         if from.max(to) as usize >= self.limits.pages {
             return Err(BackendError::Invalid("a page is out of range".into()));
         }
@@ -164,11 +244,41 @@ impl Backend for CudaBackend {
         Ok(())
     }
 
+    fn saturations(&self) -> u64 {
+        self.saturations.total()
+    }
+
+    /// Each is read from what was planned and allocated, not from what was asked for.
+    fn decisions(&self) -> Vec<(&'static str, String)> {
+        let layout = &self.blueprint.layout;
+        let mut decisions = vec![("kernels", if self.gpu.card.hopper { "native" } else { "portable" }.into())];
+        if let Some((attention, cache)) = self.model.attention_layers().zip(layout.caches.values()).next() {
+            let page_values = 2 * PAGE_TOKENS * attention.kv_heads * attention.head_size;
+            decisions.push(("cache-type", format!("f{}", 8 * (cache.len() / self.limits.pages / page_values))));
+        }
+        let launches = || self.blueprint.programs.iter().flat_map(|program| &program.launches);
+        let gathers = launches().any(|launch| launch.variant.constant("INDEX_HEADS").is_some_and(|heads| heads > 0));
+        decisions.push(("sparse-attention", if gathers { "gather" } else { "none" }.into()));
+        if let Some(&bytes) = layout.sizes.get(&Region::NgramTable) {
+            let on_host = self.memory.on_host.contains_key(&Region::NgramTable);
+            decisions.push(("ngram-residency", if on_host { "host-quantized" } else { "device-quantized" }.into()));
+            decisions.push(("table-bytes", if on_host { 0 } else { bytes }.to_string()));
+        }
+        decisions
+    }
+
     fn start_profile(&mut self) {
         self.profile = Some(Vec::new());
     }
 
     fn finish_profile(&mut self) -> Vec<KernelTime> {
         self.profile.take().unwrap_or_default()
+    }
+}
+
+impl Drop for CudaBackend {
+    /// A step that was never collected may still be using the memory.
+    fn drop(&mut self) {
+        self.gpu.finish().ok();
     }
 }

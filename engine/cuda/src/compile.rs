@@ -2,11 +2,13 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::{env, fs};
 
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
+use crate::descriptor::structs::generated_header;
 use crate::launch::Variant;
 use crate::nvrtc::Nvrtc;
 use crate::{Card, Error, Result};
@@ -16,47 +18,49 @@ macro_rules! files {
 }
 
 pub const FILES: &[(&str, &str)] = &files![
-    "ahead.cuh",
-    "attend.cu",
-    "attended.cuh",
+    "add_norm.cu",
+    "attention.cu",
+    "attention_output.cuh",
     "cache.cuh",
-    "choose.cu",
-    "combine.cu",
     "common.cuh",
     "delta.cuh",
     "delta_chunk.cuh",
+    "delta_decode.cu",
     "delta_gate.cu",
-    "delta_net.cu",
     "delta_prepare.cu",
     "delta_scan.cu",
     "embed.cu",
-    "enter.cu",
-    "finish.cuh",
+    "epilogue.cuh",
     "formats/bits.cuh",
     "formats/codebooks.cuh",
     "formats/floats.cuh",
     "formats/k_quants.cuh",
     "formats/levels.cuh",
     "formats/simple.cuh",
-    "fresh_heads.cuh",
+    "fused_rope.cuh",
     "gemm.cu",
     "hopper.cuh",
     "input.cuh",
     "low_rank.cu",
     "matmul.cu",
+    "merge_splits.cu",
     "ngram_convolve.cu",
     "ngram_gate.cu",
     "ngram_gather.cu",
+    "online_softmax.cuh",
     "pack.cu",
-    "prepare.cu",
+    "prefetch.cuh",
     "ptx.cuh",
     "radix.cuh",
-    "rotation.cuh",
+    "rope.cuh",
+    "rope_cache.cu",
     "route.cu",
     "sample.cu",
+    "select_blocks.cu",
     "step.cuh",
     "tile.cuh",
 ];
+static DESCRIPTOR_HEADER: LazyLock<String> = LazyLock::new(generated_header);
 /// A cached cubin ends with the digest of its key and its bytes, so that a damaged one is never given to the driver.
 const SEAL_BYTES: usize = 32;
 
@@ -83,7 +87,7 @@ impl Compiler {
     pub fn cubins(&self, variants: &[&Variant]) -> Result<Vec<Vec<u8>>> {
         let (announce, complain) = (std::sync::Once::new(), std::sync::Once::new());
         let cubins = variants.par_iter().with_max_len(1).map(|variant| {
-            let (source, mut headers) = (variant.source(), Vec::new());
+            let (source, mut headers) = (variant.source(), vec![("descriptor.cuh", DESCRIPTOR_HEADER.as_str())]);
             add_included(&source, &mut headers);
             let key = Sha256::digest(format!("{:?} {:?} {source} {headers:?}", self.nvrtc.version, self.options));
             let name: String = key[..16].iter().map(|byte| format!("{byte:02x}")).collect();

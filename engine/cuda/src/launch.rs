@@ -3,20 +3,22 @@
 
 use std::fmt::Write;
 
-/// A place in memory that does not exist yet.
+use crate::scratch::Scratch;
+
+/// An allocation that does not exist yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Region {
     Weights,
     NgramTable,
     Cache,
     State,
-    /// The step's description.
+    /// The step descriptor.
     Step,
     /// Pinned on the host.
-    Draws,
-    Scratch(&'static str),
+    Samples,
+    Scratch(Scratch),
     /// Scratch memory for inputs of this many columns alone, so that their padding stays zero.
-    Padded(&'static str, usize),
+    Padded(Scratch, usize),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +29,13 @@ pub enum Argument {
 
 impl Argument {
     pub const NULL: Self = Self::Bits(0);
+
+    pub fn offset_by(self, bytes: usize) -> Self {
+        match self {
+            Self::Bits(address) => Self::Bits(address + bytes as u64),
+            Self::Address(region, offset) => Self::Address(region, offset + bytes),
+        }
+    }
 }
 
 impl From<usize> for Argument {
@@ -65,6 +74,10 @@ pub struct Variant {
 }
 
 impl Variant {
+    pub fn constant(&self, name: &str) -> Option<usize> {
+        self.constants.iter().find(|constant| constant.0 == name).map(|constant| constant.1)
+    }
+
     pub fn source(&self) -> String {
         let mut text = String::from("#include \"common.cuh\"\n");
         self.constants.iter().for_each(|(name, value)| _ = writeln!(text, "constexpr int {name} = {value};"));
@@ -89,7 +102,7 @@ pub struct Geometry {
 pub struct Traffic {
     pub fixed: usize,
     pub per_sequence: usize,
-    /// For each key that a lone token attends to.
+    /// For each key that the decode attention kernel reads.
     pub per_key: usize,
     /// Of all the experts, and the share of them that one token uses.
     pub routed: (usize, f64),
@@ -142,6 +155,11 @@ impl Launch {
     pub fn define(mut self, name: &'static str, text: impl Into<String>) -> Self {
         self.variant.macros.push((name, text.into()));
         self
+    }
+
+    /// A macro for `#if`.
+    pub fn switch(self, name: &'static str, on: bool) -> Self {
+        self.define(name, if on { "1" } else { "0" })
     }
 
     pub fn argument(mut self, name: &'static str, value: impl Into<Argument>) -> Self {

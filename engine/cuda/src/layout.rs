@@ -1,4 +1,4 @@
-//! Where everything goes in memory. Programs ask for places as they are written, and the sum is the memory plan.
+//! Where everything goes in memory. Programs ask for addresses as they are written, and the sum is the memory plan.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -8,6 +8,7 @@ use pronghorn_model::Matrix;
 
 use crate::formats::{self, Tiling};
 use crate::launch::{Argument, Region};
+use crate::scratch::Buffer;
 
 const ALIGNMENT: usize = 256;
 
@@ -20,7 +21,7 @@ pub enum Upload {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Order {
     Natural,
-    /// For results that are the next product's input.
+    /// For results that are the next matmul's input.
     AsInput,
     /// For the gated residual's `up`.
     ByStreams,
@@ -41,7 +42,7 @@ impl Order {
     }
 }
 
-/// The stride of a product's input: see kernels/input.cuh.
+/// The stride of a matmul's input: see kernels/input.cuh.
 pub fn padded(columns: usize) -> usize {
     columns.next_multiple_of(128)
 }
@@ -53,16 +54,24 @@ enum Source {
     Table(Format),
 }
 
+/// What a block keeps in a slot. The numbers are layers.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum SlotSection {
+    DeltaNet(usize),
+    IndexKeys(usize),
+    Ngram,
+}
+
 #[derive(Default)]
 pub struct Layout {
     pub sizes: BTreeMap<Region, usize>,
     /// By offset in `Region::Weights`.
     pub uploads: Vec<(usize, Upload)>,
     weights: HashMap<Source, usize>,
-    /// For each attention layer, its part of `Region::Cache`.
+    /// For each attention layer, its range of `Region::Cache`.
     pub caches: BTreeMap<usize, Range<usize>>,
     /// The offset in a slot of each block's state.
-    states: HashMap<(&'static str, usize), usize>,
+    states: HashMap<SlotSection, usize>,
     pub slot_bytes: usize,
 }
 
@@ -106,8 +115,8 @@ impl Layout {
         region.into()
     }
 
-    pub fn scratch(&mut self, name: &'static str, bytes: usize) -> Argument {
-        self.reserve(Region::Scratch(name), bytes)
+    pub fn scratch<T>(&mut self, buffer: Buffer<T>, elements: usize) -> Argument {
+        self.reserve(buffer.region(), elements * size_of::<T>())
     }
 
     pub fn cache(&mut self, layer: usize, bytes: usize) -> Argument {
@@ -118,9 +127,9 @@ impl Layout {
         Argument::Address(Region::Cache, self.caches[&layer].start)
     }
 
-    /// A block's part of slot 0.
-    pub fn state(&mut self, block: (&'static str, usize), bytes: usize) -> Argument {
-        let offset = *self.states.entry(block).or_insert(self.slot_bytes);
+    /// Where a section lies in slot 0.
+    pub fn state(&mut self, section: SlotSection, bytes: usize) -> Argument {
+        let offset = *self.states.entry(section).or_insert(self.slot_bytes);
         self.slot_bytes = self.slot_bytes.max(offset + bytes.next_multiple_of(ALIGNMENT));
         Argument::Address(Region::State, offset)
     }

@@ -2,14 +2,18 @@
 
 mod backend;
 mod compile;
-mod description;
+mod descriptor;
 mod driver;
 mod formats;
+mod kernels;
 mod launch;
 mod layout;
-mod loaded;
+mod memory;
 mod nvrtc;
+mod profile;
 mod program;
+mod scratch;
+mod slots;
 mod snapshots;
 #[cfg(test)]
 mod tests;
@@ -22,6 +26,9 @@ pub use driver::Gpu;
 
 use launch::Region;
 
+/// The host may prepare and queue one step while another runs.
+const STEPS_IN_FLIGHT: usize = 2;
+
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -29,7 +36,7 @@ pub enum Error {
     NoGpu(String),
     #[error("NVRTC, which compiles the GPU's kernels, was not found; install it with `pip install '{wheel}'`")]
     NoCompiler { wheel: &'static str },
-    #[error("{0} is not supported on the GPU; use --device cpu")]
+    #[error("{0} is not supported on the GPU")]
     Unsupported(String),
     #[error("kernel {kernel} did not compile:\n{log}")]
     Compile { kernel: &'static str, log: String },
@@ -75,17 +82,36 @@ pub enum TablePlace {
     Host,
 }
 
-/// The memory on the card that a backend with these limits allocates.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct CudaOptions {
+    pub table_place: TablePlace,
+    /// The most draft tokens in a piece. Each takes room in every slot of a recurrent model, which can have 15.
+    pub draft_tokens: usize,
+}
+
+impl Default for CudaOptions {
+    fn default() -> Self {
+        Self { table_place: TablePlace::Device, draft_tokens: 0 }
+    }
+}
+
+/// The memory on the card that [`CudaBackend::new`] allocates.
 pub fn plan(card: &Card, model: &Model, limits: &Limits, table_place: TablePlace) -> Result<MemoryPlan> {
+    plan_with_options(card, model, limits, CudaOptions { table_place, ..CudaOptions::default() })
+}
+
+/// The memory on the card that [`CudaBackend::with_options`] allocates.
+pub fn plan_with_options(card: &Card, model: &Model, limits: &Limits, options: CudaOptions) -> Result<MemoryPlan> {
     let mut plan = MemoryPlan::default();
-    let sizes = program::Blueprint::new(model, limits, card)?.layout.sizes;
-    for (region, bytes) in sizes.into_iter().filter(|&(region, _)| !table_place.keeps_on_host(region)) {
+    let sizes = program::Blueprint::new(model, limits, card, options.draft_tokens)?.layout.sizes;
+    for (region, bytes) in sizes.into_iter().filter(|&(region, _)| !options.table_place.keeps_on_host(region)) {
         *match region {
             Region::Weights => &mut plan.weights,
             Region::NgramTable => &mut plan.ngram_table,
             Region::Cache => &mut plan.cache,
             Region::State => &mut plan.state,
-            Region::Step | Region::Draws | Region::Scratch(_) | Region::Padded(..) => &mut plan.scratch,
+            Region::Step | Region::Samples | Region::Scratch(_) | Region::Padded(..) => &mut plan.scratch,
         } += bytes;
     }
     Ok(plan)

@@ -1,21 +1,61 @@
 //! Snapshots in pinned memory that is used again and again. Fresh memory costs many times the copy, which stalls
-//! every stream; and pinned memory lets the copy be queued with the steps.
+//! every request; and pinned memory lets the copy be queued with the steps.
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::mpsc::{Receiver, sync_channel};
+use std::thread::JoinHandle;
 
 use pronghorn_model::{BackendError, Snapshot};
 
-use crate::Result;
-use crate::driver::{Gpu, Pinned};
+use crate::driver::{Context, Gpu, Pinned};
+use crate::slots::SlotLog;
+use crate::{Error, Result};
 
-/// The spare buffers. There are never more buffers than snapshots were once alive together.
+/// A turn of a conversation takes one snapshot in its prompt and one at its end.
+const PINNED_AHEAD: usize = 2;
+
+/// There are at most `PINNED_AHEAD` more buffers than snapshots were once alive together.
 #[derive(Default)]
-pub struct Snapshots(Rc<RefCell<Vec<Pinned>>>);
+pub struct Snapshots {
+    spares: Rc<RefCell<Vec<Pinned>>>,
+    /// Started by the first snapshot.
+    supply: Option<Supply>,
+}
+
+/// A thread that pins fresh buffers before they are needed.
+struct Supply {
+    buffers: Receiver<Result<Pinned>>,
+    thread: JoinHandle<()>,
+}
+
+impl Supply {
+    fn start(context: Context, bytes: usize) -> Self {
+        // The thread holds one more while it waits.
+        let (sender, buffers) = sync_channel(PINNED_AHEAD - 1);
+        let thread = std::thread::spawn(move || while sender.send(context.pin_quickly(bytes)).is_ok() {});
+        Self { buffers, thread }
+    }
+
+    fn take(&self, length: usize) -> Result<Pinned> {
+        self.buffers.recv().map_err(|ended| Error::HostMemory { length, cause: std::io::Error::other(ended) })?
+    }
+}
+
+impl Drop for Snapshots {
+    /// The thread must not call the driver while the process exits.
+    fn drop(&mut self) {
+        if let Some(Supply { buffers, thread }) = self.supply.take() {
+            drop(buffers);
+            thread.join().ok();
+        }
+    }
+}
 
 struct Saved {
     /// Taken only on drop.
     memory: Option<Pinned>,
+    log: SlotLog,
     spares: Rc<RefCell<Vec<Pinned>>>,
 }
 
@@ -26,10 +66,13 @@ impl Drop for Saved {
 }
 
 impl Snapshots {
-    pub fn save(&self, gpu: &Gpu, slot: u64, bytes: usize) -> Result<Snapshot> {
-        let mut memory = self.0.borrow_mut().pop().map_or_else(|| gpu.pin_quickly(bytes), Ok)?;
+    pub fn save(&mut self, gpu: &Gpu, slot: u64, bytes: usize, log: SlotLog) -> Result<Snapshot> {
+        let mut memory = match self.spares.borrow_mut().pop() {
+            Some(spare) => spare,
+            None => self.supply.get_or_insert_with(|| Supply::start(gpu.context(), bytes)).take(bytes)?,
+        };
         gpu.fetch(&mut memory, slot, bytes)?;
-        Ok(Snapshot::new(Saved { memory: Some(memory), spares: self.0.clone() }))
+        Ok(Snapshot::new(Saved { memory: Some(memory), log, spares: self.spares.clone() }))
     }
 
     pub fn restore(
@@ -38,8 +81,9 @@ impl Snapshots {
         slot: u64,
         bytes: usize,
         snapshot: &Snapshot,
-    ) -> std::result::Result<(), BackendError> {
-        let saved = snapshot.contents::<Saved>(|saved| Rc::ptr_eq(&saved.spares, &self.0))?;
-        Ok(saved.memory.iter().try_for_each(|memory| gpu.send(slot, memory, bytes))?)
+    ) -> std::result::Result<SlotLog, BackendError> {
+        let saved = snapshot.contents::<Saved>(|saved| Rc::ptr_eq(&saved.spares, &self.spares))?;
+        saved.memory.iter().try_for_each(|memory| gpu.send(slot, memory, bytes))?;
+        Ok(saved.log)
     }
 }

@@ -13,7 +13,9 @@ use crate::layout::Order;
 use crate::program::Blueprint;
 use crate::{Card, CudaBackend, Gpu, TablePlace, plan};
 
-const LIMITS: Limits = Limits { slots: 1, pages: 3, batch_tokens: 256, batch_outputs: 1, context: 192 };
+const LIMITS: Limits = Limits { slots: 1, pages: 3, batch_tokens: 256, batch_outputs: 4, context: 192 };
+
+const DRAFT_TOKENS: usize = 3;
 
 fn card(capability: usize) -> Card {
     let shared_bytes = if capability == 90 { 227 << 10 } else { Card::PORTABLE_SHARED_BYTES };
@@ -50,7 +52,7 @@ fn one_of_each(blueprint: &Blueprint) -> Vec<Variant> {
     let mut seen = HashSet::new();
     let launches = blueprint.programs.iter().flat_map(|program| &program.launches);
     let variants = launches
-        .filter(|launch| seen.insert((launch.label, launch.variant.kernel)))
+        .filter(|launch| seen.insert((launch.label, launch.variant.kernel, launch.variant.constant("ONE_TOKEN"))))
         .map(|launch| launch.variant.clone());
     variants.chain(blueprint.variants().into_iter().filter(|variant| variant.kernel == "pack")).collect()
 }
@@ -58,7 +60,7 @@ fn one_of_each(blueprint: &Blueprint) -> Vec<Variant> {
 #[test]
 fn every_kernel_compiles_for_every_supported_architecture() {
     for card in [80, 90, 120].map(card) {
-        let variants = one_of_each(&Blueprint::new(&fixture(), &LIMITS, &card).unwrap());
+        let variants = one_of_each(&Blueprint::new(&fixture(), &LIMITS, &card, DRAFT_TOKENS).unwrap());
         for kernel in FILES.iter().filter_map(|file| file.0.strip_suffix(".cu")) {
             let launched = variants.iter().any(|variant| variant.kernel == kernel);
             assert_eq!(launched, card.hopper || kernel != "gemm", "{kernel}");
@@ -70,9 +72,9 @@ fn every_kernel_compiles_for_every_supported_architecture() {
 #[test]
 fn every_format_compiles() {
     let variants = Format::ALL.iter().flat_map(|&format| {
-        let blueprint = Blueprint::new(&small_model(format), &LIMITS, &card(90)).unwrap();
-        let product = blueprint.programs[0].launches.iter().find(|launch| launch.variant.kernel == "matmul").unwrap();
-        [product.variant.clone(), crate::upload::pack(format, [0; 3], Order::Natural, 0, 0).variant]
+        let blueprint = Blueprint::new(&small_model(format), &LIMITS, &card(90), DRAFT_TOKENS).unwrap();
+        let matmul = blueprint.programs[0].launches.iter().find(|launch| launch.variant.kernel == "matmul").unwrap();
+        [matmul.variant.clone(), crate::upload::pack(format, [0; 3], Order::Natural, 0, 0).variant]
     });
     compile(&card(90), &variants.collect::<Vec<_>>());
 }
@@ -81,7 +83,7 @@ fn every_format_compiles() {
 fn every_launch_fits_the_smallest_card() {
     let limits = Limits { slots: 256, batch_tokens: 2048, batch_outputs: 256, ..LIMITS };
     for model in Format::ALL.iter().map(|&format| small_model(format)).chain([fixture()]) {
-        let blueprint = Blueprint::new(&model, &limits, &card(86)).unwrap();
+        let blueprint = Blueprint::new(&model, &limits, &card(86), DRAFT_TOKENS).unwrap();
         for launch in blueprint.programs.iter().flat_map(|program| &program.launches) {
             assert!(
                 launch.geometry.shared_bytes <= Card::PORTABLE_SHARED_BYTES && launch.geometry.threads <= 1024,
@@ -136,9 +138,9 @@ fn sparse_attention_never_reads_an_unchosen_key() {
         feed(&mut backend, 0, OLD);
         let before = backend.snapshot(0).unwrap();
         let clean = feed(&mut backend, OLD, count);
-        // The last layer's lists are still in the scratch memory. With these pages, a place is a position.
+        // The last layer's lists are still in the scratch memory. With these pages, a cache row is a position.
         let chosen: Vec<u32> =
-            backend.gpu.read(backend.memory.address(Region::Scratch("chosen")), count * (budget + 1)).unwrap();
+            backend.gpu.read(backend.memory.address(crate::scratch::SELECTED.region()), count * (budget + 1)).unwrap();
         let cache = backend.blueprint.layout.caches.values().last().unwrap().clone();
         let mut rerun_with_poison = |positions: &[usize]| {
             for (position, head) in

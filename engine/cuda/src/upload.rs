@@ -1,4 +1,4 @@
-//! Brings the weights to the card. Pieces go through two pinned buffers in turn, so that all cores fill one from the
+//! Brings the weights to the card. Transfers go through two pinned buffers in turn, so that all cores fill one from the
 //! file while the card takes the other and packs it into tiles.
 
 use pronghorn_gguf::Format;
@@ -8,11 +8,11 @@ use rayon::prelude::*;
 use crate::Result;
 use crate::driver::{Buffer, Gpu, Pinned};
 use crate::formats::Tiling;
+use crate::kernels::Kernels;
 use crate::launch::Launch;
 use crate::layout::{Order, Upload};
-use crate::loaded::Kernels;
 
-const PIECE_BYTES: usize = 32 << 20;
+const TRANSFER_BYTES: usize = 32 << 20;
 
 /// Packs `matrices` matrices, or some rows of one, that lie at `from` as the file has them.
 pub fn pack(format: Format, [columns, rows, matrices]: [usize; 3], order: Order, from: u64, to: u64) -> Launch {
@@ -46,7 +46,7 @@ impl<'a> Uploader<'a> {
             Upload::Tiles(matrix, _) => 128 * matrix.row_bytes(),
             Upload::Bytes(_) => 0,
         });
-        let capacity = indivisible.fold(PIECE_BYTES, usize::max);
+        let capacity = indivisible.fold(TRANSFER_BYTES, usize::max);
         Ok(Self { gpu, host: [gpu.pin(capacity)?, gpu.pin(capacity)?], staging: gpu.allocate(capacity)?, capacity })
     }
 
@@ -60,18 +60,18 @@ impl<'a> Uploader<'a> {
         Ok(())
     }
 
-    fn pieces<'b>(&self, to: u64, bytes: &'b [u8]) -> impl Iterator<Item = (u64, &'b [u8])> + use<'b> {
+    fn transfers<'b>(&self, to: u64, bytes: &'b [u8]) -> impl Iterator<Item = (u64, &'b [u8])> + use<'b> {
         (to..).step_by(self.capacity).zip(bytes.chunks(self.capacity))
     }
 
     pub fn bytes(&mut self, to: u64, bytes: &[u8]) -> Result<()> {
-        self.pieces(to, bytes).try_for_each(|(to, piece)| self.send(to, &[piece]))
+        self.transfers(to, bytes).try_for_each(|(to, transfer)| self.send(to, &[transfer]))
     }
 
     /// A matrix as the file has it.
     pub fn unpacked(&mut self, to: u64, matrix: &Matrix) -> Result<()> {
-        self.pieces(to, matrix.bytes(0))
-            .try_for_each(|(to, piece)| self.send(to, &[piece]).map(|()| self.done_with(matrix, &[piece])))
+        self.transfers(to, matrix.bytes(0))
+            .try_for_each(|(to, transfer)| self.send(to, &[transfer]).map(|()| self.done_with(matrix, &[transfer])))
     }
 
     /// Keeps the file out of the host's resident memory. Unmapping takes a while, so another thread does it.
@@ -84,20 +84,20 @@ impl<'a> Uploader<'a> {
     pub fn tiles(&mut self, kernels: &Kernels, mut to: u64, matrix: &Matrix, order: Order) -> Result<()> {
         let (format, columns, row_bytes) = (matrix.format(), matrix.columns(), matrix.row_bytes());
         let whole: Vec<&[u8]> = (0..matrix.count()).map(|index| matrix.bytes(index)).collect();
-        let pieces: Vec<Vec<&[u8]>> = match self.capacity / whole[0].len() {
+        let transfers: Vec<Vec<&[u8]>> = match self.capacity / whole[0].len() {
             0 => {
                 let step = self.capacity / (128 * row_bytes) * 128 * row_bytes;
                 whole.iter().flat_map(|bytes| bytes.chunks(step)).map(|rows| vec![rows]).collect()
             }
             together => whole.chunks(together).map(<[_]>::to_vec).collect(),
         };
-        for piece in pieces {
-            let rows = piece[0].len() / row_bytes;
-            self.send(self.staging.address, &piece)?;
-            self.done_with(matrix, &piece);
-            let launch = pack(format, [columns, rows, piece.len()], order, self.staging.address, to);
+        for transfer in transfers {
+            let rows = transfer[0].len() / row_bytes;
+            self.send(self.staging.address, &transfer)?;
+            self.done_with(matrix, &transfer);
+            let launch = pack(format, [columns, rows, transfer.len()], order, self.staging.address, to);
             kernels.launch(self.gpu, &launch, &|_| 0, false)?;
-            to += (piece.len() * order.packed_bytes(format, rows, columns)) as u64;
+            to += (transfer.len() * order.packed_bytes(format, rows, columns)) as u64;
         }
         Ok(())
     }

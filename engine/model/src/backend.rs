@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 
-use crate::{Batch, Draw};
+use crate::{Abilities, Batch, Draw, Step, Ticket};
 
 /// The tokens in one page of the attention cache.
 pub const PAGE_TOKENS: usize = 64;
@@ -62,7 +62,7 @@ impl fmt::Display for Size {
     }
 }
 
-/// One kind of stage, summed over the steps profiled.
+/// One kind of kernel, summed over the steps profiled.
 #[derive(Clone, Debug, Default)]
 pub struct KernelTime {
     pub name: String,
@@ -81,6 +81,16 @@ pub enum BackendError {
     /// The backend cannot be used again.
     #[error("{0}")]
     Device(String),
+}
+
+impl BackendError {
+    /// Refuses to take back more than a slot's `provisional` tokens.
+    pub fn check_take_back(slot: usize, tokens: usize, provisional: usize) -> Result<(), Self> {
+        if tokens <= provisional {
+            return Ok(());
+        }
+        Err(Self::Invalid(format!("{tokens} tokens cannot be taken back: slot {slot} has {provisional} provisional")))
+    }
 }
 
 /// A slot's state, in host memory of the backend's choosing. Dropping one lets the next reuse that memory.
@@ -103,10 +113,31 @@ impl Snapshot {
 pub trait Backend {
     fn limits(&self) -> Limits;
 
-    /// Runs the batch through the model and returns a draw for each of its outputs.
+    /// The scheduler asks for nothing that is not declared here.
+    fn abilities(&self) -> Abilities {
+        Abilities::default()
+    }
+
+    /// Runs the batch through the model and returns a sample for each of its outputs.
     fn step(&mut self, batch: &Batch) -> Result<Vec<Draw>, BackendError>;
 
-    /// The model's logits, before any edits, for an output of the last step.
+    /// Starts a step. Whatever is asked of the backend afterwards takes effect after it.
+    fn submit(&mut self, step: &Step) -> Result<Ticket, BackendError> {
+        self.step(&step.as_batch()?).map(Ticket::ready)
+    }
+
+    /// Waits for a step, which must be one of the last two submitted, and returns a sample for each of its outputs.
+    fn collect(&mut self, ticket: Ticket) -> Result<Vec<Draw>, BackendError> {
+        ticket.redeem().map_err(|_| BackendError::Invalid("the ticket is not of this backend".into()))
+    }
+
+    /// Forgets the last `tokens` provisional tokens of a slot, as if they had never been submitted. Those that are
+    /// left become final with the slot's next piece or snapshot.
+    fn take_back(&mut self, slot: usize, tokens: usize) -> Result<(), BackendError> {
+        BackendError::check_take_back(slot, tokens, 0)
+    }
+
+    /// The model's logits, before any edits, for an output of the last step submitted.
     fn logits(&mut self, output: usize) -> Result<Vec<f32>, BackendError>;
 
     /// Everything that a sequence carries beside its pages. Only this backend can restore it.
@@ -116,7 +147,17 @@ pub trait Backend {
 
     fn copy_page(&mut self, from: u32, to: u32) -> Result<(), BackendError>;
 
-    /// Starts timing the stages of each step.
+    /// How many values have been clipped to f16's range since the start, at the least.
+    fn saturations(&self) -> u64 {
+        0
+    }
+
+    /// The choices in effect that bear on accuracy or speed, as names and values, for the records of gates.
+    fn decisions(&self) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
+
+    /// Starts timing the kernels of each step.
     fn start_profile(&mut self);
     /// Stops timing, and returns what was seen.
     fn finish_profile(&mut self) -> Vec<KernelTime>;

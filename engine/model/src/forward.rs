@@ -3,7 +3,7 @@
 use crate::{Attention, DeltaNet, Entry, Experts, FeedForward, Matrix, Mixer, Mlp, Model, Ngram};
 
 /// The operations of a backend. Each is a whole block, with the entry that reads the residual and the write-back that
-/// follows. The residual is the backend's own, so it may put off a write-back until the next block.
+/// follows. Each backend owns the residual buffer, so it may put off a write-back until the next block.
 pub trait Blocks {
     type Error;
 

@@ -21,7 +21,7 @@ pub struct Model {
 
 #[derive(Clone)]
 pub struct Rotation {
-    /// Radians for each position, one for each pair. Elements past the pairs are not turned.
+    /// Radians for each position, one for each pair. Elements past the pairs are not rotated.
     pub frequencies: Vec<f32>,
     /// Pair `j` is elements `2j` and `2j + 1`, rather than `j` and `j + pairs`.
     pub neighbours: bool,

@@ -7,6 +7,8 @@ mod layers;
 mod load;
 mod matrix;
 mod sampling;
+mod saturation;
+mod step;
 mod traffic;
 
 pub use backend::{Backend, BackendError, KernelTime, Limits, MemoryPlan, PAGE_TOKENS, Size, Snapshot};
@@ -19,3 +21,5 @@ pub use layers::{
 pub use load::LoadError;
 pub use matrix::{Matrix, addresses};
 pub use sampling::{LogitEdit, Mask, Sampling, draw};
+pub use saturation::Saturations;
+pub use step::{Abilities, Input, Piece, Step, Ticket};

@@ -1,7 +1,7 @@
 //! Choosing a token on the host: the CPU's sampler, and the definition that the GPU's is tested against.
 //!
 //! The order is edits, the mask, top-k, top-p, min-p, temperature. Each filter sets a threshold, and logits equal to it stay.
-//! The draw is the largest of `logit / temperature + noise`, where the Gumbel noise depends only on the seed and the
+//! The sample is the largest of `logit / temperature + noise`, where the Gumbel noise depends only on the seed and the
 //! token, so it does not matter in which order the candidates are met.
 
 use std::sync::Arc;
@@ -41,7 +41,7 @@ impl LogitEdit {
     }
 }
 
-/// The tokens that may be drawn, a bit each.
+/// The tokens that may be sampled, a bit each.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mask(Arc<[u32]>);
 
@@ -60,6 +60,7 @@ impl Mask {
     }
 }
 
+/// Samples the token of one output.
 pub fn draw(logits: &[f32], output: &Output) -> Draw {
     let token = match &output.choice {
         Choice::Forced(token) => *token,
@@ -158,7 +159,7 @@ mod tests {
     }
 
     #[test]
-    fn draws_follow_the_filtered_distribution() {
+    fn samples_follow_the_filtered_distribution() {
         assert_shares(PLAIN, &[], [1.0, 4.0, 2.0, 3.0]);
         assert_shares(Sampling::GREEDY, &[], [0.0, 1.0, 0.0, 0.0]);
         assert_shares(Sampling { temperature: 0.5, ..PLAIN }, &[], [1.0, 16.0, 4.0, 9.0]);
@@ -178,8 +179,8 @@ mod tests {
     #[test]
     fn logprobs_are_those_of_the_unedited_model() {
         let output = Output { choice: Choice::Forced(0), logprobs: Some(2), ..Output::greedy(0, 0) };
-        let drawn = draw(&[1f32, 4.0, 2.0, 3.0].map(f32::ln), &output);
-        assert!((drawn.logprob.exp() - 0.1).abs() < 1e-6 && (drawn.top[1].1.exp() - 0.3).abs() < 1e-6);
-        assert_eq!(drawn.top.iter().map(|top| top.0).collect::<Vec<_>>(), [1, 3]);
+        let sampled = draw(&[1f32, 4.0, 2.0, 3.0].map(f32::ln), &output);
+        assert!((sampled.logprob.exp() - 0.1).abs() < 1e-6 && (sampled.top[1].1.exp() - 0.3).abs() < 1e-6);
+        assert_eq!(sampled.top.iter().map(|top| top.0).collect::<Vec<_>>(), [1, 3]);
     }
 }

@@ -2,13 +2,23 @@
 #pragma once
 #include "common.cuh"
 
-DEVICE u32 read16(const u8* bytes) { return bytes[0] | bytes[1] << 8; }
-DEVICE u32 read32(const u8* bytes) { return read16(bytes) | read16(bytes + 2) << 16; }
-DEVICE u32 both_low(u32 pair) { return pick_bytes(pair, 0, 0x1010); }
-DEVICE u32 both_high(u32 pair) { return pick_bytes(pair, 0, 0x3232); }
+DEVICE u32 read16(const u8* bytes) {
+    return bytes[0] | bytes[1] << 8;
+}
+DEVICE u32 read32(const u8* bytes) {
+    return read16(bytes) | read16(bytes + 2) << 16;
+}
+DEVICE u32 both_low(u32 pair) {
+    return pick_bytes(pair, 0, 0x1010);
+}
+DEVICE u32 both_high(u32 pair) {
+    return pick_bytes(pair, 0, 0x3232);
+}
 
 // Weight k of 32 that fill 16 bytes with first the low nibbles and then the high ones.
-DEVICE u32 split_nibble(const u8* bytes, int k) { return bytes[k % 16] >> (k / 16 * 4) & 15; }
+DEVICE u32 split_nibble(const u8* bytes, int k) {
+    return bytes[k % 16] >> (k / 16 * 4) & 15;
+}
 
 // An f16 of 1024 counts in ones, so an integer below 1024 set into its mantissa is added to it.
 constexpr u32 BASE = 0x64006400;
@@ -32,7 +42,9 @@ struct Planes {
 
     static DEVICE void put(u32* words, int k, u32 value) {
         put_field<LOW>(words, k, value & ((1 << LOW) - 1));
-        if constexpr (HIGH > 0) put_field<HIGH>(words + LOW, k, value >> LOW);
+        if constexpr (HIGH > 0) {
+            put_field<HIGH>(words + LOW, k, value >> LOW);
+        }
     }
 
     // Weights 2 × pair and 2 × pair + 1, less CENTRE.
@@ -42,7 +54,9 @@ struct Planes {
         int bit = LOW == 4 && pair % 2 ? 4 : 0;
         u32 base = bit ? 0x54005400 : BASE;
         u32 value = merge_field<LOW>(words, pair, bit, base);
-        if constexpr (HIGH > 0) value = merge_field<HIGH>(words + LOW, pair, bit + LOW, value);
+        if constexpr (HIGH > 0) {
+            value = merge_field<HIGH>(words + LOW, pair, bit + LOW, value);
+        }
         return sub2(value, base + (CENTRE << bit) * 0x10001);
     }
 

@@ -11,20 +11,30 @@ DEVICE u32 odd_scale(const u32* head, u32 small, float divisor) {
 // A word of the table is eight levels. Moved to the top of a half, the two bits of one are an f16 of 0, 2 or -2.
 // All eight move an eighth up or down. `offset` is the word's, in bytes.
 DEVICE void ternary(const u8* table, u32 offset, bool down, u32 half_scale, u32 (&out)[4]) {
-    const u32 levels = *(const u32*)(table + offset), shift = mul2(half_scale, down ? 0xb400b400 : 0x34003400);
-    UNROLL for (int i = 0; i < 4; i++) out[i] = fma2(levels << 2 * i & 0xc000c000, half_scale, shift);
+    const u32 levels = *(const u32*)(table + offset);
+    const u32 shift = mul2(half_scale, down ? 0xb400b400 : 0x34003400);
+    UNROLL for (int i = 0; i < 4; i++) {
+        out[i] = fma2(levels << 2 * i & 0xc000c000, half_scale, shift);
+    }
 }
 
 // The body is two bits of the scale, four 11-bit indices, the scale's third bit and the direction.
 struct IQ1_S {
-    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 50, HEAD = 2, BODY = 6, TABLE = 8192;
+    static constexpr int BLOCK_RUNS = 8;
+    static constexpr int BLOCK_BYTES = 50;
+    static constexpr int HEAD = 2;
+    static constexpr int BODY = 6;
+    static constexpr int TABLE = 8192;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
         u32 high = read16(block + 34 + 2 * run);
         u64 bits = (high >> 12 & 3) | (u64)(high >> 14) << 46;
-        UNROLL for (int i = 0; i < 4; i++) bits |= (u64)(block[2 + 4 * run + i] | (high >> 3 * i & 7) << 8)
-                                                   << (11 * i + 2);
-        body[0] = (u32)bits, body[1] = bits >> 32, head[0] = read16(block);
+        UNROLL for (int i = 0; i < 4; i++) {
+            bits |= (u64)(block[2 + 4 * run + i] | (high >> 3 * i & 7) << 8) << (11 * i + 2);
+        }
+        body[0] = (u32)bits;
+        body[1] = bits >> 32;
+        head[0] = read16(block);
     }
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
@@ -34,25 +44,34 @@ struct IQ1_S {
 };
 
 struct IQ1_M {
-    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 56, HEAD = 2, BODY = 7, TABLE = 8192;
+    static constexpr int BLOCK_RUNS = 8;
+    static constexpr int BLOCK_BYTES = 56;
+    static constexpr int HEAD = 2;
+    static constexpr int BODY = 7;
+    static constexpr int TABLE = 8192;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
         body[0] = read32(block + 4 * run);
         body[1] = read16(block + 32 + 2 * run) | (read16(block + 48 + run / 2 * 2) >> run % 2 * 6 & 63) << 16;
-        UNROLL for (int i = 0; i < 4; i++) head[0] |= block[49 + 2 * i] >> 4 << 4 * i;
+        UNROLL for (int i = 0; i < 4; i++) {
+            head[0] |= block[49 + 2 * i] >> 4 << 4 * i;
+        }
     }
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
-        u32 high = body[1] >> 4 * eighth, scale = odd_scale(head, body[1] >> (16 + eighth / 2 * 3) & 7, 2);
+        u32 high = body[1] >> 4 * eighth;
+        u32 scale = odd_scale(head, body[1] >> (16 + eighth / 2 * 3) & 7, 2);
         ternary(table, 4 * ((body[0] >> 8 * eighth & 255) | (high & 7) << 8), high & 8, scale, out);
     }
 };
 
 // Seven stored signs, and the eighth that makes their number even.
-DEVICE u32 even_signs(u32 bits) { return (bits & 127) | (__popc(bits & 127) & 1) << 7; }
+DEVICE u32 even_signs(u32 bits) {
+    return (bits & 127) | (__popc(bits & 127) & 1) << 7;
+}
 
-// `magnitudes` are eight bytes: wider entries cost more in bank conflicts than they save. The 1024 that comes with each
-// cancels exactly in the fused multiply.
+// `magnitudes` are eight bytes: wider output_rows cost more in bank conflicts than they save. The 1024 that comes with
+// each cancels exactly in the fused multiply.
 DEVICE u32 scaled_pair(uint2 magnitudes, int i, u32 scale) {
     const u32 pair = pick_bytes(i < 2 ? magnitudes.x : magnitudes.y, 0x64, i % 2 ? 0x4342 : 0x4140);
     return fma2(pair, scale, mul2(scale, BASE | 0x80008000));
@@ -60,8 +79,9 @@ DEVICE u32 scaled_pair(uint2 magnitudes, int i, u32 scale) {
 
 // A multiply moves two of the eight `signs` to the tops of the halves.
 DEVICE void with_signs(uint2 magnitudes, u32 signs, u32 scale, u32 (&out)[4]) {
-    UNROLL for (int i = 0; i < 4; i++) out[i] =
-        scaled_pair(magnitudes, i, scale) ^ (signs * (0x40008000u >> 2 * i) & 0x80008000);
+    UNROLL for (int i = 0; i < 4; i++) {
+        out[i] = scaled_pair(magnitudes, i, scale) ^ (signs * (0x40008000u >> 2 * i) & 0x80008000);
+    }
 }
 
 DEVICE uint2 two_codewords(const u8* table, u32 first, u32 second) {
@@ -71,21 +91,30 @@ DEVICE uint2 two_codewords(const u8* table, u32 first, u32 second) {
 // The body's second word has all 32 signs, those of a pair 16 bits apart. Each eight have an even number set, so the
 // last of them can also carry a bit of the scale: it is flipped if that bit is set.
 struct IQ2_XXS {
-    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 66, HEAD = 2, BODY = 8, TABLE = 2048;
+    static constexpr int BLOCK_RUNS = 8;
+    static constexpr int BLOCK_BYTES = 66;
+    static constexpr int HEAD = 2;
+    static constexpr int BODY = 8;
+    static constexpr int TABLE = 2048;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
         const u32 stored = read32(block + 6 + 8 * run);
         UNROLL for (int eighth = 0; eighth < 4; eighth++) {
             const u32 signs = even_signs(stored >> 7 * eighth) ^ (stored >> (28 + eighth) & 1) << 7;
-            UNROLL for (int k = 0; k < 8; k++) body[1] |= (signs >> k & 1) << (k % 2 * 16 + k / 2 * 4 + eighth);
+            UNROLL for (int k = 0; k < 8; k++) {
+                body[1] |= (signs >> k & 1) << (k % 2 * 16 + k / 2 * 4 + eighth);
+            }
         }
-        body[0] = read32(block + 2 + 8 * run), head[0] = read16(block);
+        body[0] = read32(block + 2 + 8 * run);
+        head[0] = read16(block);
     }
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
         u32 odd = body[1] ^ body[1] << 16;
-        odd ^= odd << 8, odd ^= odd << 4;
-        const u32 signs = body[1] ^ (odd & 0xf0000000), scale = odd_scale(head, odd >> 28, 8);
+        odd ^= odd << 8;
+        odd ^= odd << 4;
+        const u32 signs = body[1] ^ (odd & 0xf0000000);
+        const u32 scale = odd_scale(head, odd >> 28, 8);
         const uint2 magnitudes = ((const uint2*)table)[body[0] >> 8 * eighth & 255];
         UNROLL for (int i = 0; i < 4; i++) {
             out[i] = scaled_pair(magnitudes, i, scale) ^ (signs << (15 - 4 * i - eighth) & 0x80008000);
@@ -94,25 +123,38 @@ struct IQ2_XXS {
 };
 
 struct IQ2_XS {
-    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 74, HEAD = 2, BODY = 9, TABLE = 4096;
+    static constexpr int BLOCK_RUNS = 8;
+    static constexpr int BLOCK_BYTES = 74;
+    static constexpr int HEAD = 2;
+    static constexpr int BODY = 9;
+    static constexpr int TABLE = 4096;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
-        body[0] = read32(block + 2 + 8 * run), body[1] = read32(block + 6 + 8 * run), body[2] = block[66 + run];
+        body[0] = read32(block + 2 + 8 * run);
+        body[1] = read32(block + 6 + 8 * run);
+        body[2] = block[66 + run];
         head[0] = read16(block);
     }
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
-        u32 code = body[eighth / 2] >> eighth % 2 * 16, scale = odd_scale(head, body[2] >> eighth / 2 * 4 & 15, 8);
+        u32 code = body[eighth / 2] >> eighth % 2 * 16;
+        u32 scale = odd_scale(head, body[2] >> eighth / 2 * 4 & 15, 8);
         with_signs(((const uint2*)table)[code & 511], even_signs(code >> 9), scale, out);
     }
 };
 
 struct IQ2_S {
-    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 82, HEAD = 2, BODY = 10, TABLE = 8192;
+    static constexpr int BLOCK_RUNS = 8;
+    static constexpr int BLOCK_BYTES = 82;
+    static constexpr int HEAD = 2;
+    static constexpr int BODY = 10;
+    static constexpr int TABLE = 8192;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
-        body[0] = read32(block + 2 + 4 * run), body[1] = read32(block + 34 + 4 * run);
-        body[2] = block[66 + run] | block[74 + run] << 8, head[0] = read16(block);
+        body[0] = read32(block + 2 + 4 * run);
+        body[1] = read32(block + 34 + 4 * run);
+        body[2] = block[66 + run] | block[74 + run] << 8;
+        head[0] = read16(block);
     }
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
@@ -123,11 +165,17 @@ struct IQ2_S {
 };
 
 struct IQ3_XXS {
-    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 98, HEAD = 2, BODY = 12, TABLE = 1024;
+    static constexpr int BLOCK_RUNS = 8;
+    static constexpr int BLOCK_BYTES = 98;
+    static constexpr int HEAD = 2;
+    static constexpr int BODY = 12;
+    static constexpr int TABLE = 1024;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
-        body[0] = read32(block + 2 + 8 * run), body[1] = read32(block + 6 + 8 * run);
-        body[2] = read32(block + 66 + 4 * run), head[0] = read16(block);
+        body[0] = read32(block + 2 + 8 * run);
+        body[1] = read32(block + 6 + 8 * run);
+        body[2] = read32(block + 66 + 4 * run);
+        head[0] = read16(block);
     }
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
@@ -138,16 +186,23 @@ struct IQ3_XXS {
 };
 
 struct IQ3_S {
-    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 110, HEAD = 2, BODY = 14, TABLE = 2048;
+    static constexpr int BLOCK_RUNS = 8;
+    static constexpr int BLOCK_BYTES = 110;
+    static constexpr int HEAD = 2;
+    static constexpr int BODY = 14;
+    static constexpr int TABLE = 2048;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
-        body[0] = read32(block + 2 + 8 * run), body[1] = read32(block + 6 + 8 * run);
+        body[0] = read32(block + 2 + 8 * run);
+        body[1] = read32(block + 6 + 8 * run);
         body[2] = read32(block + 74 + 4 * run);
-        body[3] = block[66 + run] | (read32(block + 106) >> 4 * run & 15) << 8, head[0] = read16(block);
+        body[3] = block[66 + run] | (read32(block + 106) >> 4 * run & 15) << 8;
+        head[0] = read16(block);
     }
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
-        u32 low = body[eighth / 2] >> eighth % 2 * 16, high = body[3] >> 2 * eighth;
+        u32 low = body[eighth / 2] >> eighth % 2 * 16;
+        u32 high = body[3] >> 2 * eighth;
         uint2 magnitudes = two_codewords(table, (low & 255) | (high & 1) << 8, (low >> 8 & 255) | (high & 2) << 7);
         with_signs(magnitudes, body[2] >> 8 * eighth & 255, odd_scale(head, body[3] >> 8, 1), out);
     }

@@ -6,11 +6,17 @@
 template <bool FIFTH>
 struct Affine {
     using Integers = Planes<4, FIFTH>;
-    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 144 + 32 * FIFTH, HEAD = 8, BODY = 17 + 4 * FIFTH, TABLE = 0;
+    static constexpr int BLOCK_RUNS = 8;
+    static constexpr int BLOCK_BYTES = 144 + 32 * FIFTH;
+    static constexpr int HEAD = 8;
+    static constexpr int BODY = 17 + 4 * FIFTH;
+    static constexpr int TABLE = 0;
 
     static DEVICE u32 factors(const u8* block, int run) {
         const u8* s = block + 4;
-        if (run < 4) return (s[run] & 63) | (s[run + 4] & 63) << 6;
+        if (run < 4) {
+            return (s[run] & 63) | (s[run + 4] & 63) << 6;
+        }
         return ((s[run + 4] & 15) | s[run - 4] >> 6 << 4) | (s[run + 4] >> 4 | s[run] >> 6 << 4) << 6;
     }
 
@@ -22,7 +28,9 @@ struct Affine {
         }
         body[Integers::WORDS] = factors(block, run) & 255;
         head[0] = read32(block) ^ 0x80000000;
-        UNROLL for (int other = 0; other < 8; other++) head[1] |= factors(block, other) >> 8 << 4 * other;
+        UNROLL for (int other = 0; other < 8; other++) {
+            head[1] |= factors(block, other) >> 8 << 4 * other;
+        }
     }
 
     static DEVICE void decode(const u32* head, const u32* body, int run, int eighth, const u8*, u32 (&out)[4]) {
@@ -39,10 +47,16 @@ using Q5_K = Affine<true>;
 
 struct Q2_K {
     using Integers = Planes<2, 0>;
-    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 84, HEAD = 4, BODY = 10, TABLE = 0;
+    static constexpr int BLOCK_RUNS = 8;
+    static constexpr int BLOCK_BYTES = 84;
+    static constexpr int HEAD = 4;
+    static constexpr int BODY = 10;
+    static constexpr int TABLE = 0;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
-        UNROLL for (int k = 0; k < 32; k++) Integers::put(body, k, block[16 + run / 4 * 32 + k] >> (run % 4 * 2) & 3);
+        UNROLL for (int k = 0; k < 32; k++) {
+            Integers::put(body, k, block[16 + run / 4 * 32 + k] >> (run % 4 * 2) & 3);
+        }
         body[2] = read16(block + 2 * run);
         head[0] = read32(block + 80) ^ 0x80000000;
     }
@@ -60,7 +74,10 @@ struct Q2_K {
 template <int LOW, int HIGH>
 struct Centred {
     using Integers = Planes<LOW, HIGH>;
-    static constexpr int BLOCK_RUNS = 8, HEAD = 2, BODY = 4 * Integers::WORDS + 2, TABLE = 0;
+    static constexpr int BLOCK_RUNS = 8;
+    static constexpr int HEAD = 2;
+    static constexpr int BODY = 4 * Integers::WORDS + 2;
+    static constexpr int TABLE = 0;
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8*, u32 (&out)[4]) {
         u32 scales = mul2(bytes_to_halves(body[Integers::WORDS], 0), both_low(head[0]));
@@ -80,8 +97,8 @@ struct Q3_K : Centred<2, 1> {
         }
         UNROLL for (int i = 0; i < 2; i++) {
             int group = 2 * run + i;
-            u32 low = block[96 + group % 8] >> (group / 8 * 4) & 15,
-                high = block[104 + group % 4] >> (group / 4 * 2) & 3;
+            u32 low = block[96 + group % 8] >> (group / 8 * 4) & 15;
+            u32 high = block[104 + group % 4] >> (group / 4 * 2) & 3;
             body[3] |= (low | high << 4) + 96 << 8 * i;
         }
         head[0] = read16(block + 108);
@@ -92,7 +109,8 @@ struct Q6_K : Centred<4, 2> {
     static constexpr int BLOCK_BYTES = 210;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
-        const u8 *low = block + run / 4 * 64 + run % 2 * 32, *high = block + 128 + run / 4 * 32;
+        const u8* low = block + run / 4 * 64 + run % 2 * 32;
+        const u8* high = block + 128 + run / 4 * 32;
         UNROLL for (int k = 0; k < 32; k++) {
             Integers::put(body, k, (low[k] >> (run % 4 / 2 * 4) & 15) | (high[k] >> (run % 4 * 2) & 3) << 4);
         }

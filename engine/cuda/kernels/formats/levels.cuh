@@ -7,15 +7,20 @@ struct Levels {
     static constexpr int TABLE = 0;
 
     static DEVICE void put_nibbles(const u8* bytes, u32* body) {
-        UNROLL for (int k = 0; k < 32; k++) body[k / 8] |= split_nibble(bytes, k) << k % 8 * 4;
+        UNROLL for (int k = 0; k < 32; k++) {
+            body[k / 8] |= split_nibble(bytes, k) << k % 8 * 4;
+        }
     }
 
     static DEVICE void scaled(u32 nibbles, u32 scale, u32 (&out)[4]) {
-        u32 within = nibbles & 0x77777777, which = and_or(nibbles >> 1, 0x44444444, 0x32103210);
+        u32 within = nibbles & 0x77777777;
+        u32 which = and_or(nibbles >> 1, 0x44444444, 0x32103210);
         UNROLL for (int half = 0; half < 2; half++) {
             u32 index = within >> 16 * half;
             u32 levels = pick_bytes(pick_bytes(A, B, index), pick_bytes(C, D, index), which >> 16 * half);
-            UNROLL for (int i = 0; i < 2; i++) out[2 * half + i] = mul2(bytes_to_halves(levels, i), scale);
+            UNROLL for (int i = 0; i < 2; i++) {
+                out[2 * half + i] = mul2(bytes_to_halves(levels, i), scale);
+            }
         }
     }
 };
@@ -23,7 +28,10 @@ struct Levels {
 using NonLinear = Levels<0x3f2d1801, 0x766a5d4f, 0xa6998d81, 0xf1d9c5b5>;
 
 struct IQ4_NL : NonLinear {
-    static constexpr int BLOCK_RUNS = 1, BLOCK_BYTES = 18, HEAD = 0, BODY = 18;
+    static constexpr int BLOCK_RUNS = 1;
+    static constexpr int BLOCK_BYTES = 18;
+    static constexpr int HEAD = 0;
+    static constexpr int BODY = 18;
 
     static DEVICE void pack(const u8* block, int, u32*, u32* body) {
         put_nibbles(block + 2, body);
@@ -36,7 +44,10 @@ struct IQ4_NL : NonLinear {
 };
 
 struct IQ4_XS : NonLinear {
-    static constexpr int BLOCK_RUNS = 8, BLOCK_BYTES = 136, HEAD = 2, BODY = 17;
+    static constexpr int BLOCK_RUNS = 8;
+    static constexpr int BLOCK_BYTES = 136;
+    static constexpr int HEAD = 2;
+    static constexpr int BODY = 17;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
         put_nibbles(block + 8 + 16 * run, body);
@@ -50,7 +61,10 @@ struct IQ4_XS : NonLinear {
 };
 
 struct MXFP4 : Levels<0x83828180, 0x8c888684, 0x7d7e7f80, 0x74787a7c> {
-    static constexpr int BLOCK_RUNS = 1, BLOCK_BYTES = 17, HEAD = 0, BODY = 17;
+    static constexpr int BLOCK_RUNS = 1;
+    static constexpr int BLOCK_BYTES = 17;
+    static constexpr int HEAD = 0;
+    static constexpr int BODY = 17;
 
     static DEVICE void pack(const u8* block, int, u32*, u32* body) {
         put_nibbles(block + 1, body);

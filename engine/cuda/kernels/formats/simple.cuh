@@ -5,8 +5,11 @@
 template <bool MINIMUM, bool FIFTH>
 struct Simple {
     using Integers = Planes<4, FIFTH>;
-    static constexpr int BLOCK_RUNS = 1, BLOCK_BYTES = 18 + 2 * MINIMUM + 4 * FIFTH;
-    static constexpr int HEAD = 0, BODY = BLOCK_BYTES, TABLE = 0;
+    static constexpr int BLOCK_RUNS = 1;
+    static constexpr int BLOCK_BYTES = 18 + 2 * MINIMUM + 4 * FIFTH;
+    static constexpr int HEAD = 0;
+    static constexpr int BODY = BLOCK_BYTES;
+    static constexpr int TABLE = 0;
 
     static DEVICE void pack(const u8* block, int, u32*, u32* body) {
         u32 fifth = FIFTH ? read32(block + BLOCK_BYTES - 20) : 0;
@@ -31,10 +34,16 @@ using Q5_0 = Simple<false, true>;
 using Q5_1 = Simple<true, true>;
 
 struct Q8_0 {
-    static constexpr int BLOCK_RUNS = 1, BLOCK_BYTES = 34, HEAD = 0, BODY = 34, TABLE = 0;
+    static constexpr int BLOCK_RUNS = 1;
+    static constexpr int BLOCK_BYTES = 34;
+    static constexpr int HEAD = 0;
+    static constexpr int BODY = 34;
+    static constexpr int TABLE = 0;
 
     static DEVICE void pack(const u8* block, int, u32*, u32* body) {
-        UNROLL for (int word = 0; word < 8; word++) body[word] = read32(block + 2 + 4 * word) ^ 0x80808080;
+        UNROLL for (int word = 0; word < 8; word++) {
+            body[word] = read32(block + 2 + 4 * word) ^ 0x80808080;
+        }
         body[8] = read16(block);
     }
 

@@ -17,7 +17,7 @@ pub struct Buffer {
 }
 
 /// Host memory that the card reads and writes at [`Pinned::address`]. The host must leave it alone from when it queues
-/// work that uses it until [`Gpu::finish`].
+/// work that uses it until that work has ended.
 pub struct Pinned {
     pointer: *mut u8,
     length: usize,
@@ -25,7 +25,35 @@ pub struct Pinned {
     mapping: Option<MmapMut>,
 }
 
+// SAFETY: the memory belongs to this value alone, and the driver may be called from any thread.
+unsafe impl Send for Pinned {}
+
+/// Lets another thread pin memory for the card.
+pub struct Context(pub(super) sys::CUcontext);
+
+// SAFETY: a context may be current in several threads, and the primary context is never released.
+unsafe impl Send for Context {}
+
+impl Context {
+    /// For copies only, not for kernels. Most of [`Gpu::pin`]'s time goes to clearing small pages on one core.
+    pub fn pin_quickly(&self, length: usize) -> Result<Pinned> {
+        let mut mapping = MmapMut::map_anon(length.max(1)).map_err(|cause| Error::HostMemory { length, cause })?;
+        mapping.advise(Advice::HugePage).ok();
+        mapping
+            .par_chunks_mut(HUGE_PAGE_BYTES)
+            .for_each(|part| part.chunks_mut(PAGE_BYTES).for_each(|page| page[0] = 0));
+        let pointer = mapping.as_mut_ptr();
+        call!(cuCtxSetCurrent(self.0))?;
+        call!(cuMemHostRegister_v2(pointer.cast(), mapping.len(), 0))?;
+        Ok(Pinned { pointer, length, mapping: Some(mapping) })
+    }
+}
+
 impl Gpu {
+    pub(crate) fn context(&self) -> Context {
+        Context(self.context)
+    }
+
     /// Zeroed.
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
         let mut buffer = Buffer { address: 0 };
@@ -38,18 +66,6 @@ impl Gpu {
         let mut pointer = null_mut();
         call!(cuMemHostAlloc(&mut pointer, length.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
         Ok(Pinned { pointer: pointer.cast(), length, mapping: None })
-    }
-
-    /// For copies only, not for kernels. Most of [`Self::pin`]'s time goes to clearing small pages on one core.
-    pub(crate) fn pin_quickly(&self, length: usize) -> Result<Pinned> {
-        let mut mapping = MmapMut::map_anon(length.max(1)).map_err(|cause| Error::HostMemory { length, cause })?;
-        mapping.advise(Advice::HugePage).ok();
-        mapping
-            .par_chunks_mut(HUGE_PAGE_BYTES)
-            .for_each(|part| part.chunks_mut(PAGE_BYTES).for_each(|page| page[0] = 0));
-        let pointer = mapping.as_mut_ptr();
-        call!(cuMemHostRegister_v2(pointer.cast(), mapping.len(), 0))?;
-        Ok(Pinned { pointer, length, mapping: Some(mapping) })
     }
 
     pub(crate) fn clear(&self, address: u64, bytes: usize) -> Result<()> {
@@ -88,6 +104,13 @@ impl Pinned {
     /// Every supported card shares one address space with the host.
     pub fn address(&self) -> u64 {
         self.pointer as u64
+    }
+
+    /// Reads one item of an array that fills the memory, while the card may be writing others.
+    pub fn read<T: bytemuck::Pod>(&self, index: usize) -> T {
+        assert!((index + 1) * size_of::<T>() <= self.length);
+        // SAFETY: the item lies within the allocation, and any bytes are a valid `T`.
+        unsafe { self.pointer.cast::<T>().add(index).read_unaligned() }
     }
 
     pub fn bytes(&mut self) -> &mut [u8] {

@@ -3,6 +3,7 @@
 //! There is one stream, and everything stays on the thread that opened the card. Device addresses are plain numbers:
 //! a wrong one makes the card fault, which is reported as an error.
 
+mod event;
 mod kernels;
 mod memory;
 
@@ -11,8 +12,9 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
+pub use event::Event;
 pub use kernels::{Function, Graph};
-pub use memory::{Buffer, Pinned};
+pub use memory::{Buffer, Context, Pinned};
 
 use crate::{Card, Error, Result};
 
@@ -38,6 +40,7 @@ use call;
 /// The first CUDA device. `CUDA_VISIBLE_DEVICES` chooses which that is.
 pub struct Gpu {
     pub(crate) card: Card,
+    context: sys::CUcontext,
     pub(crate) driver_major: c_int,
     stream: sys::CUstream,
 }
@@ -82,7 +85,7 @@ impl Gpu {
         call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         call!(cuCtxSetCurrent(context))?;
         call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-        Ok(Self { card, driver_major: version / 1000, stream })
+        Ok(Self { card, driver_major: version / 1000, context, stream })
     }
 
     pub fn card(&self) -> &Card {

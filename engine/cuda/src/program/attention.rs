@@ -1,11 +1,20 @@
-//! Attention: projections, the cache, the indexer's choice, tiles of prompts, lone tokens, and the output.
+//! Attention: projections, rotation and the cache, the indexer's selection, the prompt and decode kernels, the output.
 
 use pronghorn_model::{Attention, Indexer, PAGE_TOKENS};
 
-use super::product::{Ahead, Product, Projected};
-use super::residual::PROJECTIONS;
-use super::{Purpose, Writer};
+use super::ProgramKind;
+use super::builder::Builder;
+use super::matmul::{Activations, Matmul, Prefetch, Projected};
+use crate::descriptor::DECODE_TILE_ROWS;
 use crate::launch::{Argument, Launch, Traffic};
+use crate::layout::SlotSection;
+use crate::scratch::{self, Half};
+
+/// What the driver keeps of shared memory for each block.
+const RESERVED_SHARED_BYTES: usize = 1024;
+const PROMPT_STAGES: usize = 2;
+const MAX_DECODE_STAGES: usize = 4;
+const MAX_SCORING_BLOCKS: usize = 32;
 
 /// What the kernels of one layer share.
 struct Layer<'a> {
@@ -14,8 +23,8 @@ struct Layer<'a> {
     cache: Argument,
     queries: Argument,
     index_queries: Argument,
-    chosen: Argument,
-    attended: Argument,
+    selected: Argument,
+    attended: Activations,
 }
 
 impl Layer<'_> {
@@ -31,43 +40,44 @@ impl Layer<'_> {
             .argument("cache", self.cache)
             .argument("queries", self.queries)
             .argument("index_queries", self.index_queries)
-            .argument("chosen", self.chosen)
-            .argument("attended", self.attended)
+            .argument("selected", self.selected)
+            .argument("attended", self.attended.address)
     }
 }
 
-impl Writer<'_> {
-    pub(super) fn write_attention(&mut self, index: usize, attention: &Attention, input: Argument) {
+impl Builder<'_> {
+    pub fn add_attention(&mut self, index: usize, attention: &Attention, input: Activations) {
         let Attention { heads, kv_heads, head_size, .. } = *attention;
         let indexer = attention.indexer.as_ref();
         let mut matrices = vec![&attention.query, &attention.key, &attention.value];
         matrices.extend(indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]));
         let index_keys = indexer.map_or(0, |indexer| PAGE_TOKENS / indexer.block_tokens * indexer.head_size);
-        let page_bytes = 2 * (2 * PAGE_TOKENS * kv_heads * head_size + index_keys);
+        let page_bytes = size_of::<Half>() * (2 * PAGE_TOKENS * kv_heads * head_size + index_keys);
         let cache = self.layout.cache(index, self.limits.pages * page_bytes);
-        let ahead = Some(Ahead { what: "PAGES", start: cache, size: page_bytes });
+        let prefetch = Some(Prefetch { what: "PAGES", start: cache, size: page_bytes });
+        let projections = Matmul { prefetch, ..Matmul::of(&matrices, input) };
         let layer = Layer {
             attention,
-            projected: self.project("attention in", Product { ahead, ..Product::of(&matrices, input) }, PROJECTIONS),
+            projected: self.project("attention in", projections, scratch::PROJECTIONS),
             cache,
-            queries: self.per_row("queries", 2 * heads * head_size),
-            index_queries: self.per_row("index queries", indexer.map_or(0, |indexer| 2 * indexer.query.rows())),
-            chosen: self.per_row("chosen", indexer.map_or(0, |indexer| 4 * (indexer.budget + 1))),
-            attended: self.input("attended", heads * head_size),
+            queries: self.per_row(scratch::QUERIES, heads * head_size),
+            index_queries: self.per_row(scratch::INDEX_QUERIES, indexer.map_or(0, |indexer| indexer.query.rows())),
+            selected: self.per_row(scratch::SELECTED, indexer.map_or(0, |indexer| indexer.budget + 1)),
+            attended: self.activations(scratch::ATTENDED, heads * head_size),
         };
-        if !self.attend_prepares(attention) {
-            self.prepare(index, &layer);
+        if !self.fuses_rope(attention) {
+            self.rope_cache(index, &layer);
         }
         if let Some(indexer) = indexer.filter(|indexer| self.limits.context / indexer.block_tokens > indexer.budget) {
-            self.choose(indexer, &layer);
+            self.select_blocks(indexer, &layer);
         }
         self.attend(&layer);
-        self.leave("attention out", &attention.output, layer.attended);
+        self.end_mixer("attention out", &attention.output, layer.attended);
     }
 
-    /// Whether kernels/fresh_heads.cuh serves.
-    fn attend_prepares(&self, attention: &Attention) -> bool {
-        self.program.purpose == Purpose::Decode
+    /// Whether kernels/fused_rope.cuh serves.
+    fn fuses_rope(&self, attention: &Attention) -> bool {
+        self.kind == ProgramKind::Decode
             && attention.indexer.is_none()
             && matches!(attention.head_size, 64 | 128)
             && 2 * self.model.rotation.frequencies.len() == attention.head_size
@@ -79,7 +89,7 @@ impl Writer<'_> {
     }
 
     /// Adds what a kernel needs to normalise and rotate queries and keys.
-    fn with_rotation(&mut self, launch: Launch, layer: &Layer) -> Launch {
+    fn with_rope(&mut self, launch: Launch, layer: &Layer) -> Launch {
         let (norms, rotation) = (layer.attention.norms.as_ref(), &self.model.rotation);
         launch
             .constants([("KEY_COLUMN", layer.projected.columns[1]), ("VALUE_COLUMN", layer.projected.columns[2])])
@@ -90,28 +100,35 @@ impl Writer<'_> {
             .argument("epsilon", self.model.epsilon)
     }
 
-    fn prepare(&mut self, index: usize, layer: &Layer) {
+    fn rope_cache(&mut self, index: usize, layer: &Layer) {
+        const WARPS: usize = 4;
         let (attention, indexer) = (layer.attention, layer.attention.indexer.as_ref());
         let heads = attention.heads + 2 * attention.kv_heads + indexer.map_or(0, |indexer| indexer.heads + 1);
         let column = |index: usize| layer.projected.columns.get(index).copied().unwrap_or(0);
-        let state = indexer.map(|indexer| self.layout.state(("index", index), 4 * indexer.head_size));
-        let launch = (self.with_rotation(layer.launch("prepare", [self.rows(), heads.div_ceil(4)], 128), layer))
-            .constants([("INDEX_QUERY_COLUMN", column(3)), ("INDEX_KEY_COLUMN", column(4))])
-            .define("INDEXED", if indexer.is_some() { "1" } else { "0" })
+        let ring = indexer.map_or(0, |indexer| indexer.block_tokens + self.max_provisional());
+        let state = indexer.map_or(Argument::NULL, |indexer| {
+            self.layout.state(SlotSection::IndexKeys(index), size_of::<f32>() * ring * indexer.head_size)
+        });
+        let launch = self
+            .with_rope(layer.launch("rope_cache", [self.rows, heads.div_ceil(WARPS)], 32 * WARPS), layer)
+            .constants([("INDEX_QUERY_COLUMN", column(3)), ("INDEX_KEY_COLUMN", column(4)), ("INDEX_RING", ring)])
+            .switch("INDEXED", indexer.is_some())
             .argument("index_query_norm", self.optional_vector(indexer.map(|indexer| &indexer.query_norm)))
             .argument("index_key_norm", self.optional_vector(indexer.map(|indexer| &indexer.key_norm)))
-            .argument("state", state.unwrap_or(Argument::NULL));
+            .argument("state", state);
         self.push(launch);
     }
 
-    fn choose(&mut self, indexer: &Indexer, layer: &Layer) {
+    fn select_blocks(&mut self, indexer: &Indexer, layer: &Layer) {
         const THREADS: usize = 512;
-        let (blocks, candidates) = (2 * self.card.multiprocessors, self.limits.context / indexer.block_tokens);
-        let tokens = self.rows().min(blocks);
+        let blocks = 2 * self.card.multiprocessors;
+        let candidates = self.limits.context / indexer.block_tokens;
+        let tokens = self.rows.min(blocks);
         // One pass of a block scores a candidate for every two threads.
-        let scorers = (blocks / tokens).min(candidates.div_ceil(THREADS / 2)).min(32);
-        let launch = (layer.launch("choose", [scorers, tokens], THREADS))
-            .argument("scores", self.layout.scratch("scores", 4 * tokens * candidates))
+        let scorers = (blocks / tokens).min(candidates.div_ceil(THREADS / 2)).min(MAX_SCORING_BLOCKS);
+        let launch = layer
+            .launch("select_blocks", [scorers, tokens], THREADS)
+            .argument("scores", self.layout.scratch(scratch::INDEX_SCORES, tokens * candidates))
             .argument("score_stride", candidates)
             .argument("arrivals", self.counters(tokens));
         self.push(launch);
@@ -119,40 +136,46 @@ impl Writer<'_> {
 
     fn attend(&mut self, layer: &Layer) {
         let Attention { heads, kv_heads, head_size, .. } = *layer.attention;
-        let [lone, runs, tiles] = self.division.bounds(self.rows(), self.sequences());
-        let partials = self.layout.scratch("partials", 4 * runs * heads * (head_size + 2));
-        let (row_bytes, stage_keys) = (2 * head_size, self.division.stage_keys);
+        let has_prompts = self.kind == ProgramKind::Mixed;
+        let bounds = self.attention.bounds(self.rows, self.pieces(), self.piece_tokens(), has_prompts);
+        let partials = self.layout.scratch(scratch::PARTIALS, bounds.partials * heads * (head_size + 2));
+        let row_bytes = size_of::<Half>() * head_size;
+        let stage_keys = self.attention.stage_keys;
         let stage_bytes = 2 * stage_keys * row_bytes;
-        if self.program.purpose == Purpose::Mixed {
-            let launch = (layer.launch("attend", [tiles * kv_heads, 1], 128).label("attend prompts"))
-                .constants([("WIDE", 1), ("DECODE", 0), ("WARP_KEYS", stage_keys), ("STAGES", 2)])
-                .constants([("TILES", self.division.tile_rows / 64)])
-                .define("PREPARES", "0")
-                .shared(self.division.tile_rows * row_bytes + 2 * stage_bytes)
+        if has_prompts {
+            let tile_rows = self.attention.prompt_tile_rows;
+            let launch = layer
+                .launch("attention", [bounds.prompt_splits * kv_heads, 1], 128)
+                .label("prompt attention")
+                .constants([("PROMPT", 1), ("ONE_TOKEN", 0), ("TILES", tile_rows / 64)])
+                .constants([("WARP_KEYS", stage_keys), ("STAGES", PROMPT_STAGES)])
+                .switch("FUSED_ROPE", false)
+                .shared(tile_rows * row_bytes + PROMPT_STAGES * stage_bytes)
                 .argument("partials", partials);
             self.push(launch);
         }
+
         // Two blocks share a multiprocessor where its memory allows.
-        let stages = ((self.card.shared_bytes / 2 - 1024).saturating_sub(16 * row_bytes) / stage_bytes).clamp(2, 4);
-        let launch = (layer.launch("attend", [runs * kv_heads, 1], 2 * stage_keys))
-            .constants([
-                ("WIDE", 0),
-                ("DECODE", (self.program.purpose == Purpose::Decode).into()),
-                ("WARP_KEYS", 16),
-                ("STAGES", stages),
-                ("TILES", 1),
-            ])
-            .shared(16 * row_bytes + stages * stage_bytes)
-            .traffic(Traffic { per_key: 4 * kv_heads * head_size, ..Traffic::default() })
+        let query_bytes = DECODE_TILE_ROWS * row_bytes;
+        let room = (self.card.shared_bytes / 2).saturating_sub(RESERVED_SHARED_BYTES + query_bytes);
+        let stages = (room / stage_bytes).clamp(2, MAX_DECODE_STAGES);
+        let fuses_rope = self.fuses_rope(layer.attention);
+        let launch = layer
+            .launch("attention", [bounds.decode_splits * kv_heads, 1], 2 * stage_keys)
+            .label("decode attention")
+            .constants([("PROMPT", 0), ("ONE_TOKEN", (self.piece_tokens() == 1).into()), ("TILES", 1)])
+            .constants([("WARP_KEYS", 16), ("STAGES", stages)])
+            .switch("FUSED_ROPE", fuses_rope)
+            .shared(query_bytes + stages * stage_bytes)
+            .traffic(Traffic { per_key: 2 * kv_heads * row_bytes, ..Traffic::default() })
             .argument("partials", partials);
-        let launch = match self.attend_prepares(layer.attention) {
-            true => self.with_rotation(launch, layer).define("PREPARES", "1"),
-            false => launch.define("PREPARES", "0"),
-        };
+        let launch = if fuses_rope { self.with_rope(launch, layer) } else { launch };
         self.push(launch);
-        let cut = lone.min(self.division.runs / 2).max(1);
-        let pairs = (16 * cut.next_power_of_two()).min(256);
-        let launch = (layer.launch("combine", [cut, (heads * head_size / 2).div_ceil(pairs)], 256))
+
+        let tokens_at_once = self.rows.min(self.attention.wave / 2).max(1);
+        let pairs = (16 * tokens_at_once.next_power_of_two()).min(256);
+        let launch = layer
+            .launch("merge_splits", [tokens_at_once, (heads * head_size / 2).div_ceil(pairs)], 256)
             .constants([("PAIRS", pairs)])
             .argument("partials", partials);
         self.push(launch);

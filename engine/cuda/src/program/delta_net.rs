@@ -1,35 +1,47 @@
-//! Gated DeltaNet: projections, the recurrence for lone tokens and by chunks for prompts, and the output.
+//! Gated DeltaNet: projections, the recurrence by chunks for prompts and token by token for decoding, and the output.
 
 use pronghorn_model::{DeltaNet, OutputGate};
 
-use super::product::{Ahead, Product};
-use super::residual::{PROJECTIONS, RESULTS};
-use super::{Purpose, Writer};
-use crate::description::Division;
-use crate::launch::{Argument, Launch, Traffic};
+use super::ProgramKind;
+use super::builder::Builder;
+use super::matmul::{Activations, Matmul, Prefetch};
+use crate::descriptor::max_chunks;
+use crate::launch::{Launch, Traffic};
+use crate::layout::SlotSection;
+use crate::scratch;
+use crate::slots::{FOLD_PERIOD, log_entries};
 
 const SCAN_STAGES: usize = 5;
-/// The positions between two writes of the state in decoding.
-const PERIOD: usize = 4;
+/// A head's state starts on a cache line.
+const LINE_FLOATS: usize = 32;
+/// Of `Values` in kernels/delta_chunk.cuh, beside the values themselves.
+const SOLVER_BYTES: usize = 1152;
 
-impl Writer<'_> {
-    pub(super) fn write_delta_net(&mut self, layer: usize, net: &DeltaNet, input: Argument) {
+impl Builder<'_> {
+    pub fn add_delta_net(&mut self, layer: usize, net: &DeltaNet, input: Activations) {
         let DeltaNet { key_heads, value_heads, head_size: size, taps, .. } = *net;
-        let state_bytes = 4 * value_heads * (size * size + (taps - 1 + PERIOD - 1) * 3 * size);
-        let state = self.layout.state(("delta net", layer), state_bytes);
-        // The narrow matrices go first, as their few blocks take the longest.
-        let product = Product::of(&[&net.beta, &net.alpha, &net.qkv, &net.gate], input);
-        let ahead = Some(Ahead { what: "SLOTS", start: state, size: state_bytes });
-        let projected = self.project("delta net in", Product { ahead, ..product }, PROJECTIONS);
+        // The layout of kernels/delta.cuh. An update is a key, the deltas and a decay that is padded to 16 bytes.
+        let history = taps - 1 + self.max_provisional();
+        let log_entries = log_entries(self.max_provisional());
+        let head_floats =
+            (size * size + history * 3 * size + log_entries * (2 * size + 4)).next_multiple_of(LINE_FLOATS);
+        let state_bytes = size_of::<f32>() * value_heads * head_floats;
+        let state = self.layout.state(SlotSection::DeltaNet(layer), state_bytes);
 
-        let (output, epsilon) = (self.input("attended", value_heads * size), self.model.epsilon);
+        // The narrow matrices go first, as their few blocks take the longest.
+        let projections = Matmul::of(&[&net.beta, &net.alpha, &net.qkv, &net.gate], input);
+        let prefetch = Some(Prefetch { what: "SLOTS", start: state, size: state_bytes });
+        let projected = self.project("delta net in", Matmul { prefetch, ..projections }, scratch::PROJECTIONS);
+
+        let output = self.activations(scratch::ATTENDED, value_heads * size);
+        let epsilon = self.model.epsilon;
         let [convolution, decay, step_bias, norm] =
             [&net.convolution, &net.decay, &net.step_bias, &net.norm].map(|values| self.layout.vector(values));
-        let launch = |kernel, label, blocks, threads| {
-            (Launch::new(kernel, blocks, threads).label(label))
+        let launch = |kernel, blocks, threads| {
+            Launch::new(kernel, blocks, threads)
                 .constants([("SIZE", size), ("KEY_HEADS", key_heads), ("VALUE_HEADS", value_heads), ("TAPS", taps)])
                 .constants([("SILU_GATE", (net.output_gate == OutputGate::Silu).into()), ("STRIDE", projected.stride)])
-                .constants([("PERIOD", PERIOD)])
+                .constants([("HISTORY", history), ("LOG_ENTRIES", log_entries), ("HEAD_QUADS", head_floats / 4)])
                 .constants([("BETA_COLUMN", projected.columns[0]), ("ALPHA_COLUMN", projected.columns[1])])
                 .constants([("QKV_COLUMN", projected.columns[2]), ("GATE_COLUMN", projected.columns[3])])
                 .argument("projections", projected.values)
@@ -39,43 +51,41 @@ impl Writer<'_> {
                 .argument("step_bias", step_bias)
                 .argument("norm", norm)
                 .argument("epsilon", epsilon)
-                .argument("output", output)
+                .argument("output", output.address)
         };
-        if self.program.purpose == Purpose::Mixed {
-            let (chunks, keys_bytes, values_bytes) =
-                (Division::chunks(self.rows(), self.sequences()), 64 * size, 32 * size + 1152);
-            // The last block's results have been added by now, so their room is free.
-            let keys_end = chunks * key_heads * keys_bytes;
-            let keys = self.layout.reserve(RESULTS, keys_end + chunks * value_heads * values_bytes);
-            let scan_threads = (2 * size).min(128);
-            let launches = [
-                launch(
-                    "delta_prepare",
-                    "delta prepare",
-                    [chunks, key_heads],
-                    ((2 + value_heads / key_heads) * size / 4).next_multiple_of(32),
-                )
-                .resident(3),
-                launch(
-                    "delta_scan",
-                    "delta scan",
-                    [value_heads * 2 * size / scan_threads, self.sequences()],
-                    scan_threads,
-                )
+        if self.kind == ProgramKind::Mixed {
+            self.add_chunked_recurrence(net, launch);
+        }
+        let matrix_bytes = size_of::<f32>() * value_heads * size * size;
+        let decode = launch("delta_decode", [value_heads, self.pieces()], 2 * size)
+            .constants([("TOKENS", self.piece_tokens())])
+            .resident(2)
+            .traffic(Traffic { per_sequence: state_bytes + matrix_bytes / FOLD_PERIOD, ..Traffic::default() });
+        self.push(decode);
+        self.end_mixer("delta net out", &net.output, output);
+    }
+
+    /// The kernels of kernels/delta_chunk.cuh. `launch` starts each from its name, blocks and threads.
+    fn add_chunked_recurrence(&mut self, net: &DeltaNet, launch: impl Fn(&'static str, [usize; 2], usize) -> Launch) {
+        let DeltaNet { key_heads, value_heads, head_size: size, .. } = *net;
+        let chunks = max_chunks(self.rows, self.pieces());
+        let keys_bytes = 64 * size;
+        let values_bytes = 32 * size + SOLVER_BYTES;
+        let keys_end = chunks * key_heads * keys_bytes;
+        let keys = self.borrow_results(keys_end + chunks * value_heads * values_bytes);
+
+        let prepare_threads = ((2 + value_heads / key_heads) * size / 4).next_multiple_of(32);
+        let scan_threads = (2 * size).min(128);
+        let launches = [
+            launch("delta_prepare", [chunks, key_heads], prepare_threads).resident(3),
+            launch("delta_scan", [value_heads * 2 * size / scan_threads, self.pieces()], scan_threads)
                 .constants([("STAGES", SCAN_STAGES)])
                 .shared(SCAN_STAGES * (keys_bytes + values_bytes)),
-                launch("delta_gate", "delta gate", [chunks, value_heads], size),
-            ];
-            for launch in launches {
-                let launch = launch.constants([("KEYS_BYTES", keys_bytes), ("VALUES_BYTES", values_bytes)]);
-                self.push(launch.argument("keys", keys).argument("values", Argument::Address(RESULTS, keys_end)));
-            }
+            launch("delta_gate", [chunks, value_heads], size),
+        ];
+        for launch in launches {
+            let launch = launch.constants([("KEYS_BYTES", keys_bytes), ("VALUES_BYTES", values_bytes)]);
+            self.push(launch.argument("keys", keys).argument("values", keys.offset_by(keys_end)));
         }
-        let traffic =
-            Traffic { per_sequence: state_bytes + 4 * value_heads * size * size / PERIOD, ..Traffic::default() };
-        self.push(
-            launch("delta_net", "delta net", [value_heads, self.sequences()], 2 * size).resident(2).traffic(traffic),
-        );
-        self.leave("delta net out", &net.output, output);
     }
 }

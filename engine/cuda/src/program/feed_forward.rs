@@ -2,87 +2,89 @@
 
 use pronghorn_model::{Experts, Mlp};
 
-use super::Writer;
-use super::product::{Ahead, Finish, Operand, Product, Routing};
-use super::residual::{PROJECTIONS, RESULTS};
-use super::shape::block_tokens;
-use crate::launch::{Argument, Launch, Region};
+use super::builder::Builder;
+use super::matmul::{Activations, Epilogue, Matmul, Operand, Prefetch, Projected, Routing, block_tokens};
+use crate::launch::Launch;
 use crate::layout::{Order, padded};
+use crate::scratch;
 
-const HIDDEN: Region = Region::Scratch("hidden");
+/// One block routes all of a step's tokens if they are at most this many, and their logits at most this many terms.
+const ONE_ROUTER_TOKENS: usize = 32;
+const ONE_ROUTER_TERMS: usize = 8192;
 
-impl Writer<'_> {
-    pub(super) fn write_experts(&mut self, block: &Experts, input: Argument) {
+impl Builder<'_> {
+    pub fn add_experts(&mut self, block: &Experts, input: Activations) {
         let shared = block.shared.as_ref();
         let matrices: Vec<_> = [&block.router].into_iter().chain(shared.map(|shared| &shared.gate)).collect();
-        let logits = self.project("router", Product::of(&matrices, input).cut(), PROJECTIONS);
+        let logits = self.project("router", Matmul::of(&matrices, input).split_k(), scratch::PROJECTIONS);
+        let routing = self.routing(block);
+        self.route(&routing, &logits);
+        let mlps: Vec<_> = shared.map(|shared| &shared.mlp).into_iter().chain([&block.routed]).collect();
+        self.add_mlps(&mlps, Some(routing), input);
+    }
 
-        let (rows, experts, used) = (self.rows(), block.router.rows(), block.used);
+    fn routing(&mut self, block: &Experts) -> Routing {
+        let (rows, experts, used) = (self.rows, block.router.rows(), block.used);
         // Half again the average leaves few experts with a second group, which reads their weights twice.
         let likely = (3 * rows * used).div_ceil(2 * experts).max(rows.min(8));
-        let group_tokens = if self.is_wide() && likely > 64 { 128 } else { block_tokens(likely) };
-        let most_groups = (rows * used).min(experts + if rows > group_tokens { rows * used / group_tokens } else { 0 });
-        let (fan, member_stride) = (used + usize::from(shared.is_some()), rows.next_multiple_of(group_tokens));
-        let routing = Routing {
+        let group_tokens = if self.has_tokens_for_wgmma() && likely > 64 { 128 } else { block_tokens(likely) };
+        let further_groups = if rows > group_tokens { rows * used / group_tokens } else { 0 };
+        let max_groups = (rows * used).min(experts + further_groups);
+        let member_stride = rows.next_multiple_of(group_tokens);
+        Routing {
             experts,
             used,
-            fan,
+            experts_per_token: used + usize::from(block.shared.is_some()),
             group_tokens,
-            most_groups,
+            max_groups,
             member_stride,
             counters: self.counters(1 + experts),
-            groups: self.layout.scratch("groups", 8 * most_groups),
-            members: self.layout.scratch("members", 4 * experts * member_stride),
+            groups: self.layout.scratch(scratch::GROUPS, max_groups),
+            members: self.layout.scratch(scratch::MEMBERS, experts * member_stride),
+        }
+    }
+
+    fn route(&mut self, routing: &Routing, logits: &Projected) {
+        let (rows, experts) = (self.rows, routing.experts);
+        let shared = routing.experts_per_token - routing.used;
+        let alone = rows == 1 || rows <= ONE_ROUTER_TOKENS && rows * experts * logits.parts <= ONE_ROUTER_TERMS;
+        let fills_the_card = rows > self.card.multiprocessors;
+        let tokens = match (alone, fills_the_card) {
+            (true, _) => rows,
+            (_, true) => 4,
+            _ => 1,
         };
-        let alone = rows == 1 || rows <= 32 && rows * experts * logits.parts <= 8192;
-        let tokens = if alone {
-            rows
-        } else if rows > self.card.multiprocessors {
-            4
-        } else {
-            1
-        };
-        let threads = if rows > self.card.multiprocessors {
-            128
-        } else {
-            (tokens * (experts + fan - used)).next_multiple_of(32).min(1024)
-        };
+        let threads = if fills_the_card { 128 } else { (tokens * (experts + shared)).next_multiple_of(32).min(1024) };
         let launch = Launch::new("route", [rows.div_ceil(tokens), 1], threads.max(32 * tokens))
-            .constants([("TOKENS", tokens), ("ALONE", alone.into())])
-            .constants([("EXPERTS", experts), ("USED", used), ("SHARED", fan - used), ("GROUP_TOKENS", group_tokens)])
+            .constants([("TOKENS", tokens), ("ALONE", alone.into()), ("GROUP_TOKENS", routing.group_tokens)])
+            .constants([("EXPERTS", experts), ("USED", routing.used), ("SHARED", shared)])
             .constants([("PARTS", logits.parts), ("STRIDE", logits.stride), ("GATE_COLUMN", logits.columns[1])])
             .argument("logits", logits.values)
             .argument("counters", routing.counters)
             .argument("groups", routing.groups)
             .argument("members", routing.members)
-            .argument("member_stride", member_stride)
-            .argument("weights", self.per_row("expert weights", 4 * fan));
+            .argument("member_stride", routing.member_stride)
+            .argument("weights", self.per_row(scratch::EXPERT_WEIGHTS, routing.experts_per_token));
         self.push(launch);
-
-        let mlps: Vec<_> = shared.map(|shared| &shared.mlp).into_iter().chain([&block.routed]).collect();
-        self.write_mlps(&mlps, Some(routing), input);
     }
 
     /// If there is a routing, it applies to the last MLP.
-    pub(super) fn write_mlps(&mut self, mlps: &[&Mlp], routing: Option<Routing>, input: Argument) {
+    pub fn add_mlps(&mut self, mlps: &[&Mlp], routing: Option<Routing>, input: Activations) {
         let operands = |matrices: fn(&Mlp) -> Operand| {
             let routed = |index| routing.is_some() && index + 1 == mlps.len();
             mlps.iter().enumerate().map(|(index, mlp)| Operand { routed: routed(index), ..matrices(mlp) }).collect()
         };
-        let hidden = padded(mlps.iter().map(|mlp| mlp.gate.rows()).max().unwrap_or(0));
-        let ahead = routing.and(mlps.last()).map(|Mlp { down, .. }| Ahead {
+        let prefetch = routing.and(mlps.last()).map(|Mlp { down, .. }| Prefetch {
             what: "EXPERT",
             start: self.layout.tiles(down, Order::Natural),
             size: Order::Natural.packed_bytes(down.format(), down.rows(), down.columns()),
         });
-        let widening = operands(|mlp| Operand { second: Some(&mlp.up), ..Operand::plain(&mlp.gate) });
-        let widening =
-            Product { routing, ahead, ..Product::new(Finish::SwiGlu, widening, input, padded(self.model.width)) };
-        self.multiply("gate and up", widening, HIDDEN, hidden);
+        let gate_and_up = operands(|mlp| Operand { second: Some(&mlp.up), ..Operand::plain(&mlp.gate) });
+        let gate_and_up = Matmul { routing, prefetch, ..Matmul::new(Epilogue::SwiGlu, gate_and_up, input) };
+        let hidden_stride = padded(mlps.iter().map(|mlp| mlp.gate.rows()).max().unwrap_or(0));
+        let hidden = self.multiply_into_input("gate and up", gate_and_up, scratch::HIDDEN, hidden_stride);
 
-        let narrowing = Product::new(Finish::Down, operands(|mlp| Operand::plain(&mlp.down)), HIDDEN.into(), hidden);
-        let narrowing = Product { routing, may_cut: routing.is_none(), ..narrowing };
-        self.program.pending_parts = self.multiply("down", narrowing, RESULTS, self.model.width);
-        self.weighted = routing.is_some();
+        let down = Matmul::new(Epilogue::Down, operands(|mlp| Operand::plain(&mlp.down)), hidden);
+        self.end_block("down", Matmul { routing, may_split_k: routing.is_none(), ..down });
     }
 }

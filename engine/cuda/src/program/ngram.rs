@@ -2,23 +2,28 @@
 
 use pronghorn_model::Ngram;
 
-use super::Writer;
-use super::product::Product;
-use super::residual::PROJECTIONS;
+use super::ProgramKind;
+use super::builder::Builder;
+use super::matmul::Matmul;
 use crate::launch::{Launch, Region};
+use crate::layout::SlotSection;
+use crate::scratch;
 
-/// The room for token ids at the start of the block's state.
-pub const ID_WORDS: usize = 32;
+/// The last token ids, which a slot keeps by position. They must cover the longest n-gram and what can be taken back.
+const ID_RING: usize = 64;
+pub const MAX_NGRAM_SIZE: usize = 32;
 
-impl Writer<'_> {
-    pub(super) fn write_ngram(&mut self, ngram: &Ngram) {
+impl Builder<'_> {
+    pub fn add_ngram(&mut self, ngram: &Ngram) {
         let (width, streams, heads) = (self.model.width, self.model.streams, ngram.head_ranges.len());
         // Wanted only for completing the residual: the gate normalises it again, in f32.
-        self.normalise(&ngram.query_norm);
-        let state = self.layout.state(("n-gram", 0), 4 * (ID_WORDS + ngram.reach() * streams * width));
-        let gathered = self.input("mixed", ngram.key.columns());
-        let launch = Launch::new("ngram_gather", [self.rows(), heads], 32)
+        self.add_norm(&ngram.query_norm);
+        let history = ngram.reach() + self.max_provisional();
+        let state = self.layout.state(SlotSection::Ngram, size_of::<f32>() * (ID_RING + history * streams * width));
+        let gathered = self.activations(scratch::MIXED, ngram.key.columns());
+        let launch = Launch::new("ngram_gather", [self.rows, heads], 32)
             .constants([("SIZE", ngram.size()), ("HEADS", heads), ("ROW_WIDTH", ngram.table.columns())])
+            .constants([("ID_RING", ID_RING)])
             .define("END_OF_TEXT", format!("{}u", ngram.end_of_text))
             .define("Format", ngram.table.format().name())
             .array("multipliers", ngram.multipliers.iter().copied())
@@ -28,11 +33,12 @@ impl Writer<'_> {
             .argument("table", self.layout.table(ngram.table.format()))
             .argument("scale", ngram.table_scale)
             .argument("state", state)
-            .argument("gathered", gathered);
+            .argument("gathered", gathered.address);
         self.push(launch);
 
-        let projected = self.project("n-gram in", Product::of(&[&ngram.key, &ngram.value], gathered), PROJECTIONS);
-        let launch = Launch::new("ngram_gate", [self.rows(), streams], 512)
+        let projected =
+            self.project("n-gram in", Matmul::of(&[&ngram.key, &ngram.value], gathered), scratch::PROJECTIONS);
+        let launch = Launch::new("ngram_gate", [self.rows, streams], 512)
             .constants([
                 ("WIDTH", width),
                 ("STREAMS", streams),
@@ -47,10 +53,10 @@ impl Writer<'_> {
             .argument("epsilon", self.model.epsilon);
         self.push(launch);
 
-        let threads = if self.program.purpose == super::Purpose::Decode { 32 } else { 256 };
-        let launch = Launch::new("ngram_convolve", [streams * width / 32, self.sequences()], threads)
-            .constants([("CHANNELS", streams * width), ("STRIDE", projected.stride), ("ID_WORDS", ID_WORDS)])
-            .constants([("SIZE", ngram.size()), ("TAPS", ngram.taps)])
+        let warps = if self.kind == ProgramKind::Mixed { 8 } else { self.piece_tokens().min(8) };
+        let launch = Launch::new("ngram_convolve", [streams * width / 32, self.pieces()], 32 * warps)
+            .constants([("CHANNELS", streams * width), ("STRIDE", projected.stride), ("ID_RING", ID_RING)])
+            .constants([("SIZE", ngram.size()), ("TAPS", ngram.taps), ("HISTORY", history)])
             .argument("projections", projected.values)
             .argument("residual", self.residual())
             .argument("convolution", self.layout.vector(&ngram.convolution))

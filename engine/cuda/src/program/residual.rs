@@ -2,79 +2,89 @@
 
 use pronghorn_model::{Entry, Matrix};
 
-use super::Writer;
-use super::product::{Finish, Product};
-use crate::launch::{Argument, Launch, Region};
+use super::builder::Builder;
+use super::matmul::{Activations, Epilogue, Matmul};
+use crate::launch::{Argument, Launch};
 use crate::layout::padded;
+use crate::scratch;
 
-/// `[token][part][width]` f16, shrunk.
-pub const RESULTS: Region = Region::Scratch("results");
-pub const PROJECTIONS: Region = Region::Scratch("projections");
+/// Stands for the contents of [`scratch::RESULTS`], which nothing else may use while this exists.
+pub struct PendingResult {
+    pub parts: usize,
+    /// Whether the parts are experts, each with its weight.
+    pub weighted: bool,
+}
 
-impl Writer<'_> {
-    pub(super) fn residual(&mut self) -> Argument {
-        self.per_row("residual", 4 * self.model.streams * self.model.width)
+impl Builder<'_> {
+    pub fn residual(&mut self) -> Argument {
+        self.per_row(scratch::RESIDUAL, self.model.streams * self.model.width)
     }
 
     fn shares(&mut self) -> Argument {
-        self.per_row("shares", 4 * self.model.streams)
+        self.per_row(scratch::SHARES, self.model.streams)
+    }
+
+    /// The results' buffer, for a block's own use between its entry and its output.
+    pub fn borrow_results(&mut self, bytes: usize) -> Argument {
+        assert!(self.pending.is_none(), "the last block's result has not been added to the residual");
+        self.layout.reserve(scratch::RESULTS.region(), bytes)
     }
 
     /// Completes the residual, and returns it normalised.
-    pub(super) fn normalise(&mut self, weights: &[f32]) -> Argument {
+    pub fn add_norm(&mut self, weights: &[f32]) -> Activations {
         let (width, streams) = (self.model.width, self.model.streams);
-        let normed = self.input("normed", streams * width);
-        let parts = std::mem::take(&mut self.program.pending_parts);
+        let normed = self.activations(scratch::NORMED, streams * width);
+        let PendingResult { parts, weighted } =
+            self.pending.take().unwrap_or(PendingResult { parts: 0, weighted: false });
         // Many tokens get small blocks, whose threads each have several loads in flight.
-        let each = if self.rows() * streams > 2 * self.card.multiprocessors { 16 } else { 4 };
-        let launch =
-            Launch::new("enter", [self.rows() * streams, 1], (width / each).next_multiple_of(32).clamp(32, 1024))
-                .constants([("WEIGHTED", std::mem::take(&mut self.weighted).into())])
-                .argument("expert_weights", self.per_row("expert weights", 0))
-                .constants([("WIDTH", width), ("STREAMS", streams), ("PARTS", parts), ("HEAD", self.is_head().into())])
-                .argument("residual", self.residual())
-                .argument("results", self.layout.reserve(RESULTS, 0))
-                .argument("shares", self.shares())
-                .argument("norm", self.layout.vector(weights))
-                .argument("epsilon", self.model.epsilon)
-                .argument("normed", normed);
+        let columns_a_thread = if self.rows * streams > 2 * self.card.multiprocessors { 16 } else { 4 };
+        let threads = (width / columns_a_thread).next_multiple_of(32).clamp(32, 1024);
+        let launch = Launch::new("add_norm", [self.rows * streams, 1], threads)
+            .constants([("WIDTH", width), ("STREAMS", streams), ("PARTS", parts)])
+            .constants([("WEIGHTED", weighted.into()), ("HEAD", self.is_head().into())])
+            .argument("expert_weights", self.layout.scratch(scratch::EXPERT_WEIGHTS, 0))
+            .argument("residual", self.residual())
+            .argument("results", self.layout.scratch(scratch::RESULTS, 0))
+            .argument("shares", self.shares())
+            .argument("norm", self.layout.vector(weights))
+            .argument("epsilon", self.model.epsilon)
+            .argument("normed", normed.address);
         self.push(launch);
         normed
     }
 
-    /// Returns a block's input, as f16.
-    pub(super) fn enter(&mut self, entry: &Entry) -> Argument {
+    pub fn block_input(&mut self, entry: &Entry) -> Activations {
         let gated = match entry {
-            Entry::Norm(weights) => return self.normalise(weights),
+            Entry::Norm(weights) => return self.add_norm(weights),
             Entry::Gated(gated) => gated,
         };
-        let normed = self.normalise(&gated.norm);
+        let normed = self.add_norm(&gated.norm);
         let matrices: Vec<_> = [&gated.down].into_iter().chain(&gated.inject).collect();
-        let projected = self.project("residual down", Product::of(&matrices, normed).cut(), PROJECTIONS);
-        let (rank, streams, width) = (gated.down.rows(), self.model.streams, self.model.width);
-        let low = self.input("low", rank);
-        let launch = Launch::new("low_rank", [self.rows(), (rank + streams).div_ceil(128)], 128)
+        let projected = self.project("residual down", Matmul::of(&matrices, normed).split_k(), scratch::PROJECTIONS);
+        let (rank, streams) = (gated.down.rows(), self.model.streams);
+        let low_rank = self.activations(scratch::LOW_RANK, rank);
+        let launch = Launch::new("low_rank", [self.rows, (rank + streams).div_ceil(128)], 128)
             .constants([("RANK", rank), ("STREAMS", streams), ("SHARES", gated.inject.is_some().into())])
             .constants([("PARTS", projected.parts), ("STRIDE", projected.stride)])
             .argument("tokens", self.row_count())
             .argument("projections", projected.values)
-            .argument("low", low)
+            .argument("low", low_rank.address)
             .argument("shares", self.shares());
         self.push(launch);
 
-        let mixed = Region::Scratch("mixed");
-        let product = Product { finish: Finish::Mix, normed, ..Product::of(&[&gated.up], low) };
-        self.multiply("residual up", product, mixed, padded(width));
-        mixed.into()
+        let mix = Matmul { epilogue: Epilogue::Mix, normed: normed.address, ..Matmul::of(&[&gated.up], low_rank) };
+        self.multiply_into_input("residual up", mix, scratch::MIXED, padded(self.model.width))
     }
 
-    /// Ends a block with a product by `matrix`.
-    pub(super) fn leave(&mut self, label: &'static str, matrix: &Matrix, input: Argument) {
-        self.program.pending_parts = self.multiply(
-            label,
-            Product { finish: Finish::Leave, ..Product::of(&[matrix], input).cut() },
-            RESULTS,
-            self.model.width,
-        );
+    /// Ends a block with a matmul, whose result is then pending.
+    pub fn end_block(&mut self, label: &'static str, matmul: Matmul) {
+        let weighted = matmul.routing.is_some();
+        let parts = self.multiply(label, matmul, scratch::RESULTS, self.model.width);
+        self.pending = Some(PendingResult { parts, weighted });
+    }
+
+    /// Ends attention or DeltaNet with its output matrix.
+    pub fn end_mixer(&mut self, label: &'static str, matrix: &Matrix, input: Activations) {
+        self.end_block(label, Matmul { epilogue: Epilogue::BlockOutput, ..Matmul::of(&[matrix], input).split_k() });
     }
 }

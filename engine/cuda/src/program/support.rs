@@ -47,7 +47,7 @@ pub fn check(model: &Model, limits: &Limits) -> Result<()> {
         }
     }
     let ngram_fits = |ngram: &pronghorn_model::Ngram| {
-        ngram.taps > 1 && ngram.size() <= super::ngram::ID_WORDS && ngram.head_ranges.len() <= 64
+        ngram.taps > 1 && ngram.size() <= super::ngram::MAX_NGRAM_SIZE && ngram.head_ranges.len() <= 64
     };
     require(model.ngram().is_none_or(ngram_fits), &|| "an n-gram embedding of these sizes".into())
 }

@@ -147,11 +147,11 @@ fn layer(source: &Source, architecture: &Architecture, index: usize) -> Result<L
 
 fn rotation(source: &Source, architecture: &Architecture) -> Result<Rotation> {
     let head_size = blocks::head_size(source)?;
-    let turned = source.optional("rope.dimension_count")?.unwrap_or(head_size);
+    let rotated = source.optional("rope.dimension_count")?.unwrap_or(head_size);
     let narrowest = source.optional("attention.indexer.key_length")?.unwrap_or(head_size).min(head_size);
-    let fits = turned > 0 && turned.is_multiple_of(2) && turned <= narrowest;
+    let fits = rotated > 0 && rotated.is_multiple_of(2) && rotated <= narrowest;
     source.require(fits, "rope.dimension_count must be even and no larger than a head")?;
-    let pairs = turned / 2;
+    let pairs = rotated / 2;
     if let Some(sections) = source.optional::<Vec<usize>>("rope.dimension_sections")?
         && sections.iter().take(3).sum::<usize>() < pairs
     {

@@ -1,14 +1,14 @@
-//! How a product is divided among blocks and warps.
+//! How a matmul is divided among blocks and warps.
 //!
-//! A product of few tokens takes microseconds, so what matters is that its blocks cover the multiprocessors evenly and
+//! A matmul of few tokens takes microseconds, so what matters is that its blocks cover the multiprocessors evenly and
 //! are all resident at once. Every division is tried against a rough model of the time. The choice depends only on
 //! the sizes and the card, never on a measurement, so the same input always gives the same output.
 
-use super::product::{Operand, Product};
+use super::{Matmul, Operand};
 use crate::Card;
 use crate::formats::{Tiling, as_packed};
 
-pub const MOST_STAGES: usize = 7;
+pub const MAX_STAGES: usize = 7;
 /// A block's shared memory beside its stages, and what the driver keeps for it.
 const OTHER_SHARED_BYTES: usize = 3072;
 /// With this many warps for each multiprocessor the waves overlap, which the model ignores, and a plain division wins.
@@ -19,6 +19,22 @@ const WEIGHT_BYTES_A_CYCLE: f64 = 12.5;
 const ACTIVATION_BYTES_A_CYCLE: f64 = 32.0;
 const WAVE_OVERHEAD: f64 = 6000.0;
 const MEMORY_LATENCY: f64 = 1500.0;
+// A warp's instructions for a unit: to decode each column, to multiply it by each token, and for the loop.
+const COLUMN_INSTRUCTIONS: f64 = 2.2;
+const COLUMN_TOKEN_INSTRUCTIONS: f64 = 0.09;
+const UNIT_INSTRUCTIONS: f64 = 100.0;
+const WARP_SCHEDULERS: f64 = 4.0;
+/// The cycles between two instructions of a warp that has a scheduler to itself.
+const SINGLE_WARP_ISSUE_CYCLES: f64 = 2.2;
+// Adding up each further part, and each further warp's sums: a fixed cost, and one for each token.
+const PART_CYCLES: usize = 60;
+const PART_TOKEN_CYCLES: usize = 8;
+const K_WARP_CYCLES: usize = 20;
+const K_WARP_TOKEN_CYCLES: usize = 4;
+/// The model's time is multiplied by this for a division that has measured best.
+const KNOWN_BEST_FACTOR: f64 = 0.3;
+/// The largest matrix that is prefetched whole into the L2 cache.
+const MAX_PREFETCH_BYTES: usize = 3 << 20;
 
 /// The constants of the same names in kernels/matmul.cu.
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +68,7 @@ pub fn block_tokens(rows: usize) -> usize {
 }
 
 /// The warps on a multiprocessor, as the registers that the kernel needs allow.
-pub fn most_warps(tokens: usize) -> usize {
+pub fn max_warps(tokens: usize) -> usize {
     match tokens {
         ..=8 => 24,
         16 => 16,
@@ -65,22 +81,22 @@ pub fn most_warps(tokens: usize) -> usize {
 pub struct Problem {
     pub works: Vec<Work>,
     tokens: usize,
-    may_cut: bool,
+    may_split_k: bool,
     routed: bool,
 }
 
 impl Problem {
-    pub fn new(product: &Product, rows: usize) -> Self {
-        let tokens = product.routing.map_or(block_tokens(rows), |routing| routing.group_tokens);
+    pub fn new(matmul: &Matmul, rows: usize) -> Self {
+        let tokens = matmul.routing.map_or(block_tokens(rows), |routing| routing.group_tokens);
         let work = |operand: &Operand| {
             let formats = operand.both().map(|matrix| as_packed(matrix.format()));
             let [a, b] = formats.map(Tiling::of);
             let unit_columns = a.unit_columns().max(b.unit_columns());
-            let groups = product.routing.filter(|_| operand.routed).map_or(rows.div_ceil(tokens), |routing| {
+            let groups = matmul.routing.filter(|_| operand.routed).map_or(rows.div_ceil(tokens), |routing| {
                 ((routing.share_used(rows) * routing.experts as f64).round() as usize).max(rows * routing.used / tokens)
             });
             Work {
-                pairs: product.pairs(operand),
+                pairs: matmul.pairs(operand),
                 groups,
                 units: operand.first.columns().div_ceil(unit_columns),
                 unit_columns,
@@ -89,10 +105,10 @@ impl Problem {
             }
         };
         Self {
-            works: product.operands.iter().map(work).collect(),
+            works: matmul.operands.iter().map(work).collect(),
             tokens,
-            may_cut: product.may_cut,
-            routed: product.routing.is_some(),
+            may_split_k: matmul.may_split_k,
+            routed: matmul.routing.is_some(),
         }
     }
 
@@ -100,14 +116,14 @@ impl Problem {
         let warps: usize = self.works.iter().map(|work| work.pairs * work.groups).sum();
         let main = self.works.iter().max_by_key(|work| work.pairs * work.groups).unwrap_or(&self.works[0]);
         let plentiful = warps >= PLENTY_OF_WARPS * card.multiprocessors;
-        let most_parts = if self.may_cut && !plentiful { main.units.min(16) } else { 1 };
+        let max_parts = if self.may_split_k && !plentiful { main.units.min(16) } else { 1 };
         let known = self.known_best(warps, main, card);
         let mut best: Option<(f64, Shape)> = None;
         for (row_warps, k_warps) in (1..=8).flat_map(|rows| (1..=16 / rows).map(move |k| (rows, k))) {
-            for (parts, resident) in (1..=most_parts).flat_map(|parts| (1..=8).map(move |resident| (parts, resident))) {
+            for (parts, resident) in (1..=max_parts).flat_map(|parts| (1..=8).map(move |resident| (parts, resident))) {
                 let budget = ((card.shared_bytes + 1024) / resident).saturating_sub(OTHER_SHARED_BYTES);
                 let shape = Shape { tokens: self.tokens, row_warps, k_warps, parts, resident, budget };
-                let possible = resident * row_warps * k_warps <= most_warps(self.tokens)
+                let possible = resident * row_warps * k_warps <= max_warps(self.tokens)
                     && 32 * row_warps * k_warps >= self.tokens
                     && k_warps <= main.units.div_ceil(parts)
                     && shape.shared_bytes(&self.works) <= budget;
@@ -115,7 +131,7 @@ impl Problem {
                     let cycles = match known == Some((row_warps, k_warps)) {
                         // Experts stream best with as many blocks at once as fit.
                         true if self.routed && (row_warps, k_warps) == (4, 1) => 1.0 / resident as f64,
-                        is_known => self.cycles(&shape, main, card) * if is_known { 0.3 } else { 1.0 },
+                        is_known => self.cycles(&shape, main, card) * if is_known { KNOWN_BEST_FACTOR } else { 1.0 },
                     };
                     best = best.filter(|best| best.0 <= cycles).or(Some((cycles, shape)));
                 }
@@ -127,7 +143,7 @@ impl Problem {
     /// The row and column warps, where measurements overrule the model.
     fn known_best(&self, warps: usize, main: &Work, card: &Card) -> Option<(usize, usize)> {
         match (self.routed && self.tokens <= 8, warps / card.multiprocessors) {
-            // Half the card's warps, so that the down product can load its weights beside the one before it.
+            // Half the card's warps, so that the down matmul can load its weights beside the one before it.
             (true, ..5) => {
                 let rounds = main.units.div_ceil(12 * card.multiprocessors / warps);
                 let k_warps = main.units.div_ceil(rounds).min(8);
@@ -151,9 +167,10 @@ impl Problem {
             let together = blocks.div_ceil(card.multiprocessors) as f64;
             let spread = blocks as f64 / card.multiprocessors as f64;
             let time = |work: &Work| {
-                let instructions = work.unit_columns as f64 * (2.2 + 0.09 * self.tokens.max(8) as f64) + 100.0;
-                // There are four schedulers, and one warp alone issues less than every other cycle.
-                let computing = instructions * (2.2f64).hypot((together * warps / 4.0).ceil());
+                let for_a_column = COLUMN_INSTRUCTIONS + COLUMN_TOKEN_INSTRUCTIONS * self.tokens.max(8) as f64;
+                let instructions = work.unit_columns as f64 * for_a_column + UNIT_INSTRUCTIONS;
+                let computing =
+                    instructions * SINGLE_WARP_ISSUE_CYCLES.hypot((together * warps / WARP_SCHEDULERS).ceil());
                 let activations =
                     together * (2 * self.tokens * shape.k_warps * work.unit_columns) as f64 / ACTIVATION_BYTES_A_CYCLE;
                 shape.rounds(work) as f64 * (computing + activations).hypot(waiting(work))
@@ -168,7 +185,8 @@ impl Problem {
         };
         let at_once = shape.resident * card.multiprocessors;
         // Parts are written and read again, and warps that share columns must add up their sums.
-        let adding = (60 + 8 * self.tokens) * (shape.parts - 1) + (20 + 4 * self.tokens) * (shape.k_warps - 1);
+        let adding = (PART_CYCLES + PART_TOKEN_CYCLES * self.tokens) * (shape.parts - 1)
+            + (K_WARP_CYCLES + K_WARP_TOKEN_CYCLES * self.tokens) * (shape.k_warps - 1);
         (blocks / at_once) as f64 * wave(at_once) + wave(blocks % at_once) + adding as f64
     }
 }
@@ -184,7 +202,7 @@ impl Shape {
 
     /// One more than the rounds means that all are loaded at the start, and the last stage is never used.
     pub fn stages(&self, work: &Work) -> usize {
-        let room = (self.budget.saturating_sub(work.table_bytes) / self.stage_bytes(work)).clamp(1, MOST_STAGES - 1);
+        let room = (self.budget.saturating_sub(work.table_bytes) / self.stage_bytes(work)).clamp(1, MAX_STAGES - 1);
         if self.rounds(work) <= room { self.rounds(work) + 1 } else { room }
     }
 
@@ -192,7 +210,7 @@ impl Shape {
     pub fn prefetches(&self, work: &Work) -> bool {
         work.groups == 1
             && self.stages(work) <= self.rounds(work)
-            && work.pairs * work.units * work.unit_bytes < 3 << 20
+            && work.pairs * work.units * work.unit_bytes < MAX_PREFETCH_BYTES
     }
 
     pub fn shared_bytes(&self, works: &[Work]) -> usize {

@@ -2,15 +2,28 @@
 #pragma once
 #include "input.cuh"
 
-// A partial result is HEAD_SIZE sums, then the largest score (in base 2) and the total weight that they go with.
-constexpr int PARTIAL_SIZE = HEAD_SIZE + 2;
+// Stands for minus infinity as the largest score so far, where a difference of two infinities would be NaN.
+constexpr float NO_SCORE = -1e30f;
 
-// Elements `column` and `column + 1` of a head's final result.
+// What one key split gives for one head of one token.
+struct Partial {
+    float2 sums[HEAD_SIZE / 2];
+    // The largest score, in base 2, and the total weight that goes with it.
+    float2 most_and_total;
+};
+
+// The buffer is [token and split][HEADS].
+DEVICE Partial& partial_at(const Args& args, int index, int head) {
+    return ((Partial*)args.partials)[index * HEADS + head];
+}
+
+// Elements `column` and `column + 1` of a head's final result. As means of values in f16, they fit f16.
 DEVICE u32 attended_pair(const Args& args, int token, int head, int column, float a, float b) {
     if constexpr (GATED) {
         const float* query = (const float*)args.projections + (u64)token * STRIDE + 2 * head * HEAD_SIZE;
         const float2 gate = *(const float2*)(query + HEAD_SIZE + column);
-        a *= sigmoid(gate.x), b *= sigmoid(gate.y);
+        a *= sigmoid(gate.x);
+        b *= sigmoid(gate.y);
     }
     return halves(a, b);
 }

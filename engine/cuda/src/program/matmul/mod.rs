@@ -1,22 +1,37 @@
-//! Products of weights and activations, whichever kernel works them out.
+//! Matmuls of weights and activations, whichever kernel works them out.
+
+mod mma;
+mod shape;
+mod wgmma;
 
 use pronghorn_model::Matrix;
 
-use super::Writer;
-use crate::launch::{Argument, Launch, Region, Traffic};
-use crate::layout::{Order, padded};
+pub use shape::{Problem, Shape, block_tokens};
 
-/// As in kernels/finish.cuh.
+use super::builder::Builder;
+use crate::launch::{Argument, Launch, Traffic};
+use crate::layout::{Order, padded};
+use crate::scratch::{Buffer, Half};
+
+/// As in kernels/epilogue.cuh.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Finish {
+pub enum Epilogue {
     Store,
     SwiGlu,
     Down,
-    Leave,
+    BlockOutput,
     Mix,
 }
 
-/// A segment of a product.
+/// A matmul's input: f16 in the order of kernels/input.cuh.
+#[derive(Clone, Copy)]
+pub struct Activations {
+    pub address: Argument,
+    /// In elements.
+    pub stride: usize,
+}
+
+/// A segment of a matmul.
 #[derive(Clone, Copy)]
 pub struct Operand<'a> {
     pub first: &'a Matrix,
@@ -40,10 +55,10 @@ impl<'a> Operand<'a> {
 pub struct Routing {
     pub experts: usize,
     pub used: usize,
-    /// Branches for each token: the experts used, and the shared one if there is one.
-    pub fan: usize,
+    /// The experts used, and the shared one if there is one.
+    pub experts_per_token: usize,
     pub group_tokens: usize,
-    pub most_groups: usize,
+    pub max_groups: usize,
     pub counters: Argument,
     pub groups: Argument,
     pub members: Argument,
@@ -57,56 +72,47 @@ impl Routing {
     }
 }
 
-/// What the next kernel will read: see kernels/ahead.cuh.
+/// What the next kernel will read: see kernels/prefetch.cuh.
 #[derive(Clone, Copy)]
-pub struct Ahead {
+pub struct Prefetch {
     pub what: &'static str,
     pub start: Argument,
     /// Of one page, state or expert.
     pub size: usize,
 }
 
-pub struct Product<'a> {
-    pub finish: Finish,
+pub struct Matmul<'a> {
+    pub epilogue: Epilogue,
     pub operands: Vec<Operand<'a>>,
-    pub input: Argument,
-    pub input_stride: usize,
+    pub input: Activations,
     /// The normalised streams, for `Mix`.
     pub normed: Argument,
     pub routing: Option<Routing>,
-    pub ahead: Option<Ahead>,
+    pub prefetch: Option<Prefetch>,
     /// Whether the reader of the results can add up parts.
-    pub may_cut: bool,
+    pub may_split_k: bool,
 }
 
-impl<'a> Product<'a> {
-    pub fn new(finish: Finish, operands: Vec<Operand<'a>>, input: Argument, input_stride: usize) -> Self {
-        Self {
-            finish,
-            operands,
-            input,
-            input_stride,
-            normed: Argument::NULL,
-            routing: None,
-            ahead: None,
-            may_cut: false,
-        }
+impl<'a> Matmul<'a> {
+    pub fn new(epilogue: Epilogue, operands: Vec<Operand<'a>>, input: Activations) -> Self {
+        Self { epilogue, operands, input, normed: Argument::NULL, routing: None, prefetch: None, may_split_k: false }
     }
 
     /// One input by several matrices, with the results side by side.
-    pub fn of(matrices: &[&'a Matrix], input: Argument) -> Self {
+    pub fn of(matrices: &[&'a Matrix], input: Activations) -> Self {
         let operands = matrices.iter().map(|matrix| Operand::plain(matrix)).collect();
-        Self::new(Finish::Store, operands, input, padded(matrices[0].columns()))
+        Self::new(Epilogue::Store, operands, input)
     }
 
-    pub fn cut(self) -> Self {
-        Self { may_cut: true, ..self }
+    /// Lets the columns be split among blocks, each of which leaves a part of the sum.
+    pub fn split_k(self) -> Self {
+        Self { may_split_k: true, ..self }
     }
 
     fn order(&self) -> Order {
-        match self.finish {
-            Finish::SwiGlu => Order::AsInput,
-            Finish::Mix => Order::ByStreams,
+        match self.epilogue {
+            Epilogue::SwiGlu => Order::AsInput,
+            Epilogue::Mix => Order::ByStreams,
             _ => Order::Natural,
         }
     }
@@ -118,7 +124,7 @@ impl<'a> Product<'a> {
 
     /// Where each operand's results start in a row of the output, and then where the last ends.
     fn first_outputs(&self) -> Vec<usize> {
-        let side_by_side = self.finish == Finish::Store;
+        let side_by_side = self.epilogue == Epilogue::Store;
         let ends = self.operands.iter().scan(0, |end, operand| {
             *end += if side_by_side { 32 * self.pairs(operand) } else { 0 };
             Some(*end)
@@ -150,7 +156,7 @@ pub struct Plan {
     pub kinds: Vec<String>,
 }
 
-/// `[token][parts][stride]` f32, with each matrix's results starting at its entry in `columns`.
+/// `[token][parts][stride]` f32, with each matrix's results starting at its index in `columns`.
 pub struct Projected {
     pub values: Argument,
     pub stride: usize,
@@ -158,63 +164,82 @@ pub struct Projected {
     pub columns: Vec<usize>,
 }
 
-impl Writer<'_> {
-    pub(super) fn project(&mut self, label: &'static str, product: Product, output: Region) -> Projected {
-        let columns = product.first_outputs();
-        let stride = columns[product.operands.len()];
-        Projected { parts: self.multiply(label, product, output, stride), values: output.into(), stride, columns }
+impl Builder<'_> {
+    pub fn project(&mut self, label: &'static str, matmul: Matmul, output: Buffer<f32>) -> Projected {
+        let columns = matmul.first_outputs();
+        let stride = columns[matmul.operands.len()];
+        Projected {
+            parts: self.multiply(label, matmul, output, stride),
+            values: output.region().into(),
+            stride,
+            columns,
+        }
+    }
+
+    /// For a matmul whose epilogue writes the next matmul's input.
+    pub fn multiply_into_input(
+        &mut self,
+        label: &'static str,
+        matmul: Matmul,
+        output: Buffer<Half>,
+        stride: usize,
+    ) -> Activations {
+        self.multiply(label, matmul, output, stride);
+        Activations { address: output.region().into(), stride }
     }
 
     /// Returns how many rows of the output each token has.
-    pub(super) fn multiply(
+    pub fn multiply<T>(
         &mut self,
         label: &'static str,
-        product: Product,
-        output: Region,
+        matmul: Matmul,
+        output: Buffer<T>,
         output_stride: usize,
     ) -> usize {
-        let Product { finish, ref operands, routing, .. } = product;
-        let Plan { launch, parts, kinds } = self.gemm(&product).unwrap_or_else(|| self.matmul(&product));
+        let Matmul { epilogue, ref operands, routing, .. } = matmul;
+        let Plan { launch, parts, kinds } = self.plan_wgmma(&matmul).unwrap_or_else(|| self.plan_mma(&matmul));
         let mut distinct = kinds.clone();
         distinct.sort();
         distinct.dedup();
 
-        let (name, value_bytes) = match finish {
-            Finish::Store => ("STORE", 4),
-            Finish::SwiGlu => ("SWIGLU", 2),
-            Finish::Down => ("DOWN", 2),
-            Finish::Leave => ("LEAVE", 2),
-            Finish::Mix => ("MIX", 2),
+        let name = match epilogue {
+            Epilogue::Store => "STORE",
+            Epilogue::SwiGlu => "SWIGLU",
+            Epilogue::Down => "DOWN",
+            Epilogue::BlockOutput => "BLOCK_OUTPUT",
+            Epilogue::Mix => "MIX",
         };
-        let fan = routing.map_or(parts, |routing| routing.fan);
-        let output = self.layout.reserve(output, self.rows() * fan * output_stride * value_bytes);
-        let mut launch = (launch.label(label).traffic(product.traffic()))
-            .constants([("PARTS", parts), ("FAN", fan), ("EXPERTS", routing.is_some().into())])
+        let rows_per_token = routing.map_or(parts, |routing| routing.experts_per_token);
+        let output = self.per_row(output, rows_per_token * output_stride);
+        let mut launch = launch
+            .label(label)
+            .traffic(matmul.traffic())
+            .constants([("PARTS", parts), ("ROWS_PER_TOKEN", rows_per_token), ("EXPERTS", routing.is_some().into())])
             .constants([("SEGMENTS", operands.len()), ("WIDTH", self.model.width)])
-            .define("FINISH", name)
+            .define("EPILOGUE", name)
             .define("KINDS", distinct.join(", "))
             .array("kind", kinds.iter().map(|kind| distinct.partition_point(|other| other < kind)))
-            .array("first_output", product.first_outputs())
-            .array("pairs", operands.iter().map(|operand| product.pairs(operand)))
+            .array("first_output", matmul.first_outputs())
+            .array("pairs", operands.iter().map(|operand| matmul.pairs(operand)))
             .array("columns", operands.iter().map(|operand| padded(operand.first.columns())));
         for (side, name) in ["first", "second"].into_iter().enumerate() {
             launch = launch
-                .array(name, operands.iter().map(|operand| self.layout.tiles(operand.both()[side], product.order())));
+                .array(name, operands.iter().map(|operand| self.layout.tiles(operand.both()[side], matmul.order())));
         }
         let matrices = operands.iter().flat_map(Operand::both);
         let launch = launch
             .array("tables", matrices.map(|matrix| self.layout.table(matrix.format())))
             .argument("tokens", self.row_count())
-            .argument("input", product.input)
-            .argument("input_stride", product.input_stride)
+            .argument("input", matmul.input.address)
+            .argument("input_stride", matmul.input.stride)
             .argument("output", output)
             .argument("output_stride", output_stride)
-            .argument("normed", product.normed)
+            .argument("normed", matmul.normed)
             .argument("counters", routing.map_or(Argument::NULL, |routing| routing.counters))
             .argument("groups", routing.map_or(Argument::NULL, |routing| routing.groups))
             .argument("members", routing.map_or(Argument::NULL, |routing| routing.members))
             .argument("member_stride", routing.map_or(0, |routing| routing.member_stride));
         self.push(launch);
-        fan
+        rows_per_token
     }
 }

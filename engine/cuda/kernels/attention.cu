@@ -1,0 +1,272 @@
+// Attention over the paged cache. The rows of its matmuls are the (token, head) pairs that share a KV head. A block has
+// one tile of those rows and one split of their keys.
+//
+// For a PROMPT, a tile has 16 × TILES rows for each warp, and every warp meets every key. Otherwise it has 16 rows, of
+// ONE_TOKEN or of a token and its drafts, and the warps share out the keys. That form also does sparse attention,
+// where it reads only the blocks that select_blocks.cu listed.
+#include "cache.cuh"
+#include "online_softmax.cuh"
+#if FUSED_ROPE
+#include "fused_rope.cuh"
+#endif
+
+constexpr int GROUP = HEADS / KV_HEADS;
+constexpr int WARPS = THREADS / 32;
+constexpr int ROWS = PROMPT ? 16 * TILES * WARPS : 16;
+constexpr int STAGE_KEYS = PROMPT ? WARP_KEYS : WARP_KEYS * WARPS;
+// A stage is keys, and then their values.
+constexpr int STAGE_BYTES = 2 * STAGE_KEYS * ROW_BYTES;
+
+// The blocks that have work come first, so they are the ones to start early.
+DEVICE u32 kv_head() {
+    return blockIdx.x % KV_HEADS;
+}
+
+// A block's work. Keys are numbered by position, or under sparse attention by their order on the list.
+struct Tile : KeySplit {
+    Token first_token;
+    bool sparse;
+    int rows;
+    int start;
+    int end;
+
+    DEVICE explicit Tile(const Step* step)
+        : KeySplit(step->find(PROMPT ? step->prompt_splits : step->decode_splits, blockIdx.x / KV_HEADS)) {
+        first_token = step->at(step->tokens, token);
+        sparse = !PROMPT && is_sparse(first_token.position);
+        rows = ONE_TOKEN ? GROUP : min(ROWS, count * GROUP - first_row);
+        const int dense_keys = keys_seen_by(rows - 1);
+        const int keys = sparse ? BUDGET * BLOCK_TOKENS + dense_keys % BLOCK_TOKENS : dense_keys;
+        const int split_keys = divide_up(keys, max(splits, 1) * STAGE_KEYS) * STAGE_KEYS;
+        start = split * split_keys;
+        end = min(keys, start + split_keys);
+    }
+
+    // Rows count from the tile's first, and tokens from the piece's.
+    DEVICE int token_of(int row) const {
+        return ONE_TOKEN ? 0 : (first_row + row) / GROUP;
+    }
+
+    DEVICE int head_of(int row) const {
+        return kv_head() * GROUP + (ONE_TOKEN ? row : (first_row + row) % GROUP);
+    }
+
+    DEVICE int keys_seen_by(int row) const {
+        return first_token.position + token_of(row) + 1;
+    }
+
+    // Where the keys that a row may see in this split end. A sparse token's list is shorter than its position.
+    DEVICE int end_for(int row) const {
+        return ONE_TOKEN ? end : min(end, keys_seen_by(row));
+    }
+
+    DEVICE int rounds() const {
+        return divide_up(max(end - start, 0), STAGE_KEYS);
+    }
+
+    DEVICE Partial& partial(const Args& args, int row) const {
+        return partial_at(args, first_partial + token_of(row) * splits + split, head_of(row));
+    }
+};
+
+DEVICE u8* stage_of(int round) {
+    return dynamic_shared() + ROWS * ROW_BYTES + round % STAGES * STAGE_BYTES;
+}
+
+// Starts copying those keys of a round, and their values, for which wanted(key) holds. Keys past the end become zeros.
+template <class Wanted>
+DEVICE void load_keys(const Args& args, const Tile& tile, int round, Wanted wanted) {
+    constexpr int KEYS_AT_ONCE = THREADS / VECTORS;
+    constexpr int EACH = STAGE_KEYS / KEYS_AT_ONCE;
+    if (round >= tile.rounds()) {
+        return;
+    }
+    const int first = tile.start + round * STAGE_KEYS;
+    const int vector = threadIdx.x % VECTORS;
+    const int own_key = threadIdx.x / VECTORS;
+    // A dense stage lies within one page.
+    const u32 first_row = tile.sparse ? 0 : cache_row(args.step, tile.first_token, first);
+    const u32* selected = (const u32*)args.selected + tile.token * (BUDGET + 1);
+    u32 rows[EACH];
+    UNROLL for (int i = 0; i < EACH; i++) {
+        const int key = min(first + own_key + i * KEYS_AT_ONCE, tile.end - 1);
+        rows[i] = tile.sparse ? selected[key / BLOCK_TOKENS] + key % BLOCK_TOKENS : first_row + key - first;
+    }
+    UNROLL for (int i = 0; i < EACH; i++) {
+        const int key = own_key + i * KEYS_AT_ONCE;
+        if (!wanted(first + key)) {
+            continue;
+        }
+        u8* to = stage_of(round) + offset_of(key, vector);
+        const u16* from = key_at(args.cache, rows[i], kv_head()) + vector * 8;
+        copy_async(to, from, first + key < tile.end);
+        copy_async(to + STAGE_KEYS * ROW_BYTES, from + KEYS_SIZE, first + key < tile.end);
+    }
+}
+
+// Waits for the previous kernel, and starts loading the queries and STAGES - 1 rounds of keys, each a group of copies.
+// The keys before a decode piece were written by earlier steps, so their loads need not wait.
+#if FUSED_ROPE
+DEVICE void start_loading(const Args& args, const Tile& tile) {
+    const int position = tile.first_token.position;
+    const u32 newest_row = cache_row(args.step, tile.first_token, position);
+    NO_UNROLL for (int round = 0; round < STAGES - 1; round++) {
+        load_keys(args, tile, round, [&](int key) { return key != position; });
+    }
+    const FusedRope rope(args, position);
+    begin(args.stamp);
+    rope.apply(args, tile.token, kv_head(), [&](int quad, uint2 four) {
+        const u32 within_vector = quad % 2 * 8;
+        if (rope.row < GROUP) {
+            *(uint2*)(dynamic_shared() + offset_of(rope.row, quad / 2) + within_vector) = four;
+        } else if (tile.start <= position && position < tile.end) {
+            const u32 is_value = rope.row - GROUP;
+            const u32 key = position - tile.start;
+            ((uint2*)(key_at(args.cache, newest_row, kv_head()) + is_value * KEYS_SIZE))[quad] = four;
+            if (key < (STAGES - 1) * STAGE_KEYS) {
+                const u32 offset = offset_of(is_value * STAGE_KEYS + key % STAGE_KEYS, quad / 2);
+                *(uint2*)(stage_of(key / STAGE_KEYS) + offset + within_vector) = four;
+            }
+        }
+    });
+    UNROLL for (int round = 0; round < STAGES - 1; round++) {
+        commit_copies();
+    }
+}
+#else
+DEVICE void start_loading(const Args& args, const Tile& tile) {
+    const int old_keys = PROMPT || tile.sparse ? 0 : tile.first_token.position;
+    NO_UNROLL for (int round = 0; old_keys > 0 && round < STAGES - 1; round++) {
+        load_keys(args, tile, round, [&](int key) { return key < old_keys; });
+    }
+    begin(args.stamp);
+    for (int i = threadIdx.x; i < ROWS * VECTORS; i += THREADS) {
+        const int row = min(i / VECTORS, tile.rows - 1);
+        const int head = (tile.token + tile.token_of(row)) * HEADS + tile.head_of(row);
+        const u16* from = (const u16*)args.queries + head * HEAD_SIZE + i % VECTORS * 8;
+        copy_async(dynamic_shared() + offset_of(i / VECTORS, i % VECTORS), from);
+    }
+    NO_UNROLL for (int round = 0; round < STAGES - 1; round++) {
+        if (tile.start + (round + 1) * STAGE_KEYS > old_keys) {
+            load_keys(args, tile, round, [&](int key) { return key >= old_keys; });
+        }
+        commit_copies();
+    }
+}
+#endif
+
+// `r` is the softmax's index of the row.
+DEVICE void store_partial(Partial& partial, const OnlineSoftmax& softmax, int r) {
+    UNROLL for (int d = 0; d < HEAD_SIZE / 8; d++) {
+        const float* pair = softmax.sums[r / 2][d] + r % 2 * 2;
+        partial.sums[4 * d + threadIdx.x % 4] = {pair[0], pair[1]};
+    }
+    if (threadIdx.x % 4 == 0) {
+        partial.most_and_total = {softmax.most[r], softmax.total[r]};
+    }
+}
+
+DEVICE void store_final(const Args& args, int token, int head, const OnlineSoftmax& softmax, int r) {
+    const float factor = 1 / softmax.total[r];
+    auto column = [](int d) { return 8 * d + threadIdx.x % 4 * 2; };
+    u32 pairs[HEAD_SIZE / 8];
+    UNROLL for (int d = 0; d < HEAD_SIZE / 8; d++) {
+        const float* pair = softmax.sums[r / 2][d] + r % 2 * 2;
+        pairs[d] = attended_pair(args, token, head, column(d), pair[0] * factor, pair[1] * factor);
+    }
+    UNROLL for (int d = 0; d < HEAD_SIZE / 8; d++) {
+        u32* out = attended_at(args, token, head, column(d));
+        // A lane has the same pair of all four runs, and those are neighbours.
+        if constexpr (HEAD_SIZE < 128) {
+            *out = pairs[d];
+        } else if (d % 16 < 4) {
+            *(uint4*)out = {pairs[d], pairs[d + 4], pairs[d + 8], pairs[d + 12]};
+        }
+    }
+}
+
+// Joins the results of warps that shared out the keys.
+DEVICE void merge_warps(const Args& args, const Tile& tile, const OnlineSoftmax& softmax) {
+    Partial(*partials)[WARPS] = (Partial(*)[WARPS])dynamic_shared();
+    __syncthreads();
+    UNROLL for (int r = 0; r < 2; r++) {
+        if (const int row = threadIdx.x % 32 / 4 + 8 * r; row < tile.rows) {
+            store_partial(partials[row][threadIdx.x / 32], softmax, r);
+        }
+    }
+    __syncthreads();
+#pragma unroll 2
+    for (int i = threadIdx.x; i < tile.rows * HEAD_SIZE / 2; i += THREADS) {
+        const int row = i / (HEAD_SIZE / 2);
+        const int pair = i % (HEAD_SIZE / 2);
+        float most = NO_SCORE;
+        UNROLL for (const Partial& partial : partials[row]) {
+            most = fmaxf(most, partial.most_and_total.x);
+        }
+        float total = 0;
+        float2 sums = {};
+        UNROLL for (const Partial& partial : partials[row]) {
+            const float weight = fast_exp2(partial.most_and_total.x - most);
+            sums.x += weight * partial.sums[pair].x;
+            sums.y += weight * partial.sums[pair].y;
+            total += weight * partial.most_and_total.y;
+        }
+        if (tile.splits == 1) {
+            store_attended(args, tile.token + tile.token_of(row), tile.head_of(row), 2 * pair,
+                           __fdividef(sums.x, total), __fdividef(sums.y, total));
+        } else {
+            Partial& merged = tile.partial(args, row);
+            merged.sums[pair] = sums;
+            if (pair == 0) {
+                merged.most_and_total = {most, total};
+            }
+        }
+    }
+}
+
+KERNEL(attention) {
+    const Tile tile(args.step);
+    if (tile.count == 0) {
+        return begin(args.stamp);
+    }
+    start_loading(args, tile);
+
+    OnlineSoftmax softmax;
+    const int warp = threadIdx.x / 32;
+    const int warp_row = PROMPT ? 16 * TILES * warp : 0;
+    const int warp_key = PROMPT ? 0 : warp * WARP_KEYS;
+    auto row_of = [&](int r) { return warp_row + (int)threadIdx.x % 32 / 4 + 8 * r; };
+    const int rounds = tile.rounds();
+    const int seen_by_all = tile.end_for(0);
+    for (int round = 0; round < rounds; round++) {
+        await_copies<STAGES - 2>();
+        __syncthreads();
+        load_keys(args, tile, round + STAGES - 1, [](int) { return true; });
+        commit_copies();
+        const int first_key = tile.start + round * STAGE_KEYS + warp_key;
+        auto visible = [&](int r) { return tile.end_for(row_of(r)) - first_key; };
+        const u8* keys = stage_of(round) + warp_key * ROW_BYTES;
+        softmax.absorb(dynamic_shared() + warp_row * ROW_BYTES, keys, keys + STAGE_KEYS * ROW_BYTES,
+                       first_key + WARP_KEYS > seen_by_all, visible);
+    }
+    await_copies<0>();
+    UNROLL for (int r = 0; r < 2 * TILES; r++) {
+        softmax.total[r] = warp_reduce<4>(softmax.total[r], Sum());
+    }
+
+    if constexpr (PROMPT) {
+        UNROLL for (int r = 0; r < 2 * TILES; r++) {
+            const int row = row_of(r);
+            if (row >= tile.rows) {
+                continue;
+            }
+            if (tile.splits == 1) {
+                store_final(args, tile.token + tile.token_of(row), tile.head_of(row), softmax, r);
+            } else {
+                store_partial(tile.partial(args, row), softmax, r);
+            }
+        }
+    } else {
+        merge_warps(args, tile, softmax);
+    }
+}

@@ -1,0 +1,93 @@
+// What becomes of a matmul's sums. A warp has two tiles: neighbours, or the same rows of a gate and an up matrix.
+//
+// Each row of activations has an output row, token × ROWS_PER_TOKEN + part. A part is one of the token's experts, or
+// one of the PARTS among which the columns are split (split-K). A later kernel adds a token's parts up.
+#pragma once
+#include "input.cuh"
+
+enum Epilogue {
+    STORE,  // f32
+    SWIGLU,  // The next matmul's input: silu(gate) × up / F16_HEADROOM
+    DOWN,  // f16, of an input that was divided by F16_HEADROOM
+    BLOCK_OUTPUT,  // f16, divided by F16_HEADROOM
+    MIX,  // The next matmul's input: the mean over four streams of σ(result) × normed
+};
+
+// By tile, by eight tokens, and then as `mma` has them.
+template <int OCTETS>
+using Sums = float[2][OCTETS][4];
+
+// In elements from the start of the input.
+DEVICE u32 input_row(const Args& args, u32 output_row) {
+    return (EPILOGUE == DOWN && EXPERTS ? output_row : output_row / ROWS_PER_TOKEN) * args.input_stride.number();
+}
+
+DEVICE u32 unrouted_output_row(u32 token, u32 part) {
+    return token * ROWS_PER_TOKEN + (EXPERTS ? ROWS_PER_TOKEN - 1 : part);
+}
+
+// The normalised streams at one index of a token's row.
+DEVICE float4 streams_at(const Args& args, u32 token, u32 index) {
+    const u16* normed = (const u16*)args.normed + token * padded(4 * WIDTH);
+    auto at = [&](int stream) {
+        const u32 column = stream * WIDTH + min(input_column(index), WIDTH - 1u);
+        return from_half(normed[WIDTH % 128 ? input_index(column) : stream * WIDTH + index]);
+    };
+    return {at(0), at(1), at(2), at(3)};
+}
+
+// The matrices that make an input were packed with their rows in its order.
+template <int OCTETS>
+DEVICE void epilogue(const Args& args, const Sums<OCTETS>& sums, int segment, int pair, const u32* output_rows,
+                     int tokens) {
+    // A batch's loads are all asked for before its first store.
+    constexpr int BATCH = 2 * OCTETS < 8 ? 2 * OCTETS : 8;
+    const u32 g = threadIdx.x % 32 / 4;
+    const u32 t = threadIdx.x % 4;
+    const u32 index = pair * 8 + g;
+    const u32 row_bytes = args.output_stride.number() * (EPILOGUE == STORE ? 4 : 2);
+    u8* first_row =
+        (u8*)args.output + (EPILOGUE == SWIGLU  ? 4 * index
+                            : EPILOGUE == MIX   ? 2 * index
+                            : EPILOGUE == STORE ? 4 * args.first_output[segment].number() + 128 * pair + 8 * g
+                                                : 64 * pair + 4 * g);
+    ToHalves to_halves{args.saturations};
+    UNROLL for (int done = 0; done < 2 * OCTETS; done += BATCH) {
+        if (done > 0 && 4 * done >= tokens) {
+            break;
+        }
+        auto token_of = [&](int i) { return (int)((done + i) / 2 * 8 + 2 * t + i % 2); };
+        u32 rows[BATCH];
+        float4 streams[BATCH];
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            rows[i] = output_rows[token_of(i) % TOKENS];
+        }
+        UNROLL for (int i = 0; EPILOGUE == MIX && i < BATCH; i++) {
+            streams[i] = streams_at(args, token_of(i) < tokens ? rows[i] : 0, index);
+        }
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            const bool wanted = token_of(i) < tokens;
+            const float* first = sums[0][(done + i) / 2] + i % 2;
+            const float* second = sums[1][(done + i) / 2] + i % 2;
+            const float a = first[0];
+            const float b = first[2];
+            const float c = second[0];
+            const float d = second[2];
+            u8* out = first_row + (u64)rows[i] * row_bytes;
+            auto as_halves = [&](float low, float high) { return to_halves(low, high, wanted); };
+            if constexpr (EPILOGUE == SWIGLU) {
+                store_if(wanted, out, as_halves(silu(a) * c / F16_HEADROOM, silu(b) * d / F16_HEADROOM));
+            } else if constexpr (EPILOGUE == MIX) {
+                store_if(wanted, out,
+                         (u16)halves(dot({sigmoid(a), sigmoid(b), sigmoid(c), sigmoid(d)}, streams[i]) / 4, 0));
+            } else if constexpr (EPILOGUE == STORE) {
+                store_if(wanted, out, float2{a, b});
+                store_if(wanted, out + 64, float2{c, d});
+            } else {
+                constexpr float FACTOR = EPILOGUE == BLOCK_OUTPUT ? 1 / F16_HEADROOM : 1;
+                store_if(wanted, out, as_halves(a * FACTOR, b * FACTOR));
+                store_if(wanted, out + 32, as_halves(c * FACTOR, d * FACTOR));
+            }
+        }
+    }
+}

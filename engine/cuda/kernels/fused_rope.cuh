@@ -1,0 +1,68 @@
+// The work of rope_cache.cu inside a block of attention.cu, which spares decoding a launch. It serves heads whose
+// every dimension is rotated. Eight lanes have a head: one of the group's queries, then the key, then the value.
+#pragma once
+#include "rope.cuh"
+
+struct FusedRope {
+    static constexpr int GROUP = HEADS / KV_HEADS;
+    static constexpr int QUADS = HEAD_SIZE / 32;
+    const int row = min((int)threadIdx.x / 8, GROUP + 1);
+    float4 weights[QUADS];
+    float2 angles[2 * QUADS];
+    bool has_norm;
+
+    static DEVICE int quad(int i) {
+        return 8 * i + threadIdx.x % 8;
+    }
+
+    // Reads nothing that the step writes.
+    DEVICE FusedRope(const Args& args, int position) {
+        const float4* norm = row < GROUP ? args.query_norm : args.key_norm;
+        has_norm = norm && row <= GROUP;
+        UNROLL for (int i = 0; i < QUADS; i++) {
+            weights[i] = has_norm ? norm[quad(i)] : float4{1, 1, 1, 1};
+        }
+        UNROLL for (int i = 0; i < 2 * QUADS; i++) {
+            const int pair = NEIGHBOURS ? 2 * quad(i / 2) + i % 2 : 4 * quad(i / 4) + i % 4;
+            angles[i] = row > GROUP ? float2{1, 0} : rope_angle(position, ((const float*)args.frequencies)[pair]);
+        }
+    }
+
+    // Calls store(quad, its four f16).
+    template <class Store>
+    DEVICE void apply(const Args& args, int token, int kv_head, Store store) const {
+        const int column = row < GROUP ? (kv_head * GROUP + row) * HEAD_SIZE * (1 + GATED)
+                                       : (row == GROUP ? KEY_COLUMN : VALUE_COLUMN) + kv_head * HEAD_SIZE;
+        const float4* from = (const float4*)((const float*)args.projections + (u64)token * STRIDE + column);
+        float4 x[QUADS];
+        float squares = 0;
+        UNROLL for (int i = 0; i < QUADS; i++) {
+            x[i] = from[quad(i)];
+            squares += dot(x[i], x[i]);
+        }
+        const float factor = rsqrtf(warp_reduce<8>(squares, Sum()) / HEAD_SIZE + args.epsilon.real());
+        UNROLL for (int i = 0; i < QUADS; i++) {
+            x[i] = x[i] * (has_norm ? factor : 1) * weights[i];
+        }
+        UNROLL for (int i = 0; i < (NEIGHBOURS ? QUADS : QUADS / 2); i++) {
+            float4& a = x[i];
+            float4& b = x[(i + QUADS / 2) % QUADS];
+            if constexpr (NEIGHBOURS) {
+                rotate(a.x, a.y, angles[2 * i]);
+                rotate(a.z, a.w, angles[2 * i + 1]);
+            } else {
+                rotate(a.x, b.x, angles[4 * i]);
+                rotate(a.y, b.y, angles[4 * i + 1]);
+                rotate(a.z, b.z, angles[4 * i + 2]);
+                rotate(a.w, b.w, angles[4 * i + 3]);
+            }
+        }
+        if (threadIdx.x / 8 > GROUP + 1) {
+            return;
+        }
+        ToHalves to_halves{args.saturations};
+        UNROLL for (int i = 0; i < QUADS; i++) {
+            store(quad(i), uint2{to_halves(x[i].x, x[i].y), to_halves(x[i].z, x[i].w)});
+        }
+    }
+};

@@ -1,0 +1,93 @@
+// Flash attention's inner step: a warp's online softmax over 16 × TILES rows of queries.
+#pragma once
+#include "attention_output.cuh"
+
+constexpr int VECTORS = HEAD_SIZE / 8;  // Of 16 bytes, in a head.
+constexpr int ROW_BYTES = 16 * VECTORS;
+
+constexpr float LOG2_E = 1.442695f;
+
+// Where a 16-byte vector lies in shared memory. Vectors move only within their 128 bytes, which keeps the copies whole,
+// and so that the same vector of eight rows is in different banks.
+DEVICE u32 offset_of(u32 row, u32 vector) {
+    return row * ROW_BYTES + 16 * (vector ^ (row % 8 & VECTORS - 1));
+}
+
+// With g = lane / 4, index r is for the warp's row g + 8r. Scores are in base 2.
+struct OnlineSoftmax {
+    float sums[TILES][HEAD_SIZE / 8][4] = {};
+    float most[2 * TILES];
+    float total[2 * TILES] = {};
+
+    DEVICE OnlineSoftmax() {
+        UNROLL for (float& value : most) {
+            value = NO_SCORE;
+        }
+    }
+
+    // Takes in WARP_KEYS keys. Row r may see the first visible(r), which is all of them if not `masked`.
+    template <class Visible>
+    DEVICE void absorb(const u8* queries, const u8* keys, const u8* values, bool masked, Visible visible) {
+        const int lane = threadIdx.x % 32;
+        float scores[TILES][WARP_KEYS / 8][4] = {};
+        UNROLL for (int k = 0; k < HEAD_SIZE / 16; k++) {
+            uint4 q[TILES];
+            UNROLL for (int m = 0; m < TILES; m++) {
+                q[m] = load_matrices<false>(queries + m * 16 * ROW_BYTES + k / 4 * 128 +
+                                            offset_of(lane % 16, k % 4 * 2 + lane / 16));
+            }
+            UNROLL for (int n = 0; n < WARP_KEYS / 16; n++) {
+                const uint4 b = load_matrices<false>(keys + n * 16 * ROW_BYTES + k / 4 * 128 +
+                                                     offset_of(lane / 16 * 8 + lane % 8, k % 4 * 2 + lane % 16 / 8));
+                UNROLL for (int m = 0; m < TILES; m++) {
+                    mma(scores[m][2 * n], q[m].x, q[m].y, q[m].z, q[m].w, b.x, b.y);
+                    mma(scores[m][2 * n + 1], q[m].x, q[m].y, q[m].z, q[m].w, b.z, b.w);
+                }
+            }
+        }
+        auto score = [&](int r, int i) -> float& { return scores[r / 2][i / 2][r % 2 * 2 + i % 2]; };
+        if (masked) {
+            UNROLL for (int r = 0; r < 2 * TILES; r++) {
+                const int seen = visible(r) - lane % 4 * 2;
+                UNROLL for (int i = 0; i < WARP_KEYS / 4; i++) {
+                    if (i / 2 * 8 + i % 2 >= seen) {
+                        score(r, i) = minus_infinity();
+                    }
+                }
+            }
+        }
+        const float scale = LOG2_E / sqrtf(HEAD_SIZE);
+        UNROLL for (int r = 0; r < 2 * TILES; r++) {
+            float next = score(r, 0);
+            UNROLL for (int i = 1; i < WARP_KEYS / 4; i++) {
+                next = fmaxf(next, score(r, i));
+            }
+            next = fmaxf(most[r], scale * warp_reduce<4>(next, Max()));
+            const float fade = fast_exp2(most[r] - next);
+            most[r] = next;
+            total[r] *= fade;
+            UNROLL for (int i = 0; i < WARP_KEYS / 4; i++) {
+                score(r, i) = fast_exp2(fmaf(score(r, i), scale, -next));
+                total[r] += score(r, i);
+            }
+            UNROLL for (int i = 0; i < HEAD_SIZE / 4; i++) {
+                sums[r / 2][i / 2][r % 2 * 2 + i % 2] *= fade;
+            }
+        }
+        UNROLL for (int n = 0; n < WARP_KEYS / 16; n++) {
+            u32 p[TILES][4];
+            UNROLL for (int i = 0; i < 4 * TILES; i++) {
+                const float* pair = scores[i / 4][2 * n + i % 4 / 2] + i % 2 * 2;
+                p[i / 4][i % 4] = halves(pair[0], pair[1]);
+            }
+            UNROLL for (int d = 0; d < HEAD_SIZE / 16; d++) {
+                const uint4 v = load_matrices<true>(values + n * 16 * ROW_BYTES + d / 4 * 128 +
+                                                    offset_of(lane % 16, d % 4 * 2 + lane / 16));
+                UNROLL for (int m = 0; m < TILES; m++) {
+                    mma(sums[m][2 * d], p[m][0], p[m][1], p[m][2], p[m][3], v.x, v.y);
+                    mma(sums[m][2 * d + 1], p[m][0], p[m][1], p[m][2], p[m][3], v.z, v.w);
+                }
+            }
+        }
+    }
+};

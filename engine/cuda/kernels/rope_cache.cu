@@ -1,0 +1,110 @@
+// Normalises and rotates queries and keys, and appends to the cache. A warp is one head of one token.
+#include "cache.cuh"
+#include "rope.cuh"
+
+constexpr int LARGEST = HEAD_SIZE > INDEX_SIZE ? HEAD_SIZE : INDEX_SIZE;
+
+// `read(i)` gives the head's elements. `norm` is null if it has none.
+template <int SIZE, class Read>
+DEVICE void normalise_and_rotate(const Args& args, Read read, const float* norm, int position, u16* out) {
+    __shared__ float staged[THREADS / 32][LARGEST];
+    float* head = staged[threadIdx.x / 32];
+    float squares = 0;
+    const int lane = threadIdx.x % 32;
+    UNROLL for (int i = lane; i < SIZE; i += 32) {
+        const float value = read(i);
+        squares += value * value;
+        head[i] = norm ? value * norm[i] : value;
+    }
+    const float factor = norm ? rsqrtf(warp_reduce(squares, Sum()) / SIZE + args.epsilon.real()) : 1;
+    __syncwarp();
+    ToHalves to_halves{args.saturations};
+    UNROLL for (int pair = lane; pair < SIZE / 2; pair += 32) {
+        const bool apart = !NEIGHBOURS && pair < PAIRS;
+        const int a = apart ? pair : 2 * pair;
+        const int b = apart ? pair + PAIRS : 2 * pair + 1;
+        float first = factor * head[a];
+        float second = factor * head[b];
+        if (pair < PAIRS) {
+            rotate(first, second, rope_angle(position, ((const float*)args.frequencies)[pair]));
+        }
+        const u32 rotated = to_halves(first, second);
+        out[a] = (u16)rotated;
+        out[b] = rotated >> 16;
+    }
+}
+
+#if INDEXED
+// The slot keeps the raw keys of blocks that are unfinished, or may become so again, in a ring of INDEX_RING. Only one
+// warp of a piece touches the ring: that of the first token to finish a block, or else of the last token.
+DEVICE void pool_index_key(const Args& args, const Token& token, int row) {
+    const Step* step = args.step;
+    const Piece piece = step->at(step->pieces, token.piece);
+    float* ring = (float*)((u8*)args.state + piece.slot * args.slot_bytes.bits);
+    const int start = token.position / BLOCK_TOKENS * BLOCK_TOKENS;
+    const int end = piece.position + piece.count;
+    auto kept = [&](int position, int i) -> float& { return ring[position % INDEX_RING * INDEX_SIZE + i]; };
+    auto fresh = [&](int position, int i) {
+        return ((const float*)args.projections)[(u64)(row + position - token.position) * STRIDE + INDEX_KEY_COLUMN + i];
+    };
+    const bool finishes = token.position == start + BLOCK_TOKENS - 1;
+    if (finishes) {
+        auto mean = [&](int i) {
+            float sum = 0;
+            for (int position = start; position < start + BLOCK_TOKENS; position++) {
+                sum += position < piece.position ? kept(position, i) : fresh(position, i);
+            }
+            return sum / BLOCK_TOKENS;
+        };
+        u16* out = index_key_at(args.cache, cache_row(step, token, start));
+        normalise_and_rotate<INDEX_SIZE>(args, mean, args.index_key_norm, start, out);
+    }
+    if (start <= piece.position && (finishes || token.position == end - 1)) {
+        const int first_open = (end - piece.provisional) / BLOCK_TOKENS * BLOCK_TOKENS;
+        for (int position = max(first_open, piece.position); position < end; position++) {
+            UNROLL for (int i = threadIdx.x % 32; i < INDEX_SIZE; i += 32) {
+                kept(position, i) = fresh(position, i);
+            }
+        }
+    }
+}
+#endif
+
+KERNEL(rope_cache) {
+    const Step* step = args.step;
+    const int row = blockIdx.x;
+    const int head = blockIdx.y * (THREADS / 32) + threadIdx.x / 32;
+    const bool exists = row < step->tokens.count;
+    const Token token = step->find(step->tokens, row);
+    const u32 row_in_cache = exists ? cache_row(step, token, token.position) : 0;
+    begin_brief(args.stamp);
+    if (!exists) {
+        return;
+    }
+
+    const float* projections = (const float*)args.projections + (u64)row * STRIDE;
+    auto from = [&](int column) { return [=](int i) { return projections[column + i]; }; };
+    if (head < HEADS) {
+        u16* out = (u16*)args.queries + (row * HEADS + head) * HEAD_SIZE;
+        normalise_and_rotate<HEAD_SIZE>(args, from(head * HEAD_SIZE * (1 + GATED)), args.query_norm, token.position,
+                                        out);
+    } else if (const int key = head - HEADS; key < KV_HEADS) {
+        u16* out = key_at(args.cache, row_in_cache, key);
+        normalise_and_rotate<HEAD_SIZE>(args, from(KEY_COLUMN + key * HEAD_SIZE), args.key_norm, token.position, out);
+    } else if (const int value = key - KV_HEADS; value < KV_HEADS) {
+        const float2* pairs = (const float2*)(projections + VALUE_COLUMN + value * HEAD_SIZE);
+        u32* out = (u32*)(key_at(args.cache, row_in_cache, value) + KEYS_SIZE);
+        ToHalves to_halves{args.saturations};
+        UNROLL for (int i = threadIdx.x % 32; i < HEAD_SIZE / 2; i += 32) {
+            out[i] = to_halves(pairs[i].x, pairs[i].y);
+        }
+#if INDEXED
+    } else if (const int index = value - KV_HEADS; index < INDEX_HEADS) {
+        u16* out = (u16*)args.index_queries + (row * INDEX_HEADS + index) * INDEX_SIZE;
+        const auto read = from(INDEX_QUERY_COLUMN + index * INDEX_SIZE);
+        normalise_and_rotate<INDEX_SIZE>(args, read, args.index_query_norm, token.position, out);
+    } else if (index == INDEX_HEADS) {
+        pool_index_key(args, token, row);
+#endif
+    }
+}

@@ -1,0 +1,112 @@
+// Sparse attention's indexer: scores a token's blocks and lists the cache rows of the best, in order, then of the tail.
+//
+// The blocks along y take the tokens in turn. Those along x share one token's scoring, and the last to finish
+// chooses; there are several only when each token has a y to itself.
+#include "cache.cuh"
+#include "radix.cuh"
+
+static_assert(INDEX_HEADS <= 8, "the heads are the columns of one `mma`");
+
+DEVICE void score(const Args& args, const Token& token, int row, int candidates, u32* scores) {
+    const int g = threadIdx.x % 32 / 4;
+    const int t = threadIdx.x % 4;
+    constexpr int VECTORS = INDEX_SIZE / 32;
+    constexpr int WARPS = THREADS / 32;
+    uint4 query[VECTORS] = {};
+    UNROLL for (int i = 0; i < VECTORS && g < INDEX_HEADS; i++) {
+        query[i] = ((const uint4*)args.index_queries)[(row * INDEX_HEADS + g) * INDEX_SIZE / 8 + 4 * i + t];
+    }
+    for (int first = 16 * (blockIdx.x * WARPS + threadIdx.x / 32); first < candidates;
+         first += 16 * gridDim.x * WARPS) {
+        auto key = [&](int block) {
+            return (const uint4*)index_key_at(args.cache,
+                                              cache_row(args.step, token, min(block, candidates - 1) * BLOCK_TOKENS));
+        };
+        const uint4* upper = key(first + g);
+        const uint4* lower = key(first + g + 8);
+        float dots[4] = {};
+        UNROLL for (int i = 0; i < VECTORS; i++) {
+            const uint4 a = upper[4 * i + t];
+            const uint4 b = lower[4 * i + t];
+            mma(dots, a.x, b.x, a.y, b.y, query[i].x, query[i].y);
+            mma(dots, a.z, b.z, a.w, b.w, query[i].z, query[i].w);
+        }
+        UNROLL for (int half = 0; half < 2; half++) {
+            const float sum = warp_reduce<4>(fmaxf(dots[2 * half], 0) + fmaxf(dots[2 * half + 1], 0), Sum());
+            if (t == 0 && first + g + 8 * half < candidates) {
+                scores[first + g + 8 * half] = ordered(sum);
+            }
+        }
+    }
+}
+
+// Among equal scores the earliest blocks are kept.
+DEVICE void list_best(const Args& args, const Token& token, int candidates, const u32* scores, u32* cache_rows) {
+    __shared__ u32 warp_totals[2][THREADS / 32];
+    const Threshold threshold = find_threshold(BUDGET, [&](auto add) {
+        for (int block = threadIdx.x; block < candidates; block += THREADS) {
+            add(__ldcg(scores + block), 1);
+        }
+    });
+    const int each = divide_up(candidates, THREADS);
+    const int start = threadIdx.x * each;
+    const int end = min(start + each, candidates);
+    // Above the threshold, and at it.
+    u32 counts[2] = {};
+    u32 before[2];
+    for (int block = start; block < end; block++) {
+        const u32 key = __ldcg(scores + block);
+        counts[0] += key > threshold.key;
+        counts[1] += key == threshold.key;
+    }
+    UNROLL for (int i = 0; i < 2; i++) {
+        before[i] = warp_running_sum(counts[i]) - counts[i];
+        if (threadIdx.x % 32 == 31) {
+            warp_totals[i][threadIdx.x / 32] = before[i] + counts[i];
+        }
+    }
+    __syncthreads();
+    for (int warp = 0; warp < threadIdx.x / 32; warp++) {
+        before[0] += warp_totals[0][warp];
+        before[1] += warp_totals[1][warp];
+    }
+    u32 next = before[0] + min(before[1], threshold.wanted_at_key);
+    for (int block = start; block < end; block++) {
+        const u32 key = __ldcg(scores + block);
+        if (key > threshold.key || (key == threshold.key && before[1]++ < threshold.wanted_at_key)) {
+            cache_rows[next++] = cache_row(args.step, token, block * BLOCK_TOKENS);
+        }
+    }
+    if (threadIdx.x == 0) {
+        cache_rows[BUDGET] = cache_row(args.step, token, min(candidates * BLOCK_TOKENS, token.position));
+    }
+    __syncthreads();
+}
+
+KERNEL(select_blocks) {
+    __shared__ bool is_last;
+    const Step* step = args.step;
+    begin(args.stamp);
+    u32* scores = (u32*)args.scores + blockIdx.y * args.score_stride.bits;
+    for (int row = blockIdx.y; row < step->tokens.count; row += gridDim.y) {
+        const Token token = step->at(step->tokens, row);
+        if (!is_sparse(token.position)) {
+            continue;
+        }
+        const int candidates = (token.position + 1) / BLOCK_TOKENS;
+        score(args, token, row, candidates, scores);
+        __threadfence();
+        __syncthreads();
+        if (gridDim.x > 1) {
+            if (threadIdx.x == 0) {
+                is_last = atomicAdd((int*)args.arrivals + row, 1) == gridDim.x - 1;
+            }
+            __syncthreads();
+            if (!is_last) {
+                return;
+            }
+            __threadfence();
+        }
+        list_best(args, token, candidates, scores, (u32*)args.selected + row * (BUDGET + 1));
+    }
+}

@@ -1,0 +1,287 @@
+//! How attention's work is divided among thread blocks (split-KV, as in flash decoding).
+//!
+//! A few rows of queries over a long context would occupy a few multiprocessors, so their keys are split among blocks,
+//! and kernels/merge_splits.cu joins the partial results.
+
+use pronghorn_model::{Model, Piece};
+
+use super::structs::{KeySplit, SplitToken};
+use crate::Card;
+
+/// The most splits of one token's keys.
+const MAX_SPLITS: usize = 64;
+/// The (token, head) rows in a tile of the decode kernel.
+pub const DECODE_TILE_ROWS: usize = 16;
+/// A prompt tile writes partial results the size of about 128 keys, so shorter splits than this do not pay.
+const MIN_PROMPT_SPLIT_KEYS: usize = 512;
+/// Every decode tile reads the keys again. Drafts that would read more keys than this again take the prompt kernel.
+const MAX_REREAD_KEYS: usize = 16_384;
+/// While a step has at most a quarter of a wave of tiles, a long sequence gets splits enough within one wave.
+const CROWDED_FROM_WAVE_SHARE: usize = 4;
+
+/// The sizes of attention's work for a model and a card. All of a model's attention layers have the same heads.
+#[derive(Clone, Copy)]
+pub struct AttentionShape {
+    /// Query heads for each KV head.
+    pub group: usize,
+    /// The (token, head) rows in a tile of the prompt kernel.
+    pub prompt_tile_rows: usize,
+    /// The keys that a block takes in at a time.
+    pub stage_keys: usize,
+    /// The key splits that the card runs at once.
+    pub wave: usize,
+    /// The shortest context at which some layer is sparse.
+    pub sparse_from: usize,
+    /// The most keys that any layer reads for a token.
+    max_keys: usize,
+}
+
+/// Bounds on the lists of a step, for sizing grids and buffers.
+pub struct SplitBounds {
+    pub decode_splits: usize,
+    pub prompt_splits: usize,
+    pub partials: usize,
+}
+
+/// Tokens of one piece that share their tiles, and so their number of splits.
+#[derive(Clone, Copy)]
+struct Queries {
+    token: usize,
+    count: usize,
+    position: usize,
+    tiles: usize,
+    /// The keys of the last token, in stages.
+    stages: usize,
+}
+
+/// The lists of one step.
+#[derive(Default)]
+pub struct KeySplits {
+    pub decode: Vec<KeySplit>,
+    pub prompt: Vec<KeySplit>,
+    pub split_tokens: Vec<SplitToken>,
+    /// That the decode kernel reads, in all.
+    pub decode_keys: usize,
+    partials: usize,
+}
+
+impl AttentionShape {
+    pub fn new(model: &Model, card: &Card) -> Self {
+        let first = model.attention_layers().next();
+        let (heads, kv_heads, size) = first.map_or((1, 1, 0), |layer| (layer.heads, layer.kv_heads, layer.head_size));
+        let dense_until = || {
+            let indexers = model.attention_layers().map(|layer| layer.indexer.as_ref());
+            indexers.map(|indexer| indexer.map_or(usize::MAX, |indexer| (indexer.budget + 1) * indexer.block_tokens))
+        };
+        Self {
+            group: heads / kv_heads,
+            prompt_tile_rows: if size > 128 { 64 } else { 128 },
+            stage_keys: if size > 128 { 32 } else { 64 },
+            wave: (2 * card.multiprocessors / kv_heads).max(1),
+            sparse_from: dense_until().min().unwrap_or(usize::MAX),
+            max_keys: dense_until().max().unwrap_or(0),
+        }
+    }
+
+    /// For steps of at most these tokens and pieces, in which a decode piece has at most `piece_tokens`.
+    pub fn bounds(&self, tokens: usize, pieces: usize, piece_tokens: usize, has_prompts: bool) -> SplitBounds {
+        let dense_tiles = tokens.min(pieces * (piece_tokens * self.group).div_ceil(DECODE_TILE_ROWS));
+        let decode_tiles = if self.sparse_from == usize::MAX { dense_tiles } else { tokens };
+        let spare = if self.is_crowd(decode_tiles) { decode_tiles + self.wave } else { self.wave.max(decode_tiles) };
+        // The tiles that are split make at most two waves in decoding, and one for prompts.
+        let decode_partials = 2 * self.wave * DECODE_TILE_ROWS.div_ceil(self.group).min(piece_tokens);
+        let prompt_partials = if has_prompts { self.wave * self.prompt_tile_rows.div_ceil(self.group) } else { 0 };
+        SplitBounds {
+            decode_splits: spare.min(decode_tiles * MAX_SPLITS),
+            prompt_splits: tokens * self.group / self.prompt_tile_rows + pieces + self.wave,
+            partials: (decode_partials + prompt_partials).min(tokens * MAX_SPLITS),
+        }
+    }
+
+    fn is_crowd(&self, tiles: usize) -> bool {
+        tiles * CROWDED_FROM_WAVE_SHARE > self.wave
+    }
+
+    fn queries(&self, token: usize, count: usize, position: usize, tile_rows: usize) -> Queries {
+        let tiles = (count * self.group).div_ceil(tile_rows);
+        Queries { token, count, position, tiles, stages: self.max_keys.min(position + count).div_ceil(self.stage_keys) }
+    }
+
+    /// The most stages in a decode split.
+    fn decode_split_stages(&self, all: &[Queries]) -> usize {
+        // The shortest with which all fit one wave, as one block too many would have the card to itself at the end.
+        let splits = |stages: usize| -> usize {
+            all.iter().map(|queries| queries.tiles * queries.stages.div_ceil(stages).min(MAX_SPLITS)).sum()
+        };
+        let mut low = 1;
+        let mut high = all.iter().map(|queries| queries.stages).max().unwrap_or(1);
+        while low < high {
+            let middle = low.midpoint(high);
+            if splits(middle) <= self.wave {
+                high = middle;
+            } else {
+                low = middle + 1;
+            }
+        }
+        if !self.is_crowd(all.iter().map(|queries| queries.tiles).sum()) {
+            return low;
+        }
+        // A crowd uses the wave up, and would leave a long sequence to a single block. So no split is much longer than
+        // both the typical sequence and an even share of the work.
+        let mut lengths: Vec<usize> = all.iter().map(|queries| queries.stages).collect();
+        let median = *lengths.select_nth_unstable(all.len() / 2).1;
+        low.min(total_stages(all).div_ceil(self.wave).max(median + median / 4 + 1))
+    }
+}
+
+fn total_stages(all: &[Queries]) -> usize {
+    all.iter().map(|queries| queries.tiles * queries.stages).sum()
+}
+
+impl KeySplits {
+    pub fn new(shape: &AttentionShape, pieces: &[Piece]) -> Self {
+        let mut decode = Vec::new();
+        let mut prompt = Vec::new();
+        let mut first = 0;
+        for piece in pieces {
+            let count = piece.token_count();
+            let dense = count.min(shape.sparse_from.saturating_sub(piece.position + 1));
+            if dense > 0 {
+                let as_decode = shape.queries(first, dense, piece.position, DECODE_TILE_ROWS);
+                let rereads_little = as_decode.tiles.saturating_sub(2) * piece.position <= MAX_REREAD_KEYS;
+                if piece.is_decode() && rereads_little {
+                    decode.push(as_decode);
+                } else {
+                    prompt.push(shape.queries(first, dense, piece.position, shape.prompt_tile_rows));
+                }
+            }
+            // Each sparse token has a list of keys of its own.
+            let sparse = |offset| shape.queries(first + offset, 1, piece.position + offset, DECODE_TILE_ROWS);
+            decode.extend((dense..count).map(sparse));
+            first += count;
+        }
+
+        let decode_keys = decode.iter().map(|queries| shape.max_keys.min(queries.position + queries.count)).sum();
+        let mut lists = Self { decode_keys, ..Self::default() };
+        let split_stages = shape.decode_split_stages(&decode);
+        let decode_splits = |queries: &Queries| queries.stages.div_ceil(split_stages).min(MAX_SPLITS);
+        // The longest splits start first, so that the last wave is of short ones.
+        decode.sort_by_key(|queries| std::cmp::Reverse(queries.stages.div_ceil(decode_splits(queries))));
+        lists.decode = lists.split(shape, &decode, DECODE_TILE_ROWS, decode_splits);
+
+        let split_keys = (total_stages(&prompt).div_ceil(shape.wave) * shape.stage_keys).max(MIN_PROMPT_SPLIT_KEYS);
+        let prompt_splits = |queries: &Queries| (queries.position / split_keys).clamp(1, MAX_SPLITS);
+        lists.prompt = lists.split(shape, &prompt, shape.prompt_tile_rows, prompt_splits);
+        lists
+    }
+
+    fn split(
+        &mut self,
+        shape: &AttentionShape,
+        all: &[Queries],
+        tile_rows: usize,
+        splits_of: impl Fn(&Queries) -> usize,
+    ) -> Vec<KeySplit> {
+        let mut list = Vec::new();
+        for queries in all {
+            let splits = splits_of(queries) as i32;
+            let (token, count, first_partial) = (queries.token as i32, queries.count as i32, self.partials as i32);
+            if splits > 1 {
+                self.partials += queries.count * splits as usize;
+                let split_token = |offset| SplitToken {
+                    token: token + offset,
+                    first_partial: first_partial + offset * splits,
+                    splits,
+                };
+                self.split_tokens.extend((0..count).map(split_token));
+            }
+            // The tiles with the most keys go first.
+            for first_row in (0..(queries.count * shape.group) as i32).step_by(tile_rows).rev() {
+                list.extend((0..splits).map(|split| KeySplit {
+                    token,
+                    count,
+                    first_row,
+                    split,
+                    splits,
+                    first_partial,
+                }));
+            }
+        }
+        list
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pronghorn_gguf::Random;
+    use pronghorn_model::Input;
+
+    use super::*;
+
+    /// Qwen3-30B's attention on an H100.
+    const SHAPE: AttentionShape = AttentionShape {
+        group: 8,
+        prompt_tile_rows: 128,
+        stage_keys: 64,
+        wave: 66,
+        sparse_from: usize::MAX,
+        max_keys: usize::MAX,
+    };
+    const TOKENS: [u32; 512] = [0; 512];
+
+    fn piece(position: usize, count: usize) -> Piece<'static> {
+        Piece::new(Input::Tokens(&TOKENS[..count]), position, 0, &[])
+    }
+
+    #[test]
+    fn a_short_piece_at_depth_fills_the_card() {
+        assert_eq!(KeySplits::new(&SHAPE, &[piece(32_000, 16)]).prompt.len(), 62);
+        assert_eq!(KeySplits::new(&SHAPE, &[piece(32_000, 4).with_provisional(3)]).decode.len(), 2 * 32);
+        assert_eq!(KeySplits::new(&SHAPE, &[piece(32_000, 16).with_provisional(15)]).prompt.len(), 62);
+        assert!(KeySplits::new(&SHAPE, &[piece(0, 512)]).split_tokens.is_empty());
+    }
+
+    #[test]
+    fn a_long_sequence_is_split_in_a_crowd_and_its_neighbours_are_not() {
+        let mut pieces = vec![piece(250, 1); 127];
+        pieces.push(piece(32_767, 1));
+        let lists = KeySplits::new(&SHAPE, &pieces);
+        let split: Vec<_> = lists.split_tokens.iter().map(|token| (token.token, token.splits)).collect();
+        assert_eq!((split, lists.decode[0].token), (vec![(127, 32)], 127));
+    }
+
+    #[test]
+    fn every_step_keeps_within_its_bounds_and_covers_each_row_once() {
+        let mut random = Random::new(1);
+        for _ in 0..3000 {
+            let sparse_from = [usize::MAX, 2052][random.below(2)];
+            let (group, wave) = ([1, 3, 8, 12, 16][random.below(5)], [3, 66, 132][random.below(3)]);
+            let shape = AttentionShape { group, wave, sparse_from, max_keys: sparse_from, ..SHAPE };
+            let (piece_tokens, has_prompts) = ([1, 4, 16][random.below(3)], random.below(2) == 0);
+            let piece_count = 1 + random.below(128) / (1 + random.below(64));
+            let any_piece = |_| {
+                let position = random.below(200_000) >> random.below(12);
+                let count = 1 + random.below(piece_tokens);
+                match has_prompts && random.below(4) == 0 {
+                    true => piece(position, 2 + (random.below(500) >> random.below(8))),
+                    false => piece(position, count).with_provisional(count - 1),
+                }
+            };
+            let pieces: Vec<_> = (0..piece_count).map(any_piece).collect();
+            let tokens = pieces.iter().map(Piece::token_count).sum();
+            let lists = KeySplits::new(&shape, &pieces);
+            let bounds = shape.bounds(tokens, pieces.len(), piece_tokens, !lists.prompt.is_empty());
+            assert!(lists.decode.len() <= bounds.decode_splits && lists.prompt.len() <= bounds.prompt_splits);
+            assert!(lists.partials <= bounds.partials);
+
+            let mut covered = vec![0.0; tokens * group];
+            for (list, tile_rows) in [(&lists.decode, DECODE_TILE_ROWS), (&lists.prompt, shape.prompt_tile_rows)] {
+                for split in list {
+                    let rows = (split.first_row as usize..split.count as usize * group).take(tile_rows);
+                    rows.for_each(|row| covered[split.token as usize * group + row] += 1.0 / f64::from(split.splits));
+                }
+            }
+            assert!(covered.iter().all(|share| (share - 1.0).abs() < 1e-9));
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! The step descriptor: the one block of memory from which the kernels learn a step's tokens, pages and outputs.
+
+mod key_splits;
+pub mod structs;
+
+use std::mem::offset_of;
+
+use bytemuck::{Pod, Zeroable};
+use pronghorn_model::{Choice, Input, Limits, MAX_EDITS, Mask, PAGE_TOKENS, Sampling, Step};
+
+pub use key_splits::{AttentionShape, DECODE_TILE_ROWS, KeySplits};
+use structs::{Chunk, Header, KeySplit, List, LogitEdit, NONE, Output, Piece, SplitToken, Token};
+
+use crate::slots::LogStep;
+
+/// The tokens of a prompt that DeltaNet takes at a time.
+const CHUNK_TOKENS: usize = 16;
+/// The most pages that are listed for prefetching.
+const FIRST_PAGES: usize = 512;
+const HEADER_WORDS: usize = size_of::<Header>() / size_of::<u32>();
+
+/// Where the header has these counts, in bytes.
+pub const TOKEN_COUNT: usize = offset_of!(Header, tokens) + List::<Token>::COUNT_OFFSET;
+pub const OUTPUT_COUNT: usize = offset_of!(Header, outputs) + List::<Output>::COUNT_OFFSET;
+
+/// A bound on the chunks of the prompts in a step.
+pub fn max_chunks(tokens: usize, pieces: usize) -> usize {
+    (tokens / CHUNK_TOKENS + pieces).min(tokens / 2).max(1)
+}
+
+/// A bound on the size of any step's descriptor, if a decode piece has at most `piece_tokens`.
+pub fn max_bytes(shape: &AttentionShape, limits: &Limits, piece_tokens: usize, vocabulary: usize) -> usize {
+    let bounds = shape.bounds(limits.batch_tokens, limits.slots, piece_tokens, true);
+    let piece = size_of::<Piece>() + size_of::<u32>() * limits.context.div_ceil(PAGE_TOKENS);
+    let output = size_of::<Output>() + size_of::<LogitEdit>() * MAX_EDITS + size_of::<u32>() * vocabulary.div_ceil(32);
+    size_of::<Header>()
+        + limits.slots * piece
+        + limits.batch_tokens * (size_of::<Token>() + size_of::<SplitToken>())
+        + (bounds.decode_splits + bounds.prompt_splits) * size_of::<KeySplit>()
+        + max_chunks(limits.batch_tokens, limits.slots) * size_of::<Chunk>()
+        + FIRST_PAGES * size_of::<u32>()
+        + limits.batch_outputs * output
+}
+
+/// What the backend has decided about a step.
+pub struct StepPlan<'a> {
+    pub shape: &'a AttentionShape,
+    pub key_splits: &'a KeySplits,
+    /// One for each piece.
+    pub log_steps: &'a [LogStep],
+    pub pending_parts: usize,
+    pub first_sample: usize,
+}
+
+/// Keeps its memory from step to step.
+#[derive(Default)]
+pub struct Descriptor {
+    words: Vec<u32>,
+}
+
+impl Descriptor {
+    pub fn bytes(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.words)
+    }
+
+    pub fn write(&mut self, step: &Step, plan: &StepPlan) {
+        self.words.clear();
+        self.words.resize(HEADER_WORDS, 0);
+        let mut header = Header {
+            decode_splits: self.list(&plan.key_splits.decode),
+            prompt_splits: self.list(&plan.key_splits.prompt),
+            split_tokens: self.list(&plan.key_splits.split_tokens),
+            outputs: self.outputs(step),
+            pending_parts: plan.pending_parts as i32,
+            first_sample: plan.first_sample as i32,
+            ..Header::zeroed()
+        };
+        self.pieces(step, plan, &mut header);
+        self.words[..HEADER_WORDS].copy_from_slice(bytemuck::cast_slice(&[header]));
+    }
+
+    fn pieces(&mut self, step: &Step, plan: &StepPlan, header: &mut Header) {
+        let mut pieces = Vec::new();
+        let mut tokens = Vec::new();
+        let mut chunks = Vec::new();
+        let mut first_pages: Vec<u32> = Vec::new();
+        for ((index, piece), log) in (0..).zip(&step.pieces).zip(plan.log_steps) {
+            let count = piece.token_count() as i32;
+            let pages = &piece.pages[..piece.end().div_ceil(PAGE_TOKENS)];
+            pieces.push(Piece {
+                first: tokens.len() as i32,
+                count,
+                provisional: piece.provisional as i32,
+                position: piece.position as i32,
+                slot: piece.slot as i32,
+                is_decode: piece.is_decode().into(),
+                first_chunk: chunks.len() as i32,
+                logged: log.logged as i32,
+                fold_after: log.fold_after.map_or(NONE, |tokens| tokens as i32),
+            });
+            let page_table = self.list(pages).start();
+            let first = Token { id: 0, output: NONE, position: piece.position as i32, piece: index, page_table };
+            match piece.input {
+                Input::Tokens(ids) => {
+                    let token = |(position, &id)| Token { id: id as i32, position, ..first };
+                    tokens.extend((first.position..).zip(ids).map(token));
+                }
+                Input::Sampled(output) => tokens.push(Token { output: output as i32, ..first }),
+                _ => unreachable!("the backend declares no other input"),
+            }
+            if !piece.is_decode() {
+                let chunk = |offset| Chunk { piece: index, offset, count: (count - offset).min(CHUNK_TOKENS as i32) };
+                chunks.extend((0..count).step_by(CHUNK_TOKENS).map(chunk));
+            } else if piece.position + 1 < plan.shape.sparse_from {
+                first_pages.extend(pages.iter().take(FIRST_PAGES - first_pages.len()));
+            }
+        }
+        header.pieces = self.list(&pieces);
+        header.tokens = self.list(&tokens);
+        header.chunks = self.list(&chunks);
+        header.first_pages = self.list(&first_pages);
+    }
+
+    fn outputs(&mut self, step: &Step) -> List<Output> {
+        let rows = step.output_rows();
+        let outputs: Vec<_> = step.outputs.iter().zip(rows).map(|(output, row)| self.output(output, row)).collect();
+        self.list(&outputs)
+    }
+
+    /// Writes the output's edits and mask.
+    fn output(&mut self, output: &pronghorn_model::Output, row: usize) -> Output {
+        let (forced, sampling, seed, edits, allowed) = match &output.choice {
+            Choice::Forced(token) => (*token as i32, &Sampling::GREEDY, 0, &[][..], None),
+            Choice::Sample { sampling, seed, edits, allowed } => (NONE, sampling, *seed, &edits[..], allowed.as_ref()),
+        };
+        let edit =
+            |&pronghorn_model::LogitEdit { token, bias, repeat, penalty }| LogitEdit { token, bias, repeat, penalty };
+        Output {
+            row: row as i32,
+            forced,
+            logprobs: output.logprobs.map_or(NONE, |count| count as i32),
+            top_k: sampling.top_k.try_into().unwrap_or(i32::MAX),
+            temperature: sampling.temperature,
+            top_p: sampling.top_p,
+            min_p: sampling.min_p,
+            seed: [seed as u32, (seed >> 32) as u32],
+            edits: self.list(&edits.iter().map(edit).collect::<Vec<_>>()),
+            allowed: self.list(allowed.map_or(&[][..], Mask::words)),
+        }
+    }
+
+    fn list<T: Pod>(&mut self, items: &[T]) -> List<T> {
+        let list = List::new(self.words.len(), items.len());
+        self.words.extend_from_slice(bytemuck::cast_slice(items));
+        list
+    }
+}

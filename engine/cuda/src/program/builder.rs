@@ -1,0 +1,187 @@
+//! Writes one program as the forward pass calls for its blocks.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+
+use pronghorn_model::{Attention, Blocks, DeltaNet, Entry, Experts, Limits, Matrix, Mlp, Model, Ngram};
+
+use super::matmul::{Activations, Problem, Shape};
+use super::residual::PendingResult;
+use super::{Blueprint, Program, ProgramKind};
+use crate::Card;
+use crate::descriptor::{AttentionShape, OUTPUT_COUNT, TOKEN_COUNT};
+use crate::formats::as_packed;
+use crate::launch::{Argument, Launch, Region};
+use crate::layout::{Layout, Order, padded};
+use crate::scratch::{self, Buffer, Half};
+
+pub struct Builder<'a> {
+    pub model: &'a Model,
+    pub limits: &'a Limits,
+    pub card: &'a Card,
+    pub attention: AttentionShape,
+    pub layout: &'a mut Layout,
+    /// The matmuls' shapes that have been worked out, for all programs.
+    pub shapes: &'a mut HashMap<Problem, Shape>,
+    pub kind: ProgramKind,
+    /// Tokens, or for the head outputs.
+    pub rows: usize,
+    /// The last block's result, while it has not been added to the residual.
+    pub pending: Option<PendingResult>,
+    draft_tokens: usize,
+    launches: Vec<Launch>,
+    first_stamp: usize,
+    /// How many have been handed out.
+    counters: usize,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(
+        model: &'a Model,
+        limits: &'a Limits,
+        card: &'a Card,
+        blueprint: &'a mut Blueprint,
+        shapes: &'a mut HashMap<Problem, Shape>,
+        kind: ProgramKind,
+        rows: usize,
+    ) -> Self {
+        // A head's stamps follow those of the longest body.
+        let bodies = blueprint.programs.iter().filter(|program| program.kind != ProgramKind::Head);
+        let longest_body = bodies.map(|body| body.launches.len()).max().unwrap_or(0);
+        Self {
+            model,
+            limits,
+            card,
+            attention: blueprint.attention,
+            layout: &mut blueprint.layout,
+            shapes,
+            kind,
+            rows,
+            pending: None,
+            draft_tokens: blueprint.draft_tokens,
+            launches: Vec::new(),
+            first_stamp: if kind == ProgramKind::Head { longest_body } else { 0 },
+            counters: 0,
+        }
+    }
+
+    pub fn pieces(&self) -> usize {
+        self.rows.min(self.limits.slots)
+    }
+
+    /// The most tokens in a decode piece of this program.
+    pub fn piece_tokens(&self) -> usize {
+        if self.kind == ProgramKind::Decode { 1 } else { self.rows.min(self.draft_tokens + 1) }
+    }
+
+    /// The most tokens that a slot may have to take back: drafts, or the one that an overlapped step adds.
+    pub fn max_provisional(&self) -> usize {
+        self.draft_tokens.max(1)
+    }
+
+    pub fn is_head(&self) -> bool {
+        self.kind == ProgramKind::Head
+    }
+
+    /// Where the descriptor has the true number of rows.
+    pub fn row_count(&self) -> Argument {
+        Argument::Address(Region::Step, if self.is_head() { OUTPUT_COUNT } else { TOKEN_COUNT })
+    }
+
+    /// Scratch memory with this many elements for each row.
+    pub fn per_row<T>(&mut self, buffer: Buffer<T>, elements: usize) -> Argument {
+        self.layout.scratch(buffer, self.rows * elements)
+    }
+
+    /// Scratch memory for a matmul's input.
+    pub fn activations(&mut self, buffer: Buffer<Half>, columns: usize) -> Activations {
+        let stride = padded(columns);
+        let region = if stride == columns { buffer.region() } else { Region::Padded(buffer.0, columns) };
+        Activations { address: self.layout.reserve(region, self.rows * stride * size_of::<Half>()), stride }
+    }
+
+    /// Integers that are zero at the start of every step.
+    pub fn counters(&mut self, count: usize) -> Argument {
+        let first = self.counters;
+        self.counters += count;
+        self.layout.scratch(scratch::COUNTERS, self.counters).offset_by(first * size_of::<i32>())
+    }
+
+    /// Adds a launch, with the arguments that every kernel has.
+    pub fn push(&mut self, launch: Launch) {
+        let stamp = self.first_stamp + self.launches.len();
+        let stamps = self.layout.scratch(scratch::STAMPS, stamp + 2);
+        let launch = launch
+            .argument("step", Region::Step)
+            .argument("stamp", stamps.offset_by(stamp * size_of::<u64>()))
+            .argument("saturations", self.layout.scratch(scratch::SATURATIONS, 1));
+        self.launches.push(launch);
+    }
+
+    pub fn finish(mut self) -> Program {
+        if !self.is_head() {
+            let counters = self.layout.scratch(scratch::COUNTERS, 0);
+            let embed = &mut self.launches[0];
+            *embed = embed.clone().argument("counters", counters).argument("counter_count", self.counters);
+        }
+        Program {
+            kind: self.kind,
+            rows: self.rows,
+            launches: self.launches,
+            pending_parts: self.pending.map_or(0, |pending| pending.parts),
+            first_stamp: self.first_stamp,
+        }
+    }
+}
+
+type Written = Result<(), Infallible>;
+
+impl Blocks for Builder<'_> {
+    type Error = Infallible;
+
+    fn embed(&mut self, embedding: &Matrix) -> Written {
+        let launch = Launch::new("embed", [self.rows, 1], 128)
+            .constants([("WIDTH", self.model.width), ("STREAMS", self.model.streams)])
+            .define("Format", as_packed(embedding.format()).name())
+            .argument("tiles", self.layout.tiles(embedding, Order::Natural))
+            .argument("table", self.layout.table(embedding.format()))
+            .argument("sampled_tokens", self.layout.scratch(scratch::SAMPLED_TOKENS, 0))
+            .argument("residual", self.residual());
+        self.push(launch);
+        Ok(())
+    }
+
+    fn ngram(&mut self, ngram: &Ngram) -> Written {
+        self.add_ngram(ngram);
+        Ok(())
+    }
+
+    fn attention(&mut self, layer: usize, entry: &Entry, attention: &Attention) -> Written {
+        let input = self.block_input(entry);
+        self.add_attention(layer, attention, input);
+        Ok(())
+    }
+
+    fn delta_net(&mut self, layer: usize, entry: &Entry, net: &DeltaNet) -> Written {
+        let input = self.block_input(entry);
+        self.add_delta_net(layer, net, input);
+        Ok(())
+    }
+
+    fn dense(&mut self, _: usize, entry: &Entry, mlp: &Mlp) -> Written {
+        let input = self.block_input(entry);
+        self.add_mlps(&[mlp], None, input);
+        Ok(())
+    }
+
+    fn experts(&mut self, _: usize, entry: &Entry, experts: &Experts) -> Written {
+        let input = self.block_input(entry);
+        self.add_experts(experts, input);
+        Ok(())
+    }
+
+    /// The head is a program of its own.
+    fn head(&mut self, _: &Entry, _: &Matrix) -> Written {
+        Ok(())
+    }
+}

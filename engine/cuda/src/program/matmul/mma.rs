@@ -1,0 +1,45 @@
+//! Launches of kernels/matmul.cu.
+
+use super::shape::{MAX_STAGES, Problem, max_warps};
+use super::{Matmul, Plan, Prefetch};
+use crate::formats::as_packed;
+use crate::launch::Launch;
+use crate::program::ProgramKind;
+use crate::program::builder::Builder;
+
+impl Builder<'_> {
+    pub fn plan_mma(&mut self, matmul: &Matmul) -> Plan {
+        let problem = Problem::new(matmul, self.rows);
+        let shape = *self.shapes.entry(problem.clone()).or_insert_with(|| problem.solve(self.card));
+        let (token_groups, warps) = (self.rows.div_ceil(shape.tokens), shape.row_warps * shape.k_warps);
+
+        let (mut kinds, mut first_blocks) = (Vec::new(), vec![0]);
+        for (operand, work) in matmul.operands.iter().zip(&problem.works) {
+            let [a, b] = operand.both().map(|matrix| as_packed(matrix.format()));
+            kinds.push(format!(
+                "Kind<{a}, {b}, {}, {}, {}>",
+                operand.routed,
+                shape.stages(work),
+                shape.prefetches(work)
+            ));
+            let routing = matmul.routing.filter(|_| operand.routed);
+            let groups = routing.map_or(token_groups * shape.parts, |routing| routing.max_groups);
+            first_blocks.push(first_blocks[kinds.len() - 1] + groups * matmul.pairs(operand).div_ceil(shape.row_warps));
+        }
+        let launch = Launch::new("matmul", [first_blocks[kinds.len()], 1], 32 * warps)
+            .resident(max_warps(shape.tokens) / warps)
+            .shared(shape.shared_bytes(&problem.works))
+            .constants([("TOKENS", shape.tokens), ("ROW_WARPS", shape.row_warps), ("K_WARPS", shape.k_warps)])
+            .constants([("MAX_STAGES", MAX_STAGES), ("ONCE", (self.rows <= shape.tokens || shape.tokens <= 16).into())])
+            .array("first_block", first_blocks)
+            .argument("token_groups", token_groups);
+        let is_decoding = matches!(self.kind, ProgramKind::Decode | ProgramKind::Verify);
+        let launch = match matmul.prefetch.filter(|_| self.card.hopper && is_decoding) {
+            Some(Prefetch { what, start, size }) => {
+                launch.define("PREFETCH_NEXT", what).argument("prefetch", start).argument("prefetch_size", size)
+            }
+            None => launch.define("PREFETCH_NEXT", "NOTHING"),
+        };
+        Plan { launch, parts: shape.parts, kinds }
+    }
+}
