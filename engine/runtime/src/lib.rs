@@ -1,6 +1,7 @@
 //! Runs many requests on one backend. Everything here deals in counts and ids, and is tested with no device.
 
 mod counts;
+mod draft;
 mod fit;
 mod pages;
 mod prefix;
@@ -8,7 +9,10 @@ mod request;
 mod sampler;
 mod scheduler;
 
-pub use fit::{DoesNotFit, Wishes, fit};
+pub use draft::{DraftCounts, Drafter, Drafting, Guess};
+/// The earlier name of [`RequestedSizes`].
+pub use fit::RequestedSizes as Wishes;
+pub use fit::{DoesNotFit, Remedy, RequestedSizes, fit};
 pub use request::{Event, Finish, Guidance, Refusal, Request, RequestId};
 pub use sampler::Sampler;
 pub use scheduler::{Load, Scheduler, Settings, StepReport};

@@ -80,10 +80,18 @@ impl Sampler {
         Ok(())
     }
 
+    fn penalises(&self) -> bool {
+        (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0)
+    }
+
+    /// Whether a choice depends on which tokens came before, and not only on how many.
+    pub(crate) fn reads_history(&self) -> bool {
+        self.penalises()
+    }
+
     /// Empty counts for the penalties. They stay empty if there is no penalty.
     pub(crate) fn counts(&self) -> TokenCounts {
-        let penalises = (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0);
-        TokenCounts::new(if penalises { self.window } else { 0 })
+        TokenCounts::new(if self.penalises() { self.window } else { 0 })
     }
 
     /// How to sample the token that follows `tokens` and then `draft`. `counts` are of `tokens` alone.

@@ -1,167 +1,22 @@
-//! The scheduler over a pretend model whose every token is a hash of all that its pages and slot hold, so that a page
-//! or a snapshot that is shared wrongly changes the answer.
+//! Admission, sharing and pausing, over the pretend model.
 
-use std::collections::HashMap;
+mod common;
 
+use common::{Log, Pretend, VOCABULARY, answer, request, text};
 use pronghorn_gguf::Random;
-use pronghorn_model::{Backend, BackendError, Batch, Choice, Draw, KernelTime, Limits, Mask, PAGE_TOKENS, Snapshot};
-use pronghorn_runtime::{Event, Guidance, Request, RequestId, Sampler, Scheduler, Settings};
-
-const VOCABULARY: usize = 1000;
-
-fn absorb(hash: u64, token: u32) -> u64 {
-    Random::new(hash ^ u64::from(token)).bits()
-}
-
-fn answer(prompt: &[u32], count: usize) -> Vec<u32> {
-    let mut hash = prompt.iter().copied().fold(0, absorb);
-    let tokens = std::iter::repeat_with(|| {
-        let token = (hash % VOCABULARY as u64) as u32;
-        hash = absorb(hash, token);
-        token
-    });
-    tokens.take(count).collect()
-}
-
-struct Pretend {
-    limits: Limits,
-    recurrent: bool,
-    cells: Vec<u32>,
-    slots: Vec<u64>,
-}
-
-impl Pretend {
-    fn new(slots: usize, pages: usize, batch_tokens: usize, recurrent: bool) -> Self {
-        let limits = Limits { slots, pages, batch_tokens, batch_outputs: slots, context: pages * PAGE_TOKENS };
-        Self { limits, recurrent, cells: vec![0; pages * PAGE_TOKENS], slots: vec![0; slots] }
-    }
-
-    fn scheduler(&mut self, snapshots: usize) -> Scheduler<'_> {
-        let settings = Settings::new(VOCABULARY, self.recurrent, 8 * snapshots);
-        Scheduler::new(self, settings)
-    }
-}
-
-impl Backend for Pretend {
-    fn limits(&self) -> Limits {
-        self.limits
-    }
-
-    fn step(&mut self, batch: &Batch) -> Result<Vec<Draw>, BackendError> {
-        batch.check(&self.limits, VOCABULARY)?;
-        let cell = |pages: &[u32], at: usize| pages[at / PAGE_TOKENS] as usize * PAGE_TOKENS + at % PAGE_TOKENS;
-        let mut hashes = Vec::new();
-        for sequence in &batch.sequences {
-            let mut hash = (0..sequence.position).map(|at| self.cells[cell(sequence.pages, at)]).fold(0, absorb);
-            assert!(!self.recurrent || sequence.position == 0 || self.slots[sequence.slot] == hash, "wrong state");
-            for (at, &token) in (sequence.position..).zip(sequence.tokens) {
-                self.cells[cell(sequence.pages, at)] = token;
-                hash = absorb(hash, token);
-                hashes.push(hash);
-            }
-            self.slots[sequence.slot] = hash;
-        }
-        let draws = batch.outputs.iter().zip(batch.output_rows()).map(|(output, row)| match output.choice {
-            Choice::Forced(token) => Draw { token, ..Draw::default() },
-            Choice::Sample { .. } => Draw { token: (hashes[row] % VOCABULARY as u64) as u32, ..Draw::default() },
-        });
-        Ok(draws.collect())
-    }
-
-    fn logits(&mut self, _: usize) -> Result<Vec<f32>, BackendError> {
-        unreachable!("the scheduler does not read logits")
-    }
-
-    fn snapshot(&mut self, slot: usize) -> Result<Snapshot, BackendError> {
-        Ok(Snapshot::new(self.slots[slot]))
-    }
-
-    fn restore(&mut self, slot: usize, snapshot: &Snapshot) -> Result<(), BackendError> {
-        self.slots[slot] = *snapshot.contents(|_| true)?;
-        Ok(())
-    }
-
-    fn snapshot_bytes(&self) -> usize {
-        8
-    }
-
-    fn copy_page(&mut self, from: u32, to: u32) -> Result<(), BackendError> {
-        let start = from as usize * PAGE_TOKENS;
-        self.cells.copy_within(start..start + PAGE_TOKENS, to as usize * PAGE_TOKENS);
-        Ok(())
-    }
-
-    fn start_profile(&mut self) {}
-
-    fn finish_profile(&mut self) -> Vec<KernelTime> {
-        Vec::new()
-    }
-}
-
-fn text(length: usize, seed: u64) -> Vec<u32> {
-    answer(&[seed as u32], length)
-}
-
-fn request(prompt: Vec<u32>, max_tokens: usize) -> Request {
-    Request::new(prompt, max_tokens, Sampler::default())
-}
-
-#[derive(Default)]
-struct Seen {
-    cached: usize,
-    scored: Vec<u32>,
-    tokens: Vec<u32>,
-    /// The step at which each token came.
-    steps: Vec<usize>,
-    finished: bool,
-}
-
-#[derive(Default)]
-struct Log {
-    requests: HashMap<RequestId, Seen>,
-    steps: usize,
-    pauses: usize,
-    prompt_tokens: usize,
-    lookup_tokens: usize,
-}
-
-impl Log {
-    fn step(&mut self, scheduler: &mut Scheduler) {
-        let report = scheduler.step().unwrap();
-        assert!(report.sequences > 0 || scheduler.is_idle(), "a step did nothing though there was work");
-        self.steps += 1;
-        self.pauses += report.pauses;
-        self.prompt_tokens += report.prompt_tokens;
-        self.lookup_tokens += report.lookup_tokens;
-        for (id, event) in report.events {
-            let seen = self.requests.entry(id).or_default();
-            assert!(!seen.finished);
-            match event {
-                Event::Started { cached } => seen.cached = cached,
-                Event::PromptToken(draw) => seen.scored.push(draw.token),
-                Event::Token(draw) => {
-                    seen.tokens.push(draw.token);
-                    seen.steps.push(self.steps);
-                }
-                Event::Finished(_) => seen.finished = true,
-            }
-        }
-    }
-
-    fn drain(&mut self, scheduler: &mut Scheduler) {
-        while !scheduler.is_idle() {
-            self.step(scheduler);
-        }
-    }
-}
+use pronghorn_model::{Mask, PAGE_TOKENS};
+use pronghorn_runtime::{Event, Guidance, Request, RequestId, Scheduler};
 
 #[test]
 fn thousands_of_requests_on_a_tiny_pool_all_end_with_the_right_answer() {
-    for (seed, recurrent, snapshots) in [(1, false, 0), (2, true, 6), (3, true, 0), (4, true, 1000)] {
+    let plain = [(false, 0), (true, 6), (true, 0), (true, 1000)].map(|cache| (cache, 0, false));
+    let able = [((true, 6), 0, true), ((true, 6), 5, true), ((false, 0), 7, false)];
+    for (seed, ((recurrent, snapshots), draft_tokens, overlap)) in (1..).zip(plain.into_iter().chain(able)) {
         let mut random = Random::new(seed);
-        let mut backend = Pretend::new(5, 9, 48, recurrent);
+        let mut backend = Pretend::new(5, 9, 48, recurrent).with_abilities(draft_tokens, overlap);
         let context = backend.limits.context;
-        let mut scheduler = backend.scheduler(snapshots);
+        let mut scheduler =
+            backend.drafting_scheduler(snapshots, |position| (position % 64 > 40).then_some(position % 7));
         let (mut log, mut asked, mut history) = (Log::default(), Vec::new(), vec![text(context, 0)]);
         while asked.len() < 2000 {
             if random.below(4) == 0 && scheduler.load().waiting < 8 {
@@ -178,7 +33,10 @@ fn thousands_of_requests_on_a_tiny_pool_all_end_with_the_right_answer() {
                 wish.prompt.truncate(context - 1);
                 wish.checkpoints = vec![random.below(wish.prompt.len()), wish.prompt.len() - 1];
                 (wish.score_prompt, wish.reuse) = (random.below(15) == 0, random.below(10) > 0);
-                let expected = answer(&wish.prompt, wish.max_tokens.min(context - wish.prompt.len()));
+                let mut expected = answer(&wish.prompt, wish.max_tokens.min(context - wish.prompt.len()));
+                wish.endings = (0..5).map(|_| random.below(VOCABULARY) as u32).collect();
+                let ending = expected.iter().position(|token| wish.endings.contains(token));
+                expected.truncate(ending.map_or(usize::MAX, |index| index + 1));
                 history.push([&wish.prompt[..], &expected].concat());
                 let answers = if random.below(8) == 0 { 2 + random.below(4) } else { 1 };
                 wish.client = (random.below(2) == 0).then(|| random.below(3) as u64);
@@ -218,6 +76,8 @@ fn thousands_of_requests_on_a_tiny_pool_all_end_with_the_right_answer() {
         let whole = scheduler.submit(request(text(context - 1, 99), 1)).unwrap();
         log.drain(&mut scheduler);
         assert!(log.requests[&whole].finished);
+        drop(scheduler);
+        assert_eq!((log.drafts.accepted > 1000, backend.pieces_ahead > 1000), (draft_tokens > 0, overlap));
     }
 }
 

@@ -29,6 +29,19 @@ impl Scheduler<'_> {
         true
     }
 
+    /// Gets a task pages for up to `extra` tokens that may yet be taken back, and returns for how many it has them.
+    /// That must pause no task, so a spare page is left for each.
+    pub(super) fn grow_ahead(&mut self, index: usize, extra: usize) -> usize {
+        let length = self.running[index].tokens.len();
+        while self.running[index].pages.len() * PAGE_TOKENS < length + extra
+            && self.pages.available() >= self.running.len()
+        {
+            let Some(page) = self.take_page() else { break };
+            self.running[index].pages.push(page);
+        }
+        extra.min(self.running[index].pages.len() * PAGE_TOKENS - length)
+    }
+
     pub(super) fn take_page(&mut self) -> Option<u32> {
         while self.pages.free() == 0 && self.cache.shrink(&mut self.pages) {}
         self.pages.take()
@@ -43,6 +56,7 @@ impl Scheduler<'_> {
 
     /// Ends a task, leaving what it computed in the cache.
     pub(super) fn retire(&mut self, index: usize) -> Result<(), BackendError> {
+        self.withdraw(index)?;
         // The snapshots of many answers would push out the one that the next answer forks from.
         let task = &self.running[index];
         let has_forked = task.computed > task.fork_length() && self.has_waiting_forks(task);

@@ -5,15 +5,21 @@
 //! oldest always moves and any one request may use the whole pool.
 
 mod admission;
+mod flight;
 mod memory;
+mod plan;
 mod queue;
 mod task;
 
-use pronghorn_model::{Backend, BackendError, Batch, Limits, Model, Sequence};
+use std::time::Instant;
 
+use pronghorn_model::{Abilities, Backend, BackendError, Limits, Model};
+
+use crate::draft::{Lookup, StepCosts};
 use crate::pages::Pages;
 use crate::prefix::PrefixCache;
-use crate::{Event, Guidance, Refusal, Request, RequestId};
+use crate::{DraftCounts, Drafter, Drafting, Event, Guidance, Refusal, Request, RequestId};
+use flight::Flight;
 use queue::Queue;
 use task::Task;
 
@@ -25,11 +31,12 @@ pub struct Settings {
     pub recurrent: bool,
     /// Host memory for snapshots.
     pub snapshot_budget: usize,
+    pub drafting: Option<Drafting>,
 }
 
 impl Settings {
     pub fn new(vocabulary: usize, recurrent: bool, snapshot_budget: usize) -> Self {
-        Self { vocabulary, recurrent, snapshot_budget }
+        Self { vocabulary, recurrent, snapshot_budget, drafting: None }
     }
 
     pub fn of(model: &Model, snapshot_budget: usize) -> Self {
@@ -60,11 +67,16 @@ pub struct StepReport {
     pub longest: usize,
     /// Tokens hashed or compared to find cached prefixes for waiting requests.
     pub lookup_tokens: usize,
+    /// For the requests that had drafts.
+    pub drafts: Vec<(RequestId, DraftCounts)>,
 }
+
+type NewDrafter<'a> = Box<dyn Fn() -> Box<dyn Drafter> + 'a>;
 
 pub struct Scheduler<'a> {
     backend: &'a mut dyn Backend,
     limits: Limits,
+    abilities: Abilities,
     settings: Settings,
     /// In the order in which they got their slots.
     running: Vec<Task>,
@@ -76,12 +88,22 @@ pub struct Scheduler<'a> {
     pages: Pages,
     cache: PrefixCache,
     next_id: RequestId,
+    /// The step that is under way between calls of `step`.
+    ahead: Option<Flight>,
+    /// Tasks that were given a mask since the last step. A sample taken ahead for one of them has not seen it.
+    newly_guided: Vec<RequestId>,
+    last_collected: Instant,
+    costs: StepCosts,
+    new_drafter: Option<NewDrafter<'a>>,
 }
 
 impl<'a> Scheduler<'a> {
     pub fn new(backend: &'a mut dyn Backend, settings: Settings) -> Self {
         let limits = backend.limits();
+        let lookups =
+            |drafting: Drafting| -> NewDrafter { Box::new(move || Box::new(Lookup::new(drafting.match_tokens))) };
         Self {
+            abilities: backend.abilities(),
             backend,
             limits,
             settings,
@@ -92,13 +114,24 @@ impl<'a> Scheduler<'a> {
             pages: Pages::new(limits.pages),
             cache: PrefixCache::default(),
             next_id: 0,
+            ahead: None,
+            newly_guided: Vec::new(),
+            last_collected: Instant::now(),
+            costs: StepCosts::default(),
+            new_drafter: settings.drafting.map(lookups),
         }
+    }
+
+    /// Later requests get their guesses from one of these each, in place of lookups, if the settings have drafting.
+    pub fn set_drafter(&mut self, new_drafter: impl Fn() -> Box<dyn Drafter> + 'a) {
+        self.new_drafter = Some(Box::new(new_drafter));
     }
 
     pub fn submit(&mut self, request: Request) -> Result<RequestId, Refusal> {
         request.check(self.limits.context, self.settings.vocabulary)?;
         self.next_id += 1;
-        self.waiting.push_new(Task::new(self.next_id, request, self.limits.context));
+        let drafter = self.new_drafter.as_ref().map(|new_drafter| new_drafter());
+        self.waiting.push_new(Task::new(self.next_id, request, self.limits.context, drafter));
         self.may_admit = true;
         Ok(self.next_id)
     }
@@ -113,7 +146,11 @@ impl<'a> Scheduler<'a> {
     /// Lets a request that has drawn under [`Guidance::Once`] go on. An unknown id is ignored.
     pub fn guide(&mut self, id: RequestId, guidance: Guidance) {
         if let Some(task) = self.running.iter_mut().chain(self.waiting.iter_mut()).find(|task| task.id == id) {
-            (task.request.guidance, task.held) = (guidance, false);
+            if !task.held && guidance != Guidance::Free {
+                self.newly_guided.push(id);
+            }
+            task.request.guidance = guidance;
+            task.held = false;
         }
     }
 
@@ -130,68 +167,26 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    /// Runs one batch, if there is any work.
+    /// Completes one step, if there is any work. The next may be under way when this returns.
     pub fn step(&mut self) -> Result<StepReport, BackendError> {
-        let mut report = StepReport { pauses: self.grow_or_pause()?, ..StepReport::default() };
-        self.admit(&mut report)?;
-        let shares = self.share_out();
-        if shares.is_empty() {
-            return Ok(report);
+        let mut report = StepReport::default();
+        for id in std::mem::take(&mut self.newly_guided) {
+            self.running.iter().position(|task| task.id == id).map_or(Ok(()), |index| self.withdraw(index))?;
         }
-
-        let (mut batch, mut output_counts) = (Batch::default(), Vec::new());
-        for &(index, count) in &shares {
-            let task = &self.running[index];
-            let outputs = task.outputs(batch.sequences.len(), count);
-            output_counts.push(outputs.len());
-            batch.outputs.extend(outputs);
-            let tokens = &task.tokens[task.computed..][..count];
-            batch.sequences.push(Sequence { tokens, position: task.computed, slot: task.slot, pages: &task.pages });
-            *(if task.is_decoding() { &mut report.decoded_tokens } else { &mut report.prompt_tokens }) += count;
-            report.longest = report.longest.max(task.computed + count);
-        }
-        report.sequences = shares.len();
-        let mut draws = self.backend.step(&batch)?.into_iter();
-
-        // From the youngest, so that retiring a task does not move those still to be seen.
-        let results =
-            shares.into_iter().zip(output_counts).map(|(share, count)| (share, draws.by_ref().take(count).collect()));
-        for ((index, count), draws) in results.collect::<Vec<_>>().into_iter().rev() {
-            let task = &mut self.running[index];
-            if task.advance(count, draws, &mut report.events) {
-                self.retire(index)?;
-            } else if task.checkpoints.remove(&task.computed) || task.has_just_read_prompt() && !self.settings.recurrent
-            {
-                self.remember(index)?;
+        let flight = match self.ahead.take() {
+            Some(flight) => flight,
+            None => {
+                report.pauses = self.grow_or_pause()?;
+                self.admit(&mut report)?;
+                let shares = self.plan();
+                if shares.is_empty() {
+                    return Ok(report);
+                }
+                self.submit_step(shares)?
             }
-        }
+        };
+        self.ahead = self.submit_ahead(&flight)?;
+        self.apply(flight, &mut report)?;
         Ok(report)
-    }
-
-    /// How many tokens each running task computes in this step, in the order of `running`. After the streams, the
-    /// oldest prompt gets half of the room, so it cannot starve, and then the shortest go first, so they are not stuck.
-    fn share_out(&self) -> Vec<(usize, usize)> {
-        let mut counts = vec![0; self.running.len()];
-        let mut order: Vec<usize> = (0..counts.len()).filter(|&index| !self.running[index].held).collect();
-        order.sort_by_key(|&index| self.running[index].remaining());
-        let (streams, prompts) = order.split_at(order.partition_point(|&index| self.running[index].remaining() == 1));
-        let half = self.limits.batch_tokens.saturating_sub(streams.len()).div_ceil(2);
-        let oldest = prompts.iter().min().map(|&index| (index, half));
-        let turns = streams
-            .iter()
-            .map(|&index| (index, 1))
-            .chain(oldest)
-            .chain(prompts.iter().map(|&index| (index, usize::MAX)));
-
-        let (mut tokens, mut outputs) = (self.limits.batch_tokens, self.limits.batch_outputs);
-        for (index, most) in turns {
-            let task = &self.running[index];
-            let done = task.computed + counts[index];
-            let more = task.next_piece(done, most.min(tokens), outputs);
-            counts[index] += more;
-            tokens -= more;
-            outputs -= task.wanted_positions(done..done + more).count();
-        }
-        counts.into_iter().enumerate().filter(|&(_, count)| count > 0).collect()
     }
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use pronghorn_model::{Choice, Draw, Output};
 
 use crate::counts::TokenCounts;
-use crate::{Event, Finish, Guidance, Request, RequestId};
+use crate::{DraftCounts, Drafter, Event, Finish, Guess, Guidance, Request, RequestId};
 
 pub struct Task {
     pub id: RequestId,
@@ -30,10 +30,17 @@ pub struct Task {
     /// These mean something only while the task runs.
     pub slot: usize,
     pub pages: Vec<u32>,
+    drafter: Option<Box<dyn Drafter>>,
+}
+
+/// What a step did for a task.
+pub struct Progress {
+    pub finished: bool,
+    pub drafts: DraftCounts,
 }
 
 impl Task {
-    pub fn new(id: RequestId, mut request: Request, context: usize) -> Self {
+    pub fn new(id: RequestId, mut request: Request, context: usize, drafter: Option<Box<dyn Drafter>>) -> Self {
         let tokens = std::mem::take(&mut request.prompt);
         Self {
             id,
@@ -49,6 +56,7 @@ impl Task {
             pages: Vec::new(),
             tokens,
             request,
+            drafter,
         }
     }
 
@@ -111,43 +119,87 @@ impl Task {
         self.wanted_positions(done..end).nth(outputs).unwrap_or(end) - done
     }
 
-    pub fn outputs(&self, sequence: usize, count: usize) -> Vec<Output> {
-        let outputs = self.wanted_positions(self.computed..self.computed + count).map(|position| {
-            let (choice, logprobs) = match self.tokens.get(position + 1) {
-                Some(&known) => (Choice::Forced(known), self.request.logprobs.or(Some(0))),
-                None => {
-                    let allowed = match &self.request.guidance {
-                        Guidance::Free => None,
-                        Guidance::Once(mask) => Some(mask.clone()),
-                    };
-                    (self.request.sampler.choice(&self.counts, &self.tokens, &[], allowed), self.request.logprobs)
-                }
-            };
-            Output { sequence, offset: position - self.computed, choice, logprobs }
-        });
-        outputs.collect()
+    /// At most `most` guesses. The mask of a guided task is known for one token only, so it gets none.
+    pub fn guess(&mut self, most: usize) -> Vec<Guess> {
+        // The token after the last guess is sampled too.
+        let most = most.min(self.limit.saturating_sub(self.tokens.len() + 1));
+        let may_draft = most > 0 && self.request.guidance == Guidance::Free && self.checkpoints.is_empty();
+        let Some(drafter) = self.drafter.as_mut().filter(|_| may_draft) else { return Vec::new() };
+        drafter.guess(&self.tokens, most).into_iter().take(most).collect()
     }
 
-    /// Takes in a step's results, and says whether the request is finished.
-    pub fn advance(&mut self, count: usize, draws: Vec<Draw>, events: &mut Vec<(RequestId, Event)>) -> bool {
-        self.computed += count;
-        let read_all = self.remaining() == 0;
-        let mut ended = false;
-        for draw in draws {
-            if self.unscored.next().is_some() {
-                events.push((self.id, Event::PromptToken(draw)));
-            } else {
-                ended = self.request.endings.contains(&draw.token);
-                self.tokens.push(draw.token);
-                self.counts.update(&self.tokens);
-                self.held = self.request.guidance != Guidance::Free || self.request.triggers.contains(&draw.token);
-                events.push((self.id, Event::Token(draw)));
+    /// Whether the token after the next is wanted, and can be sampled before the host knows the next.
+    pub fn can_run_ahead(&self) -> bool {
+        self.tokens.len() + 1 < self.limit
+            && self.request.guidance == Guidance::Free
+            && !self.request.sampler.reads_history()
+            && self.checkpoints.is_empty()
+    }
+
+    /// For a piece of `count` of the task's tokens and then `draft`.
+    pub fn outputs(&self, piece: usize, count: usize, draft: &[u32]) -> Vec<Output> {
+        let mut outputs = Vec::new();
+        for position in self.wanted_positions(self.computed..self.computed + count) {
+            let offset = position - self.computed;
+            match self.tokens.get(position + 1) {
+                Some(&known) => {
+                    let logprobs = self.request.logprobs.or(Some(0));
+                    outputs.push(Output { sequence: piece, offset, choice: Choice::Forced(known), logprobs });
+                }
+                None => outputs.extend((0..=draft.len()).map(|kept| self.sample(piece, offset + kept, &draft[..kept]))),
             }
         }
+        outputs
+    }
+
+    /// For a piece of the next token, whatever it is. Only its position matters, as no sampler reads it.
+    pub fn output_ahead(&self, piece: usize) -> Output {
+        self.sample(piece, 0, &[0])
+    }
+
+    /// Samples the token that follows the task's tokens and then `draft`.
+    fn sample(&self, piece: usize, offset: usize, draft: &[u32]) -> Output {
+        let allowed = match &self.request.guidance {
+            Guidance::Free => None,
+            Guidance::Once(mask) => Some(mask.clone()),
+        };
+        let choice = self.request.sampler.choice(&self.counts, &self.tokens, draft, allowed);
+        Output { sequence: piece, offset, choice, logprobs: self.request.logprobs }
+    }
+
+    /// Takes in the samples of a piece of `count` tokens and `draft`. A sample counts only if the draft was right up to it.
+    pub fn advance(
+        &mut self,
+        count: usize,
+        draft: &[u32],
+        samples: Vec<Draw>,
+        events: &mut Vec<(RequestId, Event)>,
+    ) -> Progress {
+        self.computed += count;
+        let read_all = self.remaining() == 0;
+        let mut drafts = DraftCounts { drafted: draft.len(), accepted: 0 };
+        let mut ended = false;
+        for sample in samples {
+            if self.unscored.next().is_some() {
+                events.push((self.id, Event::PromptToken(sample)));
+                continue;
+            }
+            let token = sample.token;
+            ended = self.request.endings.contains(&token);
+            self.held = self.request.guidance != Guidance::Free || self.request.triggers.contains(&token);
+            self.tokens.push(token);
+            events.push((self.id, Event::Token(sample)));
+            if ended || self.held || draft.get(drafts.accepted) != Some(&token) {
+                break;
+            }
+            drafts.accepted += 1;
+        }
+        self.computed += drafts.accepted;
+        self.counts.update(&self.tokens);
         let finished = ended || read_all && self.tokens.len() >= self.limit;
         if finished {
             events.push((self.id, Event::Finished(if ended { Finish::Ending } else { Finish::Length })));
         }
-        finished
+        Progress { finished, drafts }
     }
 }

@@ -1,0 +1,144 @@
+//! A step from its submission until its samples are applied.
+//!
+//! While a step of streams runs, the next may be submitted ahead, with the tokens that the device will have sampled.
+//! Those tokens are provisional: a stream that turns out to have ended is withdrawn, and its token is taken back.
+
+use std::time::Instant;
+
+use pronghorn_model::{BackendError, Input, Piece, Step, Ticket};
+
+use super::plan::Share;
+use super::{Scheduler, StepReport};
+use crate::RequestId;
+
+pub struct Flight {
+    ticket: Ticket,
+    members: Vec<Member>,
+    /// Whether every member is decoding, rather than reading a prompt.
+    decodes: bool,
+    submitted: Instant,
+}
+
+struct Member {
+    /// None once the task has been withdrawn.
+    id: Option<RequestId>,
+    /// Of the task's own tokens.
+    count: usize,
+    draft: Vec<u32>,
+    outputs: usize,
+}
+
+impl Scheduler<'_> {
+    pub(super) fn submit_step(&mut self, shares: Vec<Share>) -> Result<Flight, BackendError> {
+        let with_draft = |share: &Share| {
+            let task = &self.running[share.index];
+            [&task.tokens[task.computed..][..share.count], &share.draft].concat()
+        };
+        let inputs: Vec<_> = shares.iter().map(with_draft).collect();
+        let decodes = shares.iter().all(|share| self.running[share.index].is_decoding());
+        let mut step = Step::default();
+        let mut members = Vec::new();
+        for (Share { index, count, draft }, input) in shares.into_iter().zip(&inputs) {
+            let task = &self.running[index];
+            let outputs = task.outputs(step.pieces.len(), count, &draft);
+            let piece = Piece::new(Input::Tokens(input), task.computed, task.slot, &task.pages);
+            step.pieces.push(piece.with_provisional(draft.len()));
+            members.push(Member { id: Some(task.id), count, draft, outputs: outputs.len() });
+            step.outputs.extend(outputs);
+        }
+        let submitted = Instant::now();
+        Ok(Flight { ticket: self.backend.submit(&step)?, members, decodes, submitted })
+    }
+
+    /// Submits the step after `current`, if nothing about it depends on the tokens that `current` will sample.
+    pub(super) fn submit_ahead(&mut self, current: &Flight) -> Result<Option<Flight>, BackendError> {
+        let is_plain = current.decodes && current.members.iter().all(|member| member.draft.is_empty());
+        let may_start_a_task = self.may_admit && !self.waiting.is_empty();
+        if !self.abilities.overlap || !is_plain || may_start_a_task {
+            return Ok(None);
+        }
+        // A plain step has one output for each member, and the members are in the order of `running`.
+        let present: Vec<_> = (0..).zip(&current.members).filter(|(_, member)| member.id.is_some()).collect();
+        if present.len() != self.running.len() || !self.running.iter().all(|task| task.can_run_ahead()) {
+            return Ok(None);
+        }
+        // Drafts for the tokens known so far are the sign that the next step will want some too.
+        let streams: Vec<_> = (0..self.running.len()).collect();
+        let wants_drafts = self.choose_drafts(&streams).iter().any(|draft| !draft.is_empty());
+        if wants_drafts || !streams.iter().all(|&index| self.grow_ahead(index, 1) == 1) {
+            return Ok(None);
+        }
+
+        let mut step = Step::default();
+        let mut members = Vec::new();
+        for (task, (output, _)) in self.running.iter().zip(present) {
+            step.outputs.push(task.output_ahead(step.pieces.len()));
+            let piece = Piece::new(Input::Sampled(output), task.tokens.len(), task.slot, &task.pages);
+            step.pieces.push(piece.with_provisional(1));
+            members.push(Member { id: Some(task.id), count: 1, draft: Vec::new(), outputs: 1 });
+        }
+        let submitted = Instant::now();
+        Ok(Some(Flight { ticket: self.backend.submit(&step)?, members, decodes: true, submitted }))
+    }
+
+    /// Takes a running task out of the step that was submitted ahead, if it is in one.
+    pub(super) fn withdraw(&mut self, index: usize) -> Result<(), BackendError> {
+        let task = &self.running[index];
+        let Some(ahead) = &mut self.ahead else { return Ok(()) };
+        let Some(member) = ahead.members.iter_mut().find(|member| member.id == Some(task.id)) else { return Ok(()) };
+        member.id = None;
+        if ahead.members.iter().all(|member| member.id.is_none()) {
+            self.ahead = None;
+        }
+        self.backend.take_back(task.slot, 1)
+    }
+
+    /// Waits for a step, and moves its tasks on.
+    pub(super) fn apply(&mut self, flight: Flight, report: &mut StepReport) -> Result<(), BackendError> {
+        let mut samples = self.backend.collect(flight.ticket)?;
+        let began = flight.submitted.max(self.last_collected);
+        self.last_collected = Instant::now();
+        if flight.decodes {
+            self.costs.record(flight.members.len(), samples.len(), self.last_collected - began);
+        }
+
+        // From the youngest, so that retiring a task does not move those still to be seen.
+        let mut index = self.running.len();
+        for Member { id, count, draft, outputs } in flight.members.into_iter().rev() {
+            let samples = samples.split_off(samples.len().saturating_sub(outputs));
+            let Some(found) = self.running[..index].iter().rposition(|task| Some(task.id) == id) else { continue };
+            index = found;
+            let task = &mut self.running[index];
+            let was_decoding = task.is_decoding();
+            let progress = task.advance(count, &draft, samples, &mut report.events);
+            report.sequences += 1;
+            report.longest = report.longest.max(task.computed);
+            if was_decoding {
+                report.decoded_tokens += count + progress.drafts.accepted;
+            } else {
+                report.prompt_tokens += count;
+            }
+            if !draft.is_empty() {
+                report.drafts.push((task.id, progress.drafts));
+                self.backend.take_back(task.slot, draft.len() - progress.drafts.accepted)?;
+            }
+            self.settle(index, progress.finished)?;
+        }
+        Ok(())
+    }
+
+    /// What follows a step for one of its tasks.
+    fn settle(&mut self, index: usize, finished: bool) -> Result<(), BackendError> {
+        if finished {
+            return self.retire(index);
+        }
+        if self.running[index].held {
+            self.withdraw(index)?;
+        }
+        let task = &mut self.running[index];
+        if task.checkpoints.remove(&task.computed) || task.has_just_read_prompt() && !self.settings.recurrent {
+            self.remember(index)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,245 @@
+//! A pretend model whose every token is a hash of all that its pages and slot hold, so that a page
+//! or a snapshot that is shared wrongly changes the answer.
+
+#![allow(dead_code)] // Each test program uses a part.
+
+use std::collections::{BTreeSet, HashMap};
+
+use pronghorn_gguf::Random;
+use pronghorn_model::{
+    Abilities, Backend, BackendError, Batch, Choice, Draw, Input, KernelTime, Limits, PAGE_TOKENS, Snapshot, Step,
+    Ticket,
+};
+use pronghorn_runtime::{
+    DraftCounts, Drafter, Drafting, Event, Guess, Request, RequestId, Sampler, Scheduler, Settings,
+};
+
+pub const VOCABULARY: usize = 1000;
+
+fn absorb(hash: u64, token: u32) -> u64 {
+    Random::new(hash ^ u64::from(token)).bits()
+}
+
+pub fn answer(prompt: &[u32], count: usize) -> Vec<u32> {
+    let mut hash = prompt.iter().copied().fold(0, absorb);
+    let tokens = std::iter::repeat_with(|| {
+        let token = (hash % VOCABULARY as u64) as u32;
+        hash = absorb(hash, token);
+        token
+    });
+    tokens.take(count).collect()
+}
+
+pub struct Pretend {
+    pub limits: Limits,
+    abilities: Abilities,
+    recurrent: bool,
+    cells: Vec<u32>,
+    /// For each slot, its state after its final tokens and then after each provisional one.
+    slots: Vec<Vec<u64>>,
+    /// Of the last step.
+    sampled: Vec<u32>,
+    /// The pieces whose token the scheduler had not seen.
+    pub pieces_ahead: usize,
+    /// Each sample's position and seed.
+    pub seeds: BTreeSet<(usize, u64)>,
+}
+
+impl Pretend {
+    pub fn new(slots: usize, pages: usize, batch_tokens: usize, recurrent: bool) -> Self {
+        Self {
+            limits: Limits { slots, pages, batch_tokens, batch_outputs: slots, context: pages * PAGE_TOKENS },
+            abilities: Abilities::default(),
+            recurrent,
+            cells: vec![0; pages * PAGE_TOKENS],
+            slots: vec![vec![0]; slots],
+            sampled: Vec::new(),
+            pieces_ahead: 0,
+            seeds: BTreeSet::new(),
+        }
+    }
+
+    pub fn with_abilities(mut self, draft_tokens: usize, overlap: bool) -> Self {
+        self.abilities.draft_tokens = draft_tokens;
+        self.abilities.overlap = overlap;
+        self.limits.batch_outputs += 2 * draft_tokens;
+        self
+    }
+
+    pub fn scheduler(&mut self, snapshots: usize) -> Scheduler<'_> {
+        let settings = Settings::new(VOCABULARY, self.recurrent, 8 * snapshots);
+        Scheduler::new(self, settings)
+    }
+
+    /// Verifies whole every draft of up to 9 tokens from a drafter that is right for `right(position)` of them.
+    pub fn drafting_scheduler(&mut self, snapshots: usize, right: fn(usize) -> Option<usize>) -> Scheduler<'_> {
+        let mut drafting = Drafting::new(9);
+        drafting.adaptive = false;
+        let mut settings = Settings::new(VOCABULARY, self.recurrent, 8 * snapshots);
+        settings.drafting = Some(drafting);
+        let mut scheduler = Scheduler::new(self, settings);
+        scheduler.set_drafter(move || Box::new(Seer(right)));
+        scheduler
+    }
+
+    fn state(&self, slot: usize) -> u64 {
+        *self.slots[slot].last().unwrap()
+    }
+}
+
+/// Knows the pretend model's answers, and errs after as many guesses as it is told to. For `None` it makes no guess.
+struct Seer(fn(usize) -> Option<usize>);
+
+impl Drafter for Seer {
+    fn guess(&mut self, tokens: &[u32], most: usize) -> Vec<Guess> {
+        let Some(right) = self.0(tokens.len()) else { return Vec::new() };
+        let guess = |(depth, token): (usize, u32)| Guess { token: token ^ u32::from(depth == right), chance: 1.0 };
+        answer(tokens, most).into_iter().enumerate().map(guess).collect()
+    }
+}
+
+impl Backend for Pretend {
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn abilities(&self) -> Abilities {
+        self.abilities
+    }
+
+    fn step(&mut self, _: &Batch) -> Result<Vec<Draw>, BackendError> {
+        unreachable!("the scheduler submits its steps")
+    }
+
+    fn submit(&mut self, step: &Step) -> Result<Ticket, BackendError> {
+        step.check(&self.limits, VOCABULARY, self.abilities)?;
+        let cell = |pages: &[u32], at: usize| pages[at / PAGE_TOKENS] as usize * PAGE_TOKENS + at % PAGE_TOKENS;
+        let mut hashes = Vec::new();
+        for piece in &step.pieces {
+            let tokens = match piece.input {
+                Input::Tokens(tokens) => tokens,
+                Input::Sampled(output) => &self.sampled[output..=output],
+                _ => unreachable!(),
+            };
+            self.pieces_ahead += usize::from(matches!(piece.input, Input::Sampled(_)));
+            let mut hash = (0..piece.position).map(|at| self.cells[cell(piece.pages, at)]).fold(0, absorb);
+            assert!(!self.recurrent || piece.position == 0 || self.state(piece.slot) == hash, "wrong state");
+            let mut states = vec![hash];
+            for (at, &token) in (piece.position..).zip(tokens) {
+                self.cells[cell(piece.pages, at)] = token;
+                hash = absorb(hash, token);
+                states.push(hash);
+            }
+            hashes.extend_from_slice(&states[1..]);
+            self.slots[piece.slot] = states.split_off(tokens.len() - piece.provisional);
+        }
+        self.sampled.clear();
+        for (output, row) in step.outputs.iter().zip(step.output_rows()) {
+            self.sampled.push(match &output.choice {
+                Choice::Forced(token) => *token,
+                Choice::Sample { allowed: Some(mask), .. } if mask.words()[0] == 1 => 0,
+                Choice::Sample { seed, .. } => {
+                    self.seeds.insert((step.pieces[output.sequence].position + output.offset, *seed));
+                    (hashes[row] % VOCABULARY as u64) as u32
+                }
+            });
+        }
+        Ok(Ticket::ready(self.sampled.iter().map(|&token| Draw { token, ..Draw::default() }).collect()))
+    }
+
+    fn take_back(&mut self, slot: usize, tokens: usize) -> Result<(), BackendError> {
+        let provisional = self.slots[slot].len() - 1;
+        BackendError::check_take_back(slot, tokens, provisional)?;
+        self.slots[slot].truncate(1 + provisional - tokens);
+        Ok(())
+    }
+
+    fn logits(&mut self, _: usize) -> Result<Vec<f32>, BackendError> {
+        unreachable!("the scheduler does not read logits")
+    }
+
+    fn snapshot(&mut self, slot: usize) -> Result<Snapshot, BackendError> {
+        self.slots[slot] = vec![self.state(slot)];
+        Ok(Snapshot::new(self.state(slot)))
+    }
+
+    fn restore(&mut self, slot: usize, snapshot: &Snapshot) -> Result<(), BackendError> {
+        self.slots[slot] = vec![*snapshot.contents(|_| true)?];
+        Ok(())
+    }
+
+    fn snapshot_bytes(&self) -> usize {
+        8
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<(), BackendError> {
+        let start = from as usize * PAGE_TOKENS;
+        self.cells.copy_within(start..start + PAGE_TOKENS, to as usize * PAGE_TOKENS);
+        Ok(())
+    }
+
+    fn start_profile(&mut self) {}
+
+    fn finish_profile(&mut self) -> Vec<KernelTime> {
+        Vec::new()
+    }
+}
+
+pub fn text(length: usize, seed: u64) -> Vec<u32> {
+    answer(&[seed as u32], length)
+}
+
+pub fn request(prompt: Vec<u32>, max_tokens: usize) -> Request {
+    Request::new(prompt, max_tokens, Sampler::default())
+}
+
+#[derive(Default)]
+pub struct Seen {
+    pub cached: usize,
+    pub scored: Vec<u32>,
+    pub tokens: Vec<u32>,
+    /// The step at which each token came.
+    pub steps: Vec<usize>,
+    pub finished: bool,
+}
+
+#[derive(Default)]
+pub struct Log {
+    pub requests: HashMap<RequestId, Seen>,
+    pub steps: usize,
+    pub pauses: usize,
+    pub prompt_tokens: usize,
+    pub lookup_tokens: usize,
+    pub drafts: DraftCounts,
+}
+
+impl Log {
+    pub fn step(&mut self, scheduler: &mut Scheduler) {
+        let report = scheduler.step().unwrap();
+        assert!(report.sequences > 0 || scheduler.is_idle(), "a step did nothing though there was work");
+        self.steps += 1;
+        self.pauses += report.pauses;
+        self.prompt_tokens += report.prompt_tokens;
+        self.lookup_tokens += report.lookup_tokens;
+        report.drafts.iter().for_each(|&(_, counts)| self.drafts += counts);
+        for (id, event) in report.events {
+            let seen = self.requests.entry(id).or_default();
+            assert!(!seen.finished);
+            match event {
+                Event::Started { cached } => seen.cached = cached,
+                Event::PromptToken(draw) => seen.scored.push(draw.token),
+                Event::Token(draw) => {
+                    seen.tokens.push(draw.token);
+                    seen.steps.push(self.steps);
+                }
+                Event::Finished(_) => seen.finished = true,
+            }
+        }
+    }
+
+    pub fn drain(&mut self, scheduler: &mut Scheduler) {
+        while !scheduler.is_idle() {
+            self.step(scheduler);
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Drafts, and steps that are submitted ahead, over the pretend model.
+
+mod common;
+
+use common::{Log, Pretend, VOCABULARY, answer, request, text};
+use pronghorn_model::Mask;
+use pronghorn_runtime::Guidance;
+
+#[test]
+fn each_step_gives_the_right_guesses_and_one_token_more() {
+    let mut backend = Pretend::new(1, 4, 64, true).with_abilities(5, false);
+    let (mut scheduler, mut log) = (backend.drafting_scheduler(0, |_| Some(3)), Log::default());
+    let id = scheduler.submit(request(text(60, 1), 12)).unwrap();
+    log.drain(&mut scheduler);
+    assert_eq!(log.requests[&id].tokens, answer(&text(60, 1), 12));
+    assert_eq!(log.requests[&id].steps, [1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4]);
+    // The last draft is cut to the tokens that are still wanted.
+    assert_eq!((log.drafts.drafted, log.drafts.accepted), (5 + 5 + 2, 3 + 3 + 2));
+}
+
+#[test]
+fn a_position_has_one_seed_whether_it_is_drafted_ahead_or_plain() {
+    let seeds = [(0, false), (0, true), (5, false)].map(|(draft_tokens, overlap)| {
+        let mut backend = Pretend::new(1, 4, 64, true).with_abilities(draft_tokens, overlap);
+        let mut scheduler = backend.drafting_scheduler(0, |position| Some(position % 5));
+        scheduler.submit(request(text(10, 1), 40)).unwrap();
+        Log::default().drain(&mut scheduler);
+        drop(scheduler);
+        backend.seeds
+    });
+    assert!(seeds[0].len() == 40 && seeds[1] == seeds[0] && seeds[2] == seeds[0]);
+}
+
+#[test]
+fn nothing_past_an_ending_is_sent_or_cached() {
+    for (draft_tokens, overlap) in [(0, true), (9, false)] {
+        let mut backend = Pretend::new(1, 4, 64, true).with_abilities(draft_tokens, overlap);
+        let (mut scheduler, mut log) = (backend.drafting_scheduler(4, |_| Some(9)), Log::default());
+        let expected = answer(&text(60, 1), 6);
+        let mut first = request(text(60, 1), 100);
+        first.endings = vec![expected[5]];
+        let first = scheduler.submit(first).unwrap();
+        log.drain(&mut scheduler);
+        let next_turn = [&text(60, 1), &expected[..], &[7]].concat();
+        let second = scheduler.submit(request(next_turn.clone(), 5)).unwrap();
+        log.drain(&mut scheduler);
+        assert_eq!(log.requests[&first].tokens, expected);
+        assert_eq!((log.requests[&second].cached, &log.requests[&second].tokens), (65, &answer(&next_turn, 5)));
+    }
+}
+
+#[test]
+fn the_token_after_a_trigger_obeys_its_mask() {
+    for (draft_tokens, overlap) in [(0, true), (9, false)] {
+        let mut backend = Pretend::new(2, 4, 64, true).with_abilities(draft_tokens, overlap);
+        let (mut scheduler, mut log) = (backend.drafting_scheduler(0, |_| Some(9)), Log::default());
+        let mut expected = answer(&text(5, 1), 4);
+        let mut watched = request(text(5, 1), 8);
+        watched.triggers = vec![expected[3]];
+        let ids = [watched, request(text(5, 2), 200)].map(|request| scheduler.submit(request).unwrap());
+        (0..8).for_each(|_| log.step(&mut scheduler));
+        assert_eq!(log.requests[&ids[0]].tokens, expected);
+
+        scheduler.guide(ids[0], Guidance::Once(Mask::new(VOCABULARY, &[1])));
+        (0..3).for_each(|_| log.step(&mut scheduler));
+        scheduler.guide(ids[0], Guidance::Free);
+        log.drain(&mut scheduler);
+        expected.push(0);
+        expected.extend(answer(&[text(5, 1), expected.clone()].concat(), 3));
+        assert_eq!(log.requests[&ids[0]].tokens, expected);
+        assert_eq!(log.requests[&ids[1]].tokens, answer(&text(5, 2), 200));
+    }
+}
+
+#[test]
+fn a_mask_given_while_a_step_runs_ahead_holds_for_the_very_next_token() {
+    let mut backend = Pretend::new(1, 4, 64, true).with_abilities(0, true);
+    let (mut scheduler, mut log) = (backend.scheduler(0), Log::default());
+    let id = scheduler.submit(request(text(5, 1), 9)).unwrap();
+    (0..3).for_each(|_| log.step(&mut scheduler));
+    scheduler.guide(id, Guidance::Once(Mask::new(VOCABULARY, &[1])));
+    log.step(&mut scheduler);
+    assert_eq!(log.requests[&id].tokens, [answer(&text(5, 1), 3), vec![0]].concat());
+}
+
+#[test]
+fn only_streams_whose_samples_need_no_history_run_ahead() {
+    for (presence_penalty, pieces_ahead) in [(0.0, 18), (1.0, 0)] {
+        let mut backend = Pretend::new(1, 4, 64, true).with_abilities(0, true);
+        let mut scheduler = backend.scheduler(0);
+        let mut stream = request(text(5, 1), 20);
+        stream.sampler.presence_penalty = presence_penalty;
+        scheduler.submit(stream).unwrap();
+        Log::default().drain(&mut scheduler);
+        drop(scheduler);
+        assert_eq!(backend.pieces_ahead, pieces_ahead);
+    }
+}
