@@ -67,6 +67,10 @@ step "public items" scripts/semver.sh
 step tests cargo test --workspace --locked --no-fail-fast
 step_given "nvidia-smi -L" "GPU tests" cargo test --workspace --locked --no-fail-fast -- --ignored
 
+# The kernels that most cards run, on the CPU.
+step_given "g++ --version" "emulated kernels" engine/cuda/emulator/run.sh \
+    cargo test --workspace --locked --test fixtures --test take_back -- --ignored portable
+
 # The tests have just built these.
 check() { "${CARGO_TARGET_DIR:-target}/debug/$1"; }
 agent_record() { cargo test --quiet --workspace --locked -- --list | check check-agent-record >target/owed.txt; }

@@ -26,24 +26,38 @@ struct Options {
 
 size_t positive(const std::string& flag, const std::string& value) {
     bool digits = !value.empty() && value.size() < 10 && value.find_first_not_of("0123456789") == std::string::npos;
-    if (!digits || std::stoul(value) == 0) throw std::runtime_error(flag + " takes a positive number, not " + value);
+    if (!digits || std::stoul(value) == 0) {
+        throw std::runtime_error(flag + " takes a positive number, not " + value);
+    }
     return std::stoul(value);
 }
 
 Options parse(int argc, char** argv) {
     Options options;
     for (int i = 1; i < argc; i += 2) {
-        if (i + 1 == argc) throw std::runtime_error(USAGE);
+        if (i + 1 == argc) {
+            throw std::runtime_error(USAGE);
+        }
         std::string flag = argv[i], value = argv[i + 1];
-        if (flag == "-m") options.model = value;
-        else if (flag == "--tokens") options.tokens = value;
-        else if (flag == "--out") options.out = value;
-        else if (flag == "--chunk") options.chunk = positive(flag, value);
-        else if (flag == "--last") options.last = positive(flag, value);
-        else if (flag == "-t") options.threads = positive(flag, value);
-        else throw std::runtime_error("unknown flag " + flag + "\n" + USAGE);
+        if (flag == "-m") {
+            options.model = value;
+        } else if (flag == "--tokens") {
+            options.tokens = value;
+        } else if (flag == "--out") {
+            options.out = value;
+        } else if (flag == "--chunk") {
+            options.chunk = positive(flag, value);
+        } else if (flag == "--last") {
+            options.last = positive(flag, value);
+        } else if (flag == "-t") {
+            options.threads = positive(flag, value);
+        } else {
+            throw std::runtime_error("unknown flag " + flag + "\n" + USAGE);
+        }
     }
-    if (options.model.empty() || options.tokens.empty() || options.out.empty()) throw std::runtime_error(USAGE);
+    if (options.model.empty() || options.tokens.empty() || options.out.empty()) {
+        throw std::runtime_error(USAGE);
+    }
     return options;
 }
 
@@ -51,14 +65,19 @@ using Tokens = std::vector<llama_token>;
 
 std::vector<Tokens> read_lists(const std::string& path) {
     std::ifstream file(path);
-    if (!file) throw std::runtime_error("cannot read " + path);
+    if (!file) {
+        throw std::runtime_error("cannot read " + path);
+    }
     std::vector<Tokens> lists;
     for (std::string text; std::getline(file, text, ';') || lists.empty();) {
         std::istringstream words(text);
         Tokens& tokens = lists.emplace_back();
-        for (llama_token id; words >> id;) tokens.push_back(id);
-        if (!words.eof() || tokens.empty())
+        for (llama_token id; words >> id;) {
+            tokens.push_back(id);
+        }
+        if (!words.eof() || tokens.empty()) {
             throw std::runtime_error(path + " must hold whitespace-separated token ids");
+        }
     }
     return lists;
 }
@@ -68,7 +87,9 @@ llama_model_ptr load(const std::string& path) {
     params.n_gpu_layers = -1;
     params.lazy_mode = LLAMA_LAZY_MODE_OFF;
     llama_model_ptr model(llama_model_load_from_file(path.c_str(), params));
-    if (!model) throw std::runtime_error("llama.cpp cannot load " + path);
+    if (!model) {
+        throw std::runtime_error("llama.cpp cannot load " + path);
+    }
     return model;
 }
 
@@ -82,8 +103,9 @@ llama_context_ptr open_context(llama_model* model, size_t positions, size_t chun
     params.flash_attn_type =
         llama_supports_gpu_offload() ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
     llama_context_ptr context(llama_init_from_model(model, params));
-    if (!context)
+    if (!context) {
         throw std::runtime_error("llama.cpp cannot make a context of " + std::to_string(positions) + " tokens");
+    }
     return context;
 }
 
@@ -100,7 +122,9 @@ void write_list(const Options& options, llama_model* model, const Tokens& tokens
         llama_batch_ext_clear(batch.get());
         for (size_t i = start; i < end; i++) {
             int32_t row = llama_batch_ext_add_token(batch.get(), 0, tokens[i]);
-            if (row < 0) throw std::runtime_error("llama.cpp refuses token " + std::to_string(tokens[i]));
+            if (row < 0) {
+                throw std::runtime_error("llama.cpp refuses token " + std::to_string(tokens[i]));
+            }
             llama_pos position[4];
             std::fill_n(position, 4, static_cast<llama_pos>(i));
             llama_batch_ext_set_pos(batch.get(), row, position);
@@ -123,14 +147,19 @@ void write_logits(const Options& options) {
     llama_model_ptr model = load(options.model);
     std::string partial = options.out + ".partial";
     std::ofstream out(partial, std::ios::binary);
-    for (const Tokens& tokens : lists) write_list(options, model.get(), tokens, out);
+    for (const Tokens& tokens : lists) {
+        write_list(options, model.get(), tokens, out);
+    }
     out.close();
-    if (!out || std::rename(partial.c_str(), options.out.c_str()) != 0)
+    if (!out || std::rename(partial.c_str(), options.out.c_str()) != 0) {
         throw std::runtime_error("cannot write " + options.out);
+    }
 }
 
 void log_problems(ggml_log_level level, const char* text, void*) {
-    if (level == GGML_LOG_LEVEL_WARN || level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
+    if (level == GGML_LOG_LEVEL_WARN || level == GGML_LOG_LEVEL_ERROR) {
+        std::fputs(text, stderr);
+    }
 }
 
 }  // namespace

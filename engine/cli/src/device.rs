@@ -1,14 +1,14 @@
-//! Choosing a device and starting its backend. Nothing else in the engine names one.
+//! The flags that choose a device, and the advice when a model does not fit it.
 
-use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use clap::{Args, ValueEnum};
-use pronghorn_cpu::{CpuBackend, CpuOptions};
-use pronghorn_cuda::{CudaBackend, Gpu};
-use pronghorn_model::{Backend, Limits, MemoryPlan, Model, Size};
-use pronghorn_runtime::{Wishes, fit};
+use pronghorn_model::Model;
+use pronghorn_placement::{Device, Error, Placement, Preferences};
+use pronghorn_runtime::Remedy;
+
+pub use pronghorn_placement::Workload;
 
 use crate::flags::count;
 
@@ -51,192 +51,40 @@ pub struct DeviceFlags {
     portable: bool,
 }
 
-/// What a command needs room for. Unset sizes are fitted.
-#[derive(Clone, Copy, Default)]
-pub struct Workload {
-    pub pool: Option<usize>,
-    pub slots: Option<usize>,
-    /// The longest sequence, if not the model's own context.
-    pub context: Option<usize>,
-}
-
-pub struct Placement {
-    model: Arc<Model>,
-    target: Target,
-    pub limits: Limits,
-    pub plan: MemoryPlan,
-}
-
-enum Target {
-    Cpu(CpuOptions),
-    Cuda(Gpu, pronghorn_cuda::TablePlace),
-}
-
 impl DeviceFlags {
     pub fn place(&self, model: &Arc<Model>, workload: Workload) -> Result<Placement> {
-        if self.device == DeviceKind::Cpu {
-            return self.place_on_cpu(model, workload);
-        }
-        match open_gpu(self.portable) {
-            Err(error @ pronghorn_cuda::Error::NoGpu(_)) if self.device == DeviceKind::Auto => {
-                tracing::info!("using the CPU, as {error}");
-                self.place_on_cpu(model, workload)
-            }
-            gpu => self.place_on_gpu(gpu?, model, workload),
-        }
+        pronghorn_placement::place(model, &self.preferences(), workload).map_err(with_advice)
     }
 
-    fn place_on_gpu(&self, gpu: Gpu, model: &Arc<Model>, workload: Workload) -> Result<Placement> {
-        use pronghorn_cuda::TablePlace::{Device, Host};
-        let wishes = self.wishes(model, workload, 32, 2048);
-        let free = gpu.free_bytes()?.saturating_sub((self.fit_target as usize) << 20);
-        let attempt = |place| {
-            let plan = |limits: &Limits| pronghorn_cuda::plan(gpu.card(), model, limits, place);
-            // What the kernels cannot do shows in any plan, so the search need not expect errors.
-            plan(&Limits { slots: 1, pages: 1, batch_tokens: wishes.batch_tokens, batch_outputs: 1, context: 1 })?;
-            let limits = fit(&wishes, free, |limits| plan(limits).unwrap_or_default());
-            let limits = limits.with_context(|| format!("{} has too little memory", gpu.card().name))?;
-            anyhow::Ok((place, limits, plan(&limits)?))
+    fn preferences(&self) -> Preferences {
+        let mut preferences = Preferences::default();
+        preferences.device = match self.device {
+            DeviceKind::Auto => Device::Auto,
+            DeviceKind::Cpu => Device::Cpu,
+            DeviceKind::Cuda => Device::Cuda,
         };
-        let (place, limits, plan) = match self.ngram_table {
-            None if model.ngram().is_some() => attempt(Device).or_else(|_| attempt(Host))?,
-            None | Some(TablePlace::Device) => attempt(Device)?,
-            Some(TablePlace::Host) => attempt(Host)?,
-        };
-        Ok(Placement { model: model.clone(), target: Target::Cuda(gpu, place), limits, plan })
-    }
-
-    fn wishes(&self, model: &Model, workload: Workload, default_slots: usize, default_batch: usize) -> Wishes {
-        let context = workload.context.unwrap_or(model.context_length);
-        Wishes {
-            pool: workload.pool,
-            slots: workload.slots,
-            default_pool: context * workload.slots.unwrap_or(default_slots),
-            default_slots,
-            context,
-            batch_tokens: self.ubatch_size.unwrap_or(default_batch).min(self.batch_bound.unwrap_or(usize::MAX)),
-        }
-    }
-
-    fn place_on_cpu(&self, model: &Arc<Model>, workload: Workload) -> Result<Placement> {
-        let mut options = CpuOptions::default();
-        options.threads =
-            self.threads.and_then(|count| count.try_into().ok()).filter(|&count| count > 0).unwrap_or(options.threads);
-        let mut wishes = self.wishes(model, workload, 4, 256);
-        wishes.default_pool = wishes.default_pool.min(CPU_POOL_TOKENS);
-        // Mapped weights can be paged in and out, so only the rest has to fit.
-        let unmapped = |limits: &Limits| MemoryPlan { weights: 0, ..pronghorn_cpu::plan(model, limits) };
-        let free = [host_memory("/proc/meminfo", "MemAvailable"), memory_quota()]
-            .into_iter()
-            .flatten()
-            .min()
-            .unwrap_or(usize::MAX);
-        let limits = fit(&wishes, free, unmapped).context("the host has too little memory")?;
-        let plan = pronghorn_cpu::plan(model, &limits);
-        options.weight_bytes = (free - unmapped(&limits).total()).saturating_sub((self.fit_target as usize) << 20);
-        if plan.weights > free {
-            tracing::warn!(
-                "the weights ({}) exceed free memory, so they will be read from disk again and again",
-                Size(plan.weights)
-            );
-        }
-        Ok(Placement { model: model.clone(), target: Target::Cpu(options), limits, plan })
+        preferences.threads = self.threads.and_then(|count| count.try_into().ok()).filter(|&count| count > 0);
+        preferences.table_place = self.ngram_table.map(|place| match place {
+            TablePlace::Device => pronghorn_placement::TablePlace::Device,
+            TablePlace::Host => pronghorn_placement::TablePlace::Host,
+        });
+        preferences.batch_tokens = self.ubatch_size;
+        preferences.max_batch_tokens = self.batch_bound;
+        preferences.reserved_bytes = (self.fit_target as usize) << 20;
+        preferences.portable = self.portable;
+        preferences
     }
 }
 
-pub fn open_gpu(portable: bool) -> Result<Gpu, pronghorn_cuda::Error> {
-    let mut gpu = Gpu::open()?;
-    if portable {
-        gpu.make_portable();
-    }
-    Ok(gpu)
-}
-
-/// The CPU's pool when no size is given.
-const CPU_POOL_TOKENS: usize = 1 << 15;
-
-/// The CPU takes each step's activations from the heap. Left alone, glibc returns them to the system at once, and every
-/// page faults again at the next step.
-fn keep_freed_memory() {
-    #[cfg(target_env = "gnu")]
-    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 32 << 20), (libc::M_TRIM_THRESHOLD, 256 << 20)] {
-        // SAFETY: `mallopt` takes plain numbers, and changes only where later allocations come from.
-        unsafe { libc::mallopt(setting, bytes) };
-    }
-}
-
-/// The lowest limit of the control groups that the process is in.
-fn memory_quota() -> Option<usize> {
-    let groups = std::fs::read_to_string("/proc/self/cgroup").ok()?;
-    let group = Path::new("/sys/fs/cgroup").join(groups.lines().find_map(|line| line.strip_prefix("0::/"))?);
-    group
-        .ancestors()
-        .filter_map(|group| std::fs::read_to_string(group.join("memory.max")).ok()?.trim().parse().ok())
-        .min()
-}
-
-/// A figure in bytes from one of the kernel's tables of `Name: 123 kB`.
-pub fn host_memory(table: &str, name: &str) -> Option<usize> {
-    let text = std::fs::read_to_string(table).ok()?;
-    let figure = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.strip_suffix("kB"))?;
-    figure.trim().parse::<usize>().ok().map(|kibibytes| kibibytes << 10)
-}
-
-impl Placement {
-    /// A line for each fact.
-    pub fn describe(&self) -> Vec<String> {
-        let Limits { slots, pages, batch_tokens, context, .. } = self.limits;
-        let (device, table_place) = match &self.target {
-            Target::Cpu(options) => (format!("CPU, {} threads", options.threads), "mapped from the file"),
-            Target::Cuda(gpu, pronghorn_cuda::TablePlace::Device) => (gpu.card().name.clone(), "on the card"),
-            Target::Cuda(gpu, pronghorn_cuda::TablePlace::Host) => (gpu.card().name.clone(), "in pinned host memory"),
-        };
-        let pool = pages * pronghorn_model::PAGE_TOKENS;
-        let mut lines = vec![
-            format!("device: {device}"),
-            format!("room: {slots} sequences of up to {context} tokens, {pool} in all, {batch_tokens} in a step"),
-            format!("memory: {}", self.plan),
-        ];
-        lines.extend(self.model.ngram().map(|ngram| {
-            format!("n-gram table: {} as {}, {table_place}", Size(ngram.table.total_bytes()), ngram.table.format())
-        }));
-        lines
-    }
-
-    /// For the records of `gate run`.
-    fn decisions(&self) -> String {
-        let residency = match self.target {
-            Target::Cpu(_) => "mapped",
-            Target::Cuda(_, pronghorn_cuda::TablePlace::Device) => "device-quantized",
-            Target::Cuda(_, pronghorn_cuda::TablePlace::Host) => "host-quantized",
-        };
-        let kernels = match &self.target {
-            Target::Cuda(gpu, _) if !gpu.card().hopper => "portable",
-            _ => "native",
-        };
-        format!(
-            "kernels={kernels} cache-type=f16 sparse-attention=gather ngram-residency={residency} table-bytes={}",
-            self.plan.ngram_table
-        )
-    }
-
-    /// The device's highest bytes a second, where that is known.
-    pub fn bandwidth(&self) -> Option<f64> {
-        match &self.target {
-            Target::Cpu(_) => None,
-            Target::Cuda(gpu, _) => Some(gpu.card().bandwidth),
-        }
-    }
-
-    pub fn start(self) -> Result<Box<dyn Backend>> {
-        self.describe().iter().for_each(|line| tracing::info!("{line}"));
-        tracing::debug!("in effect: {}", self.decisions());
-        Ok(match self.target {
-            Target::Cpu(options) => {
-                keep_freed_memory();
-                Box::new(CpuBackend::new(self.model, self.limits, options)?)
-            }
-            Target::Cuda(gpu, place) => Box::new(CudaBackend::new(gpu, self.model, self.limits, place)?),
-        })
+/// Adds the flags that would get past an error.
+fn with_advice(error: Error) -> anyhow::Error {
+    match &error {
+        Error::Gpu(pronghorn_cuda::Error::Unsupported(_)) => anyhow!("{error}; use --device cpu"),
+        Error::TooLittleMemory { shortfall, .. } => match shortfall.remedy() {
+            Remedy::SmallerPool { tokens } => anyhow!("{error}: use -c {tokens}"),
+            Remedy::OneSlot { tokens } => anyhow!("{error}: use -np 1 -c {tokens}"),
+            _ => anyhow!("{error}: use a smaller quantisation"),
+        },
+        _ => error.into(),
     }
 }

@@ -6,6 +6,7 @@
 mod commands;
 mod convert;
 mod device;
+mod drafts;
 mod flags;
 mod hub;
 mod spelling;

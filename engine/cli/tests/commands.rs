@@ -95,7 +95,7 @@ fn a_wrong_file_is_refused_with_its_cause() {
 fn a_device_that_cannot_be_had_is_an_error() {
     let model = common::path("qwen3");
     assert!(pronghorn("run -p hi --device cuda -m", &[&model], "").unwrap_err().contains("no usable GPU"));
-    assert!(pronghorn("inspect -c 1000000000", &[&model], "").unwrap_err().contains("would fit"));
+    assert!(pronghorn("inspect -c 1000000000", &[&model], "").unwrap_err().contains("would fit: use -c "));
 }
 
 #[test]

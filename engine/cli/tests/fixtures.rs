@@ -4,12 +4,10 @@ mod common;
 
 use std::sync::Arc;
 
-use common::{Fixture, LIMITS};
+use common::{Fixture, GPU_TOLERANCE, LIMITS, NAMES};
 use pronghorn_cpu::{CpuBackend, CpuOptions};
 use pronghorn_cuda::{CudaBackend, Gpu, TablePlace};
-use pronghorn_model::{Backend, Model, PAGE_TOKENS};
-
-const NAMES: [&str; 7] = ["llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen4exp", "qwen4exp-joined"];
+use pronghorn_model::{Backend, Entry, Model, PAGE_TOKENS};
 
 fn check_all_feedings(tolerance: f32, start: impl Fn(Arc<Model>) -> Box<dyn Backend>) {
     for name in NAMES {
@@ -43,9 +41,6 @@ fn the_cpu_matches_transformers() {
     });
 }
 
-/// Activations are rounded to f16 on their way into every product.
-const GPU_TOLERANCE: f32 = 0.01;
-
 #[test]
 #[ignore = "needs a GPU"]
 fn the_gpu_matches_transformers() {
@@ -58,8 +53,32 @@ fn the_gpu_matches_transformers() {
 #[ignore = "needs a GPU"]
 fn the_portable_kernels_match_transformers_with_the_table_on_the_host() {
     check_all_feedings(GPU_TOLERANCE, |model| {
-        let mut gpu = Gpu::open().unwrap();
-        gpu.make_portable();
-        Box::new(CudaBackend::new(gpu, model, LIMITS, TablePlace::Host).unwrap())
+        Box::new(CudaBackend::new(portable_gpu(), model, LIMITS, TablePlace::Host).unwrap())
     });
+}
+
+fn portable_gpu() -> Gpu {
+    pronghorn_placement::open_gpu(true).unwrap()
+}
+
+fn check_saturations(start: impl Fn(Arc<Model>) -> Box<dyn Backend>) {
+    for (gain, is_clipped) in [(1.0, false), (1e6, true)] {
+        let mut fixture = Fixture::open("qwen3");
+        let Entry::Norm(weights) = &mut fixture.model.layers[0].mixer_entry else { panic!() };
+        weights.iter_mut().for_each(|weight| *weight *= gain);
+        let backend = &mut *start(fixture.model.clone().into());
+        fixture.run(backend, 0, &[0], 0..10, &[9, 1]);
+        assert_eq!(backend.saturations() > 0, is_clipped);
+    }
+}
+
+#[test]
+fn the_cpu_counts_values_that_f16_cannot_hold() {
+    check_saturations(|model| Box::new(CpuBackend::new(model, LIMITS, CpuOptions::default()).unwrap()));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_portable_kernels_count_values_that_f16_cannot_hold() {
+    check_saturations(|model| Box::new(CudaBackend::new(portable_gpu(), model, LIMITS, TablePlace::Device).unwrap()));
 }

@@ -1,12 +1,12 @@
 //! The loop that owns the scheduler.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Mutex, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use pronghorn_chat::Guide;
 use pronghorn_model::{BackendError, Mask};
-use pronghorn_runtime::{Event, Guidance, Request, RequestId, Scheduler};
+use pronghorn_runtime::{DraftCounts, Event, Guidance, Request, RequestId, Scheduler};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -29,9 +29,24 @@ pub struct Client {
     /// the request.
     pub events: UnboundedSender<Result<(Event, Instant), ApiError>>,
     pub guide: Option<Box<Guided>>,
+    pub drafts: SharedDrafts,
     pub arrived: Instant,
     pub last_token: Option<Instant>,
     pub _place: OwnedSemaphorePermit,
+}
+
+/// An answer's drafts so far. They are counted before the events of their step are sent.
+#[derive(Clone, Default)]
+pub struct SharedDrafts(Arc<Mutex<DraftCounts>>);
+
+impl SharedDrafts {
+    fn add(&self, counts: DraftCounts) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) += counts;
+    }
+
+    pub fn total(&self) -> DraftCounts {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 /// A guide, and the size of the model's vocabulary.
@@ -98,6 +113,9 @@ impl Engine<'_> {
         let report = self.scheduler.step()?;
         let (time, now) = (start.elapsed(), Instant::now());
         Metrics::lock(self.metrics).record(&report, time, self.scheduler.load());
+        for (id, counts) in &report.drafts {
+            self.clients.get(id).inspect(|client| client.drafts.add(*counts));
+        }
         let finishing: HashSet<_> =
             report.events.iter().filter(|(_, event)| matches!(event, Event::Finished(_))).map(|&(id, _)| id).collect();
         for (id, event) in report.events {
@@ -163,8 +181,6 @@ impl Engine<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use pronghorn_model::{Backend, Batch, Draw, KernelTime, Limits, Snapshot};
     use pronghorn_runtime::{Sampler, Settings};
 
@@ -212,6 +228,7 @@ mod tests {
             let client = Client {
                 events,
                 guide: None,
+                drafts: SharedDrafts::default(),
                 arrived: Instant::now(),
                 last_token: None,
                 _place: places.clone().try_acquire_owned().unwrap(),

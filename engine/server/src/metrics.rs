@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use pronghorn_model::{Limits, PAGE_TOKENS};
-use pronghorn_runtime::{Event, Load, StepReport};
+use pronghorn_runtime::{DraftCounts, Event, Load, StepReport};
 
 use crate::histogram::Histogram;
 
@@ -20,6 +20,9 @@ pub struct Metrics {
     busy_slots: usize,
     longest: usize,
     pauses: usize,
+    drafts: DraftCounts,
+    /// One for each request in each step that verified a draft of it.
+    verifications: usize,
     pub load: Load,
     /// From a request's arrival.
     pub first_tokens: Histogram,
@@ -48,6 +51,8 @@ impl Metrics {
         self.busy_slots += report.sequences;
         self.longest = self.longest.max(report.longest);
         self.pauses += report.pauses;
+        report.drafts.iter().for_each(|&(_, counts)| self.drafts += counts);
+        self.verifications += report.drafts.len();
         self.load = load;
     }
 
@@ -64,6 +69,9 @@ impl Metrics {
             ("llamacpp:tokens_predicted_total", "Tokens generated", self.predicted_tokens as f64),
             ("llamacpp:tokens_predicted_seconds_total", "Time spent generating", self.predicted_seconds),
             ("llamacpp:n_decode_total", "Steps run", self.steps as f64),
+            ("llamacpp:spec_decode_num_draft_tokens_total", "Tokens drafted", self.drafts.drafted as f64),
+            ("llamacpp:spec_decode_num_accepted_tokens_total", "Drafted tokens accepted", self.drafts.accepted as f64),
+            ("llamacpp:spec_decode_num_drafts_total", "Drafts verified", self.verifications as f64),
             (
                 "llamacpp:prompt_tokens_seconds",
                 "Mean prompt tokens a second",

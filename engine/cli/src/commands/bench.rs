@@ -10,7 +10,7 @@ use pronghorn_gguf::Random;
 use pronghorn_model::{Backend, Batch, KernelTime, Output, PAGE_TOKENS, Sequence};
 use serde::Serialize;
 
-use crate::device::{DeviceFlags, Workload, host_memory};
+use crate::device::{DeviceFlags, Workload};
 use crate::flags::{ModelFlags, count};
 
 #[derive(Args)]
@@ -28,6 +28,9 @@ pub struct Bench {
     /// Sequences at once
     #[arg(long, value_delimiter = ',', default_value = "1,8,32", value_parser = count(1024))]
     npl: Vec<usize>,
+    /// Make the first sequence's prompt longer by this many tokens, which are read before the timing starts
+    #[arg(long, value_name = "N", default_value = "0", value_parser = clap::value_parser!(u32).range(..=1 << 22))]
+    first_longer_by: u32,
     #[arg(long, value_enum, default_value = "md")]
     output_format: OutputFormat,
     /// Add each kernel's time, bytes and share of the memory's bandwidth
@@ -75,6 +78,8 @@ struct Driver {
     vocabulary: usize,
     /// For each slot.
     pages: Vec<Vec<u32>>,
+    /// The tokens that slot 0 holds before each cell's own.
+    head_start: usize,
 }
 
 impl Bench {
@@ -82,13 +87,22 @@ impl Bench {
         let model = self.model.load()?.model;
         let most = |list: &[usize]| list.iter().copied().max().unwrap_or(1);
         let (slots, context) = (most(&self.npl), (most(&self.npp) + most(&self.ntg)).next_multiple_of(PAGE_TOKENS));
-        let workload = Workload { pool: Some(slots * context), slots: Some(slots), context: Some(context) };
+        let head_start = self.first_longer_by as usize;
+        let extra = head_start.next_multiple_of(PAGE_TOKENS);
+        let workload = Workload::new(Some(slots * context + extra), Some(slots), Some(context + extra));
         let placement = self.device.place(&model, workload)?;
         let (planned_bytes, bandwidth) = (placement.plan.total(), placement.bandwidth());
         let each = (context / PAGE_TOKENS) as u32;
-        let pages = (0..slots as u32).map(|slot| (slot * each..(slot + 1) * each).collect()).collect();
-        let mut driver =
-            Driver { backend: placement.start()?, random: Random::new(0), vocabulary: model.vocabulary, pages };
+        let mut pages: Vec<Vec<u32>> =
+            (0..slots as u32).map(|slot| (slot * each..(slot + 1) * each).collect()).collect();
+        pages[0].extend((slots as u32 * each..).take(extra / PAGE_TOKENS));
+        let mut driver = Driver {
+            backend: placement.start()?,
+            random: Random::new(0),
+            vocabulary: model.vocabulary,
+            pages,
+            head_start: 0,
+        };
         driver.feed(1, 0, 16)?;
 
         let mut out = io::stdout();
@@ -98,6 +112,7 @@ impl Bench {
         }
         let cells = self.npp.iter().flat_map(|&pp| self.ntg.iter().map(move |&tg| (pp, tg)));
         for (pp, tg, pl) in cells.flat_map(|(pp, tg)| self.npl.iter().map(move |&pl| (pp, tg, pl))) {
+            driver.give_head_start(head_start)?;
             let mut profile = Vec::new();
             let mut timed = |phase, work: &dyn Fn(&mut Driver) -> Result<()>| -> Result<f64> {
                 if self.profile {
@@ -112,7 +127,7 @@ impl Bench {
             };
             let t_pp = timed("prefill", &|driver| driver.feed(pl, 0, pp))?;
             let t_tg = timed("decode", &|driver| (pp..pp + tg).try_for_each(|position| driver.feed(pl, position, 1)))?;
-            let moved = model.decode_bytes(pl, pp + tg / 2) * tg as f64;
+            let moved = model.decode_bytes(pl, pp + tg / 2 + head_start / pl) * tg as f64;
             let row = Row {
                 pp,
                 tg,
@@ -124,7 +139,7 @@ impl Bench {
                 bytes_per_second: moved / t_tg,
                 least_t_tg: bandwidth.map(|bandwidth| moved / bandwidth),
                 planned_bytes,
-                peak_host_bytes: host_memory("/proc/self/status", "VmHWM"),
+                peak_host_bytes: peak_host_bytes(),
                 profile,
             };
             match self.output_format {
@@ -136,7 +151,19 @@ impl Bench {
     }
 }
 
+fn peak_host_bytes() -> Option<usize> {
+    let kibibytes = procfs::process::Process::myself().ok()?.status().ok()?.vmhwm?;
+    Some((kibibytes as usize) << 10)
+}
+
 impl Driver {
+    fn give_head_start(&mut self, tokens: usize) -> Result<()> {
+        self.head_start = 0;
+        self.feed(1, 0, tokens)?;
+        self.head_start = tokens;
+        Ok(())
+    }
+
     /// Gives each of the first `sequences` slots `length` random tokens, and draws a token after them.
     fn feed(&mut self, sequences: usize, position: usize, length: usize) -> Result<()> {
         let tokens: Vec<u32> = (0..sequences * length).map(|_| self.random.below(self.vocabulary) as u32).collect();
@@ -150,7 +177,8 @@ impl Driver {
                 if next % length == 0 {
                     batch.outputs.push(Output::greedy(batch.sequences.len(), tokens.len() - 1));
                 }
-                batch.sequences.push(Sequence { tokens, position: position + done, slot, pages: &self.pages[slot] });
+                let position = position + done + if slot == 0 { self.head_start } else { 0 };
+                batch.sequences.push(Sequence { tokens, position, slot, pages: &self.pages[slot] });
             }
             self.backend.step(&batch)?;
         }

@@ -51,8 +51,7 @@ impl Inspect {
         }
         let formats: Vec<_> = formats.into_iter().map(|(format, bytes)| format!("{format} {}", Size(bytes))).collect();
         writeln!(out, "formats: {}", formats.join(", "))?;
-        let placement =
-            self.device.place(model, Workload { pool: self.ctx_size, slots: self.parallel, context: None })?;
+        let placement = self.device.place(model, Workload::new(self.ctx_size, self.parallel, None))?;
         Ok(writeln!(out, "{}", placement.describe().join("\n"))?)
     }
 }

@@ -45,7 +45,7 @@ impl Logits {
         let (slots, context) =
             (self.parallel.iter().copied().max().unwrap_or(1), longest.next_multiple_of(PAGE_TOKENS));
         let pool = context + (slots - 1) * self.shared_tokens(longest).next_multiple_of(PAGE_TOKENS);
-        let workload = Workload { pool: Some(pool), slots: Some(slots), context: Some(context) };
+        let workload = Workload::new(Some(pool), Some(slots), Some(context));
         let mut placement = self.device.place(&model, workload)?;
         let limits = &mut placement.limits;
         limits.batch_outputs =

@@ -14,6 +14,10 @@ pub const LIMITS: Limits = Limits { slots: 3, pages: 9, batch_tokens: 192, batch
 /// The error that keys and values in f16 leave, with room to spare.
 pub const CPU_TOLERANCE: f32 = 0.004;
 
+pub const NAMES: [&str; 7] = ["llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen4exp", "qwen4exp-joined"];
+/// Activations are rounded to f16 on their way into every matmul.
+pub const GPU_TOLERANCE: f32 = 0.01;
+
 pub fn path(name: &str) -> String {
     format!("tests/fixtures/{name}.gguf")
 }
@@ -34,6 +38,13 @@ impl Fixture {
         }
     }
 
+    /// How far the logits after a position are from those of transformers, relative to their size.
+    pub fn error(&self, position: usize, got: &[f32]) -> f32 {
+        let expected = &self.logits[position * got.len()..][..got.len()];
+        let off: f32 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+        if off.is_nan() { f32::INFINITY } else { (off / expected.iter().map(|b| b * b).sum::<f32>()).sqrt() }
+    }
+
     /// Runs one batch of (slot, pages, positions), and returns the worst position's relative error.
     fn step(&self, backend: &mut dyn Backend, pieces: &[(usize, &[u32], Range<usize>)]) -> f32 {
         let mut batch = Batch::default();
@@ -44,13 +55,11 @@ impl Fixture {
         let draws = backend.step(&batch).unwrap();
         let errors = pieces.iter().flat_map(|piece| piece.2.clone()).enumerate().map(|(output, position)| {
             let got = backend.logits(output).unwrap();
-            let expected = &self.logits[position * got.len()..][..got.len()];
             assert!(
                 !got.iter().any(|&logit| logit > got[draws[output].token as usize]),
                 "the draw is not the likeliest"
             );
-            let off: f32 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
-            if off.is_nan() { f32::INFINITY } else { (off / expected.iter().map(|b| b * b).sum::<f32>()).sqrt() }
+            self.error(position, &got)
         });
         errors.fold(0.0, f32::max)
     }

@@ -9,14 +9,14 @@ use axum::http::StatusCode;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use pronghorn_chat::{AnswerParser, Kind, Next, Parts, TextStream};
 use pronghorn_model::Draw;
-use pronghorn_runtime::{Event, Finish};
+use pronghorn_runtime::{DraftCounts, Event, Finish};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 pub use plan::{MAX_ANSWERS, Plan};
 
 use crate::Service;
-use crate::engine::{Client, Order};
+use crate::engine::{Client, Order, SharedDrafts};
 use crate::error::{ApiError, Result};
 
 /// The next part of one answer. A whole answer is its pieces joined.
@@ -49,6 +49,7 @@ pub struct Usage {
     pub generated: usize,
     /// Those generated up to the last text of the thinking.
     pub reasoning: usize,
+    drafts: DraftCounts,
     prompt_seconds: f64,
     generating_seconds: f64,
 }
@@ -80,6 +81,7 @@ impl Usage {
             self.cached += answer.cached;
         }
         self.generated += answer.generated;
+        self.drafts += answer.drafts;
         self.prompt_seconds = self.prompt_seconds.max(answer.prompt_seconds);
         self.generating_seconds = self.generating_seconds.max(answer.generating_seconds);
     }
@@ -96,7 +98,7 @@ impl Usage {
     /// The first token comes with the prompt, so the rate of generation is over the others.
     pub fn timings(&self) -> Value {
         let rate = |tokens: usize, seconds: f64| if seconds > 0.0 { tokens as f64 / seconds } else { 0.0 };
-        json!({
+        let mut timings = json!({
             "cache_n": self.cached,
             "prompt_n": self.prompt - self.cached,
             "prompt_ms": 1000.0 * self.prompt_seconds,
@@ -104,7 +106,12 @@ impl Usage {
             "predicted_n": self.generated,
             "predicted_ms": 1000.0 * self.generating_seconds,
             "predicted_per_second": rate(self.generated.saturating_sub(1), self.generating_seconds),
-        })
+        });
+        if self.drafts.drafted > 0 {
+            timings["draft_n"] = self.drafts.drafted.into();
+            timings["draft_n_accepted"] = self.drafts.accepted.into();
+        }
+        timings
     }
 }
 
@@ -122,17 +129,20 @@ impl Plan {
         let places = places.collect::<Result<Vec<_>>>()?;
         let answers = self.requests.into_iter().zip(places).enumerate().map(|(index, (request, _place))| {
             let (events, receiver) = unbounded_channel();
+            let drafts = SharedDrafts::default();
             let answer = Answer {
                 service: service.clone(),
                 index,
                 events: receiver,
+                drafts: drafts.clone(),
                 text: TextStream::new(self.stops.clone()),
                 parser: self.parser.clone(),
                 usage: Usage { prompt: request.prompt.len(), ..Usage::default() },
                 max_tokens: request.max_tokens.min(service.limits.context - request.prompt.len()),
                 last_event: None,
             };
-            let client = Client { events, guide: self.guides.pop(), arrived: Instant::now(), last_token: None, _place };
+            let client =
+                Client { events, guide: self.guides.pop(), drafts, arrived: Instant::now(), last_token: None, _place };
             service.orders.send(Order::Start(request.into(), client.into())).ok();
             let pieces = stream::unfold(Some(answer), async |answer| {
                 let mut answer = answer?;
@@ -150,6 +160,7 @@ struct Answer {
     service: Arc<Service>,
     index: usize,
     events: UnboundedReceiver<Result<(Event, Instant)>>,
+    drafts: SharedDrafts,
     text: TextStream,
     parser: AnswerParser,
     usage: Usage,
@@ -186,6 +197,7 @@ impl Answer {
                 }
             }
         };
+        self.usage.drafts = self.drafts.total();
         let next =
             reason.as_ref().map_or(Next::More, |reason| if *reason == Reason::Ending { Next::End } else { Next::Cut });
         if next != Next::More {

@@ -16,6 +16,7 @@ use pronghorn_chat::{Chat, Place};
 use pronghorn_runtime::{Scheduler, Settings};
 
 use crate::device::{DeviceFlags, Workload};
+use crate::drafts::DraftFlags;
 use crate::flags::{ModelFlags, SamplingFlags, count};
 use session::Session;
 use speaker::Speaker;
@@ -43,6 +44,8 @@ pub struct Run {
     ctx_size: Option<usize>,
     #[command(flatten)]
     sampling: SamplingFlags,
+    #[command(flatten)]
+    drafts: DraftFlags,
 }
 
 impl Run {
@@ -51,11 +54,13 @@ impl Run {
         let (tokenizer, sampler) = (loaded.tokenizer()?, self.sampling.sampler(loaded.file.metadata())?);
         let stored = || Chat::stored(loaded.file.metadata())?.context("the file has no chat template; use --raw");
         let chat = (!self.raw).then(stored).transpose()?;
-        let workload = Workload { pool: self.ctx_size, slots: Some(1), context: None };
+        let mut workload = Workload::new(self.ctx_size, Some(1), None);
+        workload.draft_tokens = self.drafts.draft_tokens();
         let mut backend = self.device.place(&loaded.model, workload)?.start()?;
         let context = backend.limits().context;
-        let settings =
+        let mut settings =
             Settings::of(&loaded.model, if self.prompt.is_some() { 0 } else { 3 * backend.snapshot_bytes() });
+        settings.drafting = self.drafts.drafting(&*backend);
         let scheduler = Scheduler::new(&mut *backend, settings);
         let max_tokens = self.n_predict.try_into().unwrap_or(usize::MAX);
         let mut speaker = Speaker { scheduler, tokenizer: &tokenizer, sampler, max_tokens, context, stop: None };

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use pronghorn_chat::{Next, Parts, Place, TextStream, Tokenizer};
-use pronghorn_runtime::{Event, Finish, Request, Sampler, Scheduler};
+use pronghorn_runtime::{DraftCounts, Event, Finish, Request, Sampler, Scheduler};
 
 use super::screen::{self, Screen};
 
@@ -32,14 +32,22 @@ impl Speaker<'_> {
 
         let mut stream = TextStream::default();
         let mut screen = Screen::new(place);
-        let mut speed = Speed { start: Instant::now(), first_token: None, read: prompt_tokens, generated: 0 };
+        let mut speed = Speed {
+            start: Instant::now(),
+            first_token: None,
+            read: prompt_tokens,
+            generated: 0,
+            drafts: DraftCounts::default(),
+        };
         let mut finish = None;
         while !self.scheduler.is_idle() {
             if self.stop.as_ref().is_some_and(|stop| stop.load(Ordering::Relaxed)) {
                 self.scheduler.cancel(id)?;
                 break;
             }
-            for (_, event) in self.scheduler.step()?.events {
+            let report = self.scheduler.step()?;
+            report.drafts.iter().for_each(|&(_, counts)| speed.drafts += counts);
+            for (_, event) in report.events {
                 match event {
                     Event::Started { cached } => speed.read -= cached,
                     Event::Token(draw) => {
@@ -77,6 +85,7 @@ struct Speed {
     /// The prompt's tokens that were not cached.
     read: usize,
     generated: usize,
+    drafts: DraftCounts,
 }
 
 impl Speed {
@@ -86,6 +95,11 @@ impl Speed {
         let first_token = self.first_token?;
         let reading = read as f64 / (first_token - self.start).as_secs_f64();
         let writing = (generated - 1) as f64 / first_token.elapsed().as_secs_f64();
-        Some(format!("read {read} tokens at {reading:.1} a second, wrote {generated} at {writing:.1} a second"))
+        let mut line =
+            format!("read {read} tokens at {reading:.1} a second, wrote {generated} at {writing:.1} a second");
+        if self.drafts.drafted > 0 {
+            line += &format!(", accepted {} of {} drafted", self.drafts.accepted, self.drafts.drafted);
+        }
+        Some(line)
     }
 }

@@ -35,8 +35,7 @@ const WITHOUT_EFFECT: [&str; 24] = [
     "no-perf",
     "log-verbosity lv verbosity =",
 ];
-const REFUSED: [&str; 24] = [
-    "spec-type =",
+const REFUSED: [&str; 23] = [
     "spec-draft-n-max =",
     "model-draft md spec-draft-model =",
     "n-cpu-moe ncmoe =",

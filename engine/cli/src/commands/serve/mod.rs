@@ -11,6 +11,7 @@ use pronghorn_runtime::Settings;
 use pronghorn_server::{Offer, Server};
 
 use crate::device::{DeviceFlags, Workload};
+use crate::drafts::DraftFlags;
 use crate::flags::{ModelFlags, SamplingFlags, count};
 
 #[derive(Args)]
@@ -68,6 +69,8 @@ pub struct Serve {
     #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
+    drafts: DraftFlags,
+    #[command(flatten)]
     compatible: compatible::Compatible,
 }
 
@@ -94,13 +97,12 @@ impl Serve {
         offer.max_tokens = self.n_predict.try_into().unwrap_or(usize::MAX);
         (offer.reuse_prompts, offer.queue) = (!self.no_cache_prompt, self.max_queue.into());
 
-        let workload = Workload {
-            pool: Some(self.ctx_size as usize)
-                .filter(|&tokens| tokens > 0)
-                .or((!self.fit).then_some(model.context_length)),
-            slots: usize::try_from(self.parallel).ok().filter(|&slots| slots > 0),
-            context: self.kv_unified_per_slot.map(|tokens| tokens.min(model.context_length)),
-        };
+        let mut workload = Workload::default();
+        let pool = Some(self.ctx_size as usize).filter(|&tokens| tokens > 0);
+        workload.pool = pool.or((!self.fit).then_some(model.context_length));
+        workload.slots = usize::try_from(self.parallel).ok().filter(|&slots| slots > 0);
+        workload.context = self.kv_unified_per_slot.map(|tokens| tokens.min(model.context_length));
+        workload.draft_tokens = self.drafts.draft_tokens();
         let placement = self.device.place(model, workload)?;
         offer.placement = placement.describe();
         offer.memory_plan = Some(placement.plan);
@@ -109,6 +111,8 @@ impl Serve {
         if snapshot_budget < backend.snapshot_bytes() {
             tracing::info!("--cache-ram holds no snapshot of this model, so every prompt is computed whole");
         }
-        Ok(server.serve(offer, &mut *backend, Settings::of(model, snapshot_budget))?)
+        let mut settings = Settings::of(model, snapshot_budget);
+        settings.drafting = self.drafts.drafting(&*backend);
+        Ok(server.serve(offer, &mut *backend, settings)?)
     }
 }

@@ -1,0 +1,193 @@
+//! Chooses a device and the sizes that fit it, and starts its backend. Nothing above this crate names a backend's sizes
+//! or options, and nothing in it names a flag: errors give sizes and causes, and the caller words the advice.
+
+mod cpu;
+mod gpu;
+
+use std::sync::Arc;
+
+use pronghorn_cpu::{CpuBackend, CpuOptions};
+use pronghorn_cuda::{CudaBackend, CudaOptions, Gpu};
+use pronghorn_model::{Backend, BackendError, Limits, MemoryPlan, Model, PAGE_TOKENS, Size};
+use pronghorn_runtime::{DoesNotFit, RequestedSizes, fit};
+
+pub use gpu::open_gpu;
+pub use pronghorn_cuda::TablePlace;
+
+/// The most draft tokens in one step, over all its streams. Each takes a row of logits.
+const MAX_DRAFT_ROWS: usize = 64;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// The GPU if there is one.
+    #[default]
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+/// What the user has chosen. Whatever is unset is chosen here.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Preferences {
+    pub device: Device,
+    pub threads: Option<usize>,
+    pub table_place: Option<TablePlace>,
+    pub batch_tokens: Option<usize>,
+    /// Bounds the tokens in a step, whether they are set or not.
+    pub max_batch_tokens: Option<usize>,
+    /// Of the device's memory, to leave free.
+    pub reserved_bytes: usize,
+    /// Use only the GPU instructions and limits that all supported cards have.
+    pub portable: bool,
+}
+
+/// What a command needs room for. Unset sizes are fitted.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Workload {
+    /// The tokens that all sequences together may hold.
+    pub pool: Option<usize>,
+    pub slots: Option<usize>,
+    /// The longest sequence, if not the model's own context.
+    pub context: Option<usize>,
+    /// The longest draft.
+    pub draft_tokens: usize,
+}
+
+impl Workload {
+    /// With no drafts.
+    pub fn new(pool: Option<usize>, slots: Option<usize>, context: Option<usize>) -> Self {
+        Self { pool, slots, context, draft_tokens: 0 }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("{device} has too little memory: {shortfall}")]
+    TooLittleMemory { device: String, shortfall: DoesNotFit },
+    #[error(transparent)]
+    Gpu(#[from] pronghorn_cuda::Error),
+    #[error(transparent)]
+    Backend(#[from] BackendError),
+}
+
+pub struct Placement {
+    model: Arc<Model>,
+    target: Target,
+    pub limits: Limits,
+    pub plan: MemoryPlan,
+}
+
+enum Target {
+    Cpu(CpuOptions),
+    Cuda(Gpu, CudaOptions),
+}
+
+/// The sizes that a kind of device gets when none are set.
+struct Defaults {
+    slots: usize,
+    batch_tokens: usize,
+    max_pool: usize,
+}
+
+/// A model, and what is asked for it.
+struct Demand<'a> {
+    model: &'a Arc<Model>,
+    preferences: &'a Preferences,
+    workload: Workload,
+}
+
+pub fn place(model: &Arc<Model>, preferences: &Preferences, workload: Workload) -> Result<Placement, Error> {
+    let demand = Demand { model, preferences, workload };
+    if preferences.device == Device::Cpu {
+        return cpu::place(&demand);
+    }
+    match open_gpu(preferences.portable) {
+        Err(error @ pronghorn_cuda::Error::NoGpu(_)) if preferences.device == Device::Auto => {
+            tracing::info!("using the CPU, as {error}");
+            cpu::place(&demand)
+        }
+        opened => gpu::place(opened?, &demand),
+    }
+}
+
+impl Demand<'_> {
+    fn sizes(&self, defaults: &Defaults) -> RequestedSizes {
+        let Workload { pool, slots, context, .. } = self.workload;
+        let context = context.unwrap_or(self.model.context_length);
+        let batch_tokens = self.preferences.batch_tokens.unwrap_or(defaults.batch_tokens);
+        RequestedSizes {
+            pool,
+            slots,
+            default_pool: defaults.max_pool.min(context * slots.unwrap_or(defaults.slots)),
+            default_slots: defaults.slots,
+            context,
+            batch_tokens: batch_tokens.min(self.preferences.max_batch_tokens.unwrap_or(usize::MAX)),
+        }
+    }
+
+    /// The largest limits within the requested sizes whose `plan` fits `free` bytes, with outputs for the drafts.
+    fn fit(
+        &self,
+        sizes: &RequestedSizes,
+        free: usize,
+        plan: impl Fn(&Limits) -> MemoryPlan,
+    ) -> Result<Limits, DoesNotFit> {
+        let with_drafts = |limits: &Limits| {
+            let draft_rows = MAX_DRAFT_ROWS.min(limits.slots * self.workload.draft_tokens);
+            let outputs = (limits.slots + draft_rows).min(limits.batch_tokens);
+            Limits { batch_outputs: limits.batch_outputs.max(outputs), ..*limits }
+        };
+        fit(sizes, free, |limits| plan(&with_drafts(limits))).map(|limits| with_drafts(&limits))
+    }
+}
+
+impl Placement {
+    /// A line for each fact.
+    pub fn describe(&self) -> Vec<String> {
+        let Limits { slots, pages, batch_tokens, context, .. } = self.limits;
+        let (device, table_place) = match &self.target {
+            Target::Cpu(options) => (format!("CPU, {} threads", options.threads), "mapped from the file"),
+            Target::Cuda(gpu, options) => match options.table_place {
+                TablePlace::Device => (gpu.card().name.clone(), "on the card"),
+                TablePlace::Host => (gpu.card().name.clone(), "in pinned host memory"),
+            },
+        };
+        let pool = pages * PAGE_TOKENS;
+        let mut lines = vec![
+            format!("device: {device}"),
+            format!("room: {slots} sequences of up to {context} tokens, {pool} in all, {batch_tokens} in a step"),
+            format!("memory: {}", self.plan),
+        ];
+        lines.extend(self.model.ngram().map(|ngram| {
+            format!("n-gram table: {} as {}, {table_place}", Size(ngram.table.total_bytes()), ngram.table.format())
+        }));
+        lines
+    }
+
+    /// The device's highest bytes a second, where that is known.
+    pub fn bandwidth(&self) -> Option<f64> {
+        match &self.target {
+            Target::Cpu(_) => None,
+            Target::Cuda(gpu, _) => Some(gpu.card().bandwidth),
+        }
+    }
+
+    pub fn start(self) -> Result<Box<dyn Backend>, Error> {
+        self.describe().iter().for_each(|line| tracing::info!("{line}"));
+        let backend: Box<dyn Backend> = match self.target {
+            Target::Cpu(options) => {
+                cpu::keep_freed_memory();
+                Box::new(CpuBackend::new(self.model, self.limits, options)?)
+            }
+            Target::Cuda(gpu, options) => Box::new(CudaBackend::with_options(gpu, self.model, self.limits, options)?),
+        };
+        // `gate run` copies this line into its records.
+        let decisions: Vec<_> = backend.decisions().iter().map(|(name, value)| format!("{name}={value}")).collect();
+        tracing::debug!("in effect: {}", decisions.join(" "));
+        Ok(backend)
+    }
+}
