@@ -6,6 +6,7 @@ pub mod change;
 pub mod config;
 pub mod copycat;
 pub mod document;
+pub mod drafting;
 pub mod frontier;
 mod journal;
 pub mod legs;

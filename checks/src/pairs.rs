@@ -40,6 +40,8 @@ impl<T> Leg<T> {
 pub trait Runner {
     type Measured;
 
+    /// Shows it the legs so far, before each pair.
+    fn recall(&mut self, _legs: &[Leg<Self::Measured>]) {}
     fn start(&mut self, arm: Arm) -> Result<()>;
     /// None while the leg runs. An engine that fails is an error, not contention.
     fn poll(&mut self) -> Result<Option<Self::Measured>>;
@@ -103,6 +105,7 @@ impl Harness<'_> {
             if kept >= pairs {
                 break;
             }
+            runner.recall(legs);
             let order =
                 if kept.is_multiple_of(2) { [Arm::Subject, Arm::Reference] } else { [Arm::Reference, Arm::Subject] };
             let mut pair = Vec::new();

@@ -90,9 +90,11 @@ impl Project {
     /// A record is void once the pin, the artifact or the workload has changed.
     pub fn counts_for(&self, record: &Record, spec: &Spec, gate: &Gate) -> bool {
         let (then, now) = (&record.gate, spec.resolve(gate));
+        let has_the_pin = || self.oracle(&now.denominator).is_some_and(|oracle| oracle.pin == record.oracle.commit);
         (&record.row, record.device, &then.id, then.axis) == (&spec.row, spec.device, &now.id, now.axis)
             && (then.generate, &then.artifact, &then.denominator) == (now.generate, &now.artifact, &now.denominator)
-            && self.oracle(&now.denominator).is_some_and(|oracle| oracle.pin == record.oracle.commit)
+            && then.acceptance() == now.acceptance()
+            && (now.is_against_plain() || has_the_pin())
     }
 
     /// The runs of a cell that are not void, the newest first.
@@ -136,6 +138,12 @@ impl Project {
             gate.cells().into_iter().map(|cell| self.result(spec, gate, cell).map(|result| result.verdict)).collect();
         let worst_first = [Some(Verdict::Fail), None, Some(Verdict::Inconclusive), Some(Verdict::Pass)];
         worst_first.into_iter().find(|verdict| verdicts.contains(verdict))?
+    }
+
+    /// The gates with a cell that no run has measured.
+    pub fn never_run<'a>(&self, spec: &'a Spec) -> Vec<&'a str> {
+        let lacks_a_run = |gate: &&Gate| gate.cells().into_iter().any(|cell| self.newest(spec, gate, cell).is_none());
+        spec.gates.iter().filter(lacks_a_run).map(|gate| &*gate.id).collect()
     }
 
     /// The gates that pass only on a synthetic twin, though there is a published file.

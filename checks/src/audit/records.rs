@@ -9,6 +9,8 @@ use super::legs::legs;
 use super::{AGAIN, Auditor};
 use crate::change::Change;
 use crate::document::Finding;
+use crate::drafting::{ACCEPTANCE, best_depth};
+use crate::legs::{our_command, plain_command};
 use crate::pairs::{Arm, Outcome};
 use crate::project::Project;
 use crate::ratio::Verdict;
@@ -63,7 +65,7 @@ fn score(audit: &mut Auditor<Change>, project: &Project, change: &Change) {
     }
 }
 
-fn against_spec(audit: &mut Auditor<Record>, project: &Project, spec: &Spec, gate: &Gate, record: &Record) {
+fn against_oracle(audit: &mut Auditor<Record>, project: &Project, spec: &Spec, gate: &Gate, record: &Record) {
     let Some(oracle) = project.oracle(&gate.denominator) else { return };
     audit.require(
         oracle.gateable,
@@ -71,18 +73,41 @@ fn against_spec(audit: &mut Auditor<Record>, project: &Project, spec: &Spec, gat
         "its oracle is not gateable",
         "run `gate smoke` and name that record as evidence",
     );
-    let production = oracle.command(&spec.row, spec.device, gate.axis);
+    let production = oracle.command_for(&spec.row, spec.device, gate);
     audit.require(
         production.as_ref() == Some(&record.oracle.command),
         "\"command\"",
         "the oracle's command is not its production one",
         AGAIN,
     );
+    if gate.is_against_best_depth() && record.is_complete() {
+        let is_best = record.gate.cells().into_iter().all(|cell| best_depth(&record.legs, cell).is_some());
+        audit.require(is_best, "\"legs\"", "the oracle was not run at the best of all its depths", AGAIN);
+    }
+}
+
+fn against_plain(audit: &mut Auditor<Record>, record: &Record) {
+    let is_plain = record.oracle.binary_sha256 == record.ours.binary_sha256
+        && record.oracle.command == plain_command(&record.gate, record.device);
+    audit.require(is_plain, "\"command\"", "its denominator is not the same binary with drafting off", AGAIN);
+}
+
+fn against_spec(audit: &mut Auditor<Record>, project: &Project, spec: &Spec, gate: &Gate, record: &Record) {
+    if gate.is_against_plain() {
+        against_plain(audit, record);
+    } else {
+        against_oracle(audit, project, spec, gate, record);
+    }
+    if gate.is_drafting() {
+        let is_default = record.ours.command == our_command(&record.gate, record.device);
+        audit.require(is_default, "\"ours\"", "Pronghorn did not draft by default at the gate's rates", AGAIN);
+    }
     let same_limits = gate.axis != Axis::Accuracy || record.accuracy == project.config.accuracy;
     audit.require(same_limits, "\"same_top\"", "it was judged by other accuracy limits", AGAIN);
     let ours = record.legs.iter().filter(|leg| leg.arm == Arm::Subject).map(|leg| &leg.measured.decisions);
     let reported: Vec<_> = ours.chain(record.draws.iter().map(|draw| &draw.decisions)).collect();
-    for (id, choice) in spec.resolve(gate).decisions {
+    // The acceptance rates are in the command line, and the engine does not report them.
+    for (id, choice) in spec.resolve(gate).decisions.into_iter().filter(|(id, _)| id != ACCEPTANCE) {
         let agrees = reported.iter().all(|decisions| decisions.get(&id) == Some(&choice));
         audit.require(agrees, &format!("\"{id}\""), format!("decision {id} was not the spec's {choice}"), AGAIN);
     }

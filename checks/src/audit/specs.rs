@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use super::Auditor;
 use crate::document::Finding;
+use crate::drafting::ACCEPTANCE;
 use crate::project::Project;
 use crate::ratio::Verdict;
 use crate::spec::{Axis, Gate, Spec, State};
@@ -57,6 +58,8 @@ fn names(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec) {
         gate.next.iter().for_each(|id| known(spec.levers.iter().any(|lever| lever.id == *id), id));
         // The card chooses the kernels, so a row has no such decision for a gate to overrule.
         let overruled = gate.decisions.keys().filter(|id| *id != "kernels" || !gate.is_portable());
+        // Nor has a row any synthetic acceptance.
+        let overruled = overruled.filter(|id| *id != ACCEPTANCE);
         overruled.for_each(|id| known(spec.decisions.iter().any(|decision| decision.id == *id), id));
     }
     spec.guards.iter().chain(&spec.anchor).for_each(|row| known(project.spec(row).is_some(), row));
@@ -100,6 +103,16 @@ fn gate(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec, gate: &Gate) 
     } else {
         require(gate.axis == Axis::Accuracy || gate.threshold > Some(0.0), "has no threshold", "add one");
         require(gate.most_seconds.is_none(), "has `most_seconds` and is no first start", "take it out");
+    }
+    if gate.acceptance().is_some() {
+        require(gate.axis == Axis::Serving, "has synthetic acceptance and is not served", "use the axis `serving`");
+        let usable = gate.acceptance_rates().is_some();
+        require(usable, "has unusable acceptance rates", "give three chances that never rise, with no blanks");
+    }
+    if gate.is_against_plain() {
+        let differs = gate.axis == Axis::Prefill || gate.acceptance().is_some();
+        require(differs, "cannot be held to plain Pronghorn", "use the axis `prefill`, or give synthetic acceptance");
+        return;
     }
     let scope = project.oracle(&gate.denominator).map(|oracle| &oracle.scope);
     require(scope.is_some(), "has an unregistered denominator", "add its page to oracles/");

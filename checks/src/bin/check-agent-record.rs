@@ -1,5 +1,5 @@
 //! Checks the specs and the records. Reads the output of `cargo test --workspace -- --list` on stdin, and prints the
-//! re-runs that are owed and the runs that were cut short.
+//! runs that are owed and the runs that were cut short.
 
 use pronghorn_checks::audit;
 
@@ -10,6 +10,10 @@ fn main() -> std::process::ExitCode {
         for spec in &project.specs {
             for owed in &spec.owed {
                 println!("owed  {} {}: {}", spec.row, owed.gate, owed.why);
+            }
+            let never_run = project.never_run(spec);
+            if !never_run.is_empty() {
+                println!("owed  {} {}: a first run", spec.row, never_run.join(","));
             }
             let on_twins = project.passed_on_twins(spec);
             if !on_twins.is_empty() {

@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod bench;
+mod drafting;
 mod served;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,13 +18,16 @@ use sha2::{Digest, Sha256};
 
 pub use accuracy::{compare, draws};
 
+use crate::drafting::PLAIN_FLAGS;
 use crate::oracle::Tool;
-use crate::pairs::{Arm, Runner};
+use crate::pairs::{Arm, Leg, Runner, kept_pairs};
 use crate::record::{Inputs, Measured, Sample};
 use crate::spec::{Axis, Device, Gate};
 
 /// Beyond the prompt, for each sequence.
 const HEADROOM: usize = 256;
+/// Beyond the answer too, where there are drafts: an engine drafts less as it nears the end of its context.
+const DRAFT_HEADROOM: usize = 512;
 /// Of each end of a model's file, to tell at every leg that it is the same.
 const SAMPLED_BYTES: u64 = 16 << 20;
 /// Of a prompt, for the same purpose.
@@ -39,6 +43,17 @@ pub struct Program {
 }
 
 pub fn our_command(gate: &Gate, device: Device) -> String {
+    // Drafting is on by default, at a depth that the engine chooses.
+    let rates = gate.acceptance().map(|rates| format!(" --spec-synth-rates {rates}"));
+    common_command(gate, device) + &rates.unwrap_or_default()
+}
+
+/// The denominator of a gate against Pronghorn with drafting off.
+pub fn plain_command(gate: &Gate, device: Device) -> String {
+    common_command(gate, device) + PLAIN_FLAGS
+}
+
+fn common_command(gate: &Gate, device: Device) -> String {
     let tool = match Tool::of(gate.axis) {
         Tool::Bench => "bench -npp {contexts} -ntg {generate} -npl {concurrencies} --output-format jsonl",
         Tool::Server => "serve -np {slots} -c {pool} -cram 0 --port {port}",
@@ -98,6 +113,10 @@ impl Workload {
         self.gates[0].axis == Axis::FirstStart
     }
 
+    fn is_drafting(&self) -> bool {
+        self.gates[0].acceptance().is_some()
+    }
+
     /// The gates' contexts or concurrencies, each once and the smallest first.
     fn sizes(&self, of: fn(&Gate) -> &Vec<usize>) -> Vec<usize> {
         self.gates.iter().flat_map(of).copied().collect::<BTreeSet<_>>().into_iter().collect()
@@ -105,7 +124,8 @@ impl Workload {
 
     /// The tokens that `slots` sequences need, with room beyond the longest prompt.
     fn pool(&self, slots: usize, longest: usize) -> usize {
-        slots * (longest + HEADROOM.max(self.generate()))
+        let for_drafts = if self.is_drafting() { DRAFT_HEADROOM } else { 0 };
+        slots * (longest + HEADROOM.max(self.generate()) + for_drafts)
     }
 
     /// The model as it is now, and what draws the prompts. A file's first bytes hold its whole table of tensors.
@@ -187,9 +207,17 @@ impl Program {
 
     /// One result for each of the workload's gates.
     pub fn measure(&self, workload: &Workload) -> Result<Vec<Measured>> {
+        self.measure_after(workload, None)
+    }
+
+    /// `earlier` is what this program's first kept leg measured of the workload's first gate.
+    fn measure_after(&self, workload: &Workload, earlier: Option<&Measured>) -> Result<Vec<Measured>> {
         let inputs = workload.inputs()?;
-        let leg = if Tool::of(workload.gates[0].axis) == Tool::Bench { bench::leg } else { served::leg };
-        let (decisions, samples) = leg(self, workload)?;
+        let (decisions, samples) = match Tool::of(workload.gates[0].axis) {
+            Tool::Bench => bench::leg(self, workload)?,
+            _ if workload.is_drafting() => drafting::leg(self, workload, earlier)?,
+            _ => served::leg(self, workload)?.observed,
+        };
         let measured = |samples| Measured { inputs: inputs.clone(), decisions: decisions.clone(), samples };
         Ok(samples.into_iter().map(measured).collect())
     }
@@ -250,24 +278,31 @@ pub struct Comparison {
 pub struct Engines {
     comparisons: Vec<Comparison>,
     running: Option<JoinHandle<Result<Vec<Measured>>>>,
+    /// The reference's leg of the first kept pair, or nothing before there is one.
+    first_reference: Vec<Measured>,
 }
 
 impl Engines {
     pub fn new(comparisons: Vec<Comparison>) -> Self {
-        Self { comparisons, running: None }
+        Self { comparisons, running: None, first_reference: Vec::new() }
     }
 }
 
 impl Runner for Engines {
     type Measured = Vec<Measured>;
 
+    fn recall(&mut self, legs: &[Leg<Vec<Measured>>]) {
+        self.first_reference = kept_pairs(legs).first().map(|(_, reference)| reference.to_vec()).unwrap_or_default();
+    }
+
     fn start(&mut self, arm: Arm) -> Result<()> {
         let comparisons = self.comparisons.clone();
+        let earlier = if arm == Arm::Reference { self.first_reference.clone() } else { Vec::new() };
         self.running = Some(std::thread::spawn(move || {
             let mut measured = Vec::new();
             for Comparison { subject, reference, workload } in &comparisons {
                 let program = if arm == Arm::Subject { subject } else { reference };
-                measured.extend(program.measure(workload)?);
+                measured.extend(program.measure_after(workload, earlier.get(measured.len()))?);
             }
             Ok(measured)
         }));

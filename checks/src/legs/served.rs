@@ -1,6 +1,7 @@
 //! Serving, latency, memory and start-up. One client drives either server in a closed loop: all clients start together
 //! and each sends two requests in turn, greedy, with distinct prompts and the end of text ignored.
 
+use std::fmt;
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::ops::Range;
@@ -19,6 +20,27 @@ const PATIENCE: Duration = Duration::from_secs(600);
 const WARM_UP_REQUESTS: Range<u64> = 0..1;
 const TIMED_REQUESTS: Range<u64> = 1..3;
 const WARM_UP_TOKENS: usize = 4;
+/// Enough for several rounds, so that drafting and verifying are both warm.
+const DRAFTING_WARM_UP_TOKENS: usize = 32;
+
+pub struct Served {
+    pub observed: Observed,
+    /// Over each cell's timed answers.
+    pub drafts: Vec<(Cell, Drafts)>,
+}
+
+/// Tokens, by the server's `timings`.
+#[derive(Clone, Copy, Default)]
+pub struct Drafts {
+    pub drafted: u64,
+    pub accepted: u64,
+}
+
+impl fmt::Display for Drafts {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}/{}", self.accepted, self.drafted)
+    }
+}
 
 struct Client {
     agent: ureq::Agent,
@@ -29,6 +51,7 @@ struct Client {
 struct Answer {
     waits: Vec<f64>,
     tokens: usize,
+    drafts: Drafts,
 }
 
 impl Client {
@@ -54,7 +77,10 @@ impl Client {
             };
             if event["stop"] == true {
                 ensure!(!waits.is_empty(), "an answer had no tokens");
+                // A server leaves these out if it drafted nothing.
+                let count = |name: &str| event["timings"][name].as_u64().unwrap_or(0);
                 return Ok(Answer {
+                    drafts: Drafts { drafted: count("draft_n"), accepted: count("draft_n_accepted") },
                     waits,
                     tokens: event["tokens_predicted"].as_u64().context("an answer has no count")? as usize,
                 });
@@ -98,17 +124,17 @@ fn percentile(values: impl Iterator<Item = f64>, share: f64) -> Option<f64> {
     values.get((values.len() as f64 * share) as usize).copied()
 }
 
-pub fn leg(program: &Program, workload: &Workload) -> Result<Observed> {
+pub fn leg(program: &Program, workload: &Workload) -> Result<Served> {
     // A start is timed with its kernels cached, so one that had to compile them is made again.
     let timed = workload.gates.iter().any(|gate| gate.axis == Axis::Start);
-    if let Some(observed) = attempt(program, workload, timed)? {
-        return Ok(observed);
+    if let Some(served) = attempt(program, workload, timed)? {
+        return Ok(served);
     }
     attempt(program, workload, timed)?.context("the engine cannot keep its compiled kernels")
 }
 
 /// None if the kernels had to be cached, and were not.
-fn attempt(program: &Program, workload: &Workload, must_be_cached: bool) -> Result<Option<Observed>> {
+fn attempt(program: &Program, workload: &Workload, must_be_cached: bool) -> Result<Option<Served>> {
     let gate = &workload.gates[0];
     let machine = Machine::open();
     let [slots, longest] = [&gate.concurrency, &gate.context].map(|sizes| sizes.iter().copied().max().unwrap_or(1));
@@ -136,14 +162,19 @@ fn attempt(program: &Program, workload: &Workload, must_be_cached: bool) -> Resu
     ensure!(compiled || !must_compile, "the engine compiled no kernels, so this was not a first start");
 
     let mut samples = vec![Vec::new(); workload.gates.len()];
+    let mut drafts = Vec::new();
+    let warm_up_tokens = if workload.is_drafting() { DRAFTING_WARM_UP_TOKENS } else { WARM_UP_TOKENS };
     for (round, cell) in (1u64..).zip(gate.cells()) {
         let closed_loop = |requests, tokens| {
             client.closed_loop(workload, round, cell, requests, tokens).with_context(|| server.failure())
         };
-        closed_loop(WARM_UP_REQUESTS, WARM_UP_TOKENS)?;
+        closed_loop(WARM_UP_REQUESTS, warm_up_tokens)?;
         let begun = Instant::now();
         let answers = closed_loop(TIMED_REQUESTS, gate.generate)?;
         let seconds = begun.elapsed().as_secs_f64();
+        let drafted = answers.iter().map(|answer| answer.drafts.drafted).sum();
+        let accepted = answers.iter().map(|answer| answer.drafts.accepted).sum();
+        drafts.push((cell, Drafts { drafted, accepted }));
         let table_bytes = decisions.get("table-bytes").and_then(|bytes| bytes.parse().ok()).unwrap_or(0.0);
         for (gate, samples) in workload.gates.iter().zip(&mut samples) {
             let cost = match gate.axis {
@@ -164,5 +195,5 @@ fn attempt(program: &Program, workload: &Workload, must_be_cached: bool) -> Resu
             });
         }
     }
-    Ok(Some((decisions, samples)))
+    Ok(Some(Served { observed: (decisions, samples), drafts }))
 }

@@ -90,6 +90,7 @@ pub fn json(project: &Project) -> Value {
             "gate": gate.id,
             "threshold": gate.threshold,
             "most_seconds": gate.most_seconds,
+            "synthetic_acceptance": gate.acceptance_rates(),
             "verdict": word(project.verdict(spec, gate)),
             "cells": cells,
         })
@@ -115,7 +116,8 @@ pub fn files(project: &Project) -> Result<Vec<Published>, Finding> {
     };
     let fresh = chart::svg(&ladders(project)).map_err(|error| fault(CHART, error.to_string(), "mend the records"))?;
     let chart = Published { path: CHART, now: read_text(&project.root, CHART).unwrap_or_default(), fresh };
-    Ok(vec![page(README, tables::headline(project))?, page(RESULTS, tables::results(project))?, chart])
+    let headline = tables::headline(project) + &tables::one_stream_drafting(project);
+    Ok(vec![page(README, headline)?, page(RESULTS, tables::results(project))?, chart])
 }
 
 pub fn checklist(project: &Project) -> Vec<Finding> {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Point, ladders, word};
+use crate::drafting::best_depth;
 use crate::pairs::Arm;
 use crate::project::Project;
 use crate::ratio::Verdict;
@@ -34,6 +35,20 @@ fn caveats(project: &Project, record: &Record) -> impl Iterator<Item = &'static 
         record.gate.is_portable().then_some("portable kernels"),
     ];
     notes.into_iter().flatten()
+}
+
+/// What the figures of a drafting gate's cell are of.
+fn drafting_notes(record: &Record, cell: Cell) -> impl Iterator<Item = String> {
+    let notes = [
+        acceptance(record).map(|rates| format!("synthetic acceptance {rates}")),
+        best_depth(&record.legs, cell).map(|depth| format!("the oracle at depth {depth}")),
+        record.gate.is_against_plain().then(|| "against Pronghorn with drafting off".into()),
+    ];
+    notes.into_iter().flatten()
+}
+
+fn acceptance(record: &Record) -> Option<String> {
+    Some(record.gate.acceptance()?.replace(',', ", "))
 }
 
 fn machine(record: &Record) -> String {
@@ -78,7 +93,7 @@ fn figures(record: &Record, gate: &Gate, cell: Cell) -> Option<[String; 3]> {
     };
     let bar = match gate.most_seconds {
         Some(seconds) => format!("; limit {seconds} s"),
-        None => format!(" of {:.1}", gate.threshold?),
+        None => format!(" of {:?}", gate.threshold?),
     };
     let ratio = format!("{:.2} ({:.2} to {:.2}){bar}", result.figure, result.range.0, result.range.1);
     Some([own(Arm::Subject)?, own(Arm::Reference)?, ratio])
@@ -91,7 +106,8 @@ pub fn gate_lines(project: &Project, spec: &Spec, gate: &Gate) -> String {
         let figures = figures(record, gate, cell).unwrap_or(["", "", "owed"].map(Into::into)).join(" | ");
         let verdict = word(record.result(gate, cell).map(|result| result.verdict));
         let cut_short = project.cut_short(spec, gate, cell).map(|_| "a later run was cut short");
-        let notes = joined(caveats(project, record).chain(cut_short));
+        let notes =
+            joined(caveats(project, record).chain(cut_short).map(String::from).chain(drafting_notes(record, cell)));
         Some(format!("| {} | {} | {} | {figures} | {verdict} | {notes} |\n", gate.id, cell.context, cell.concurrency))
     };
     gate.cells().into_iter().filter_map(line).collect()
@@ -156,9 +172,40 @@ pub fn headline(project: &Project) -> String {
         }
         text += &worst_kl(project, spec).map_or(" |\n".into(), |kl| format!(" {} |\n", nats(kl)));
     }
-    let caveats =
-        joined(points().flat_map(|point| caveats(project, point.record)).filter(|note| !note.starts_with("n-gram")));
+    text + &footnote(project, &points().map(|point| point.record).collect::<Vec<_>>())
+}
+
+/// Where and on what the figures of a README's table were measured.
+fn footnote(project: &Project, records: &[&Record]) -> String {
+    let caveats = records.iter().flat_map(|record| caveats(project, record));
+    let caveats = joined(caveats.filter(|note| !note.starts_with("n-gram")));
     let caveats = if caveats.is_empty() { caveats } else { format!(": **{caveats}**") };
-    let machines = joined(points().map(|point| machine(point.record)));
-    text + &format!("\n{machines}{caveats}. {}\n", commits(points().map(|point| point.record)))
+    let machines = joined(records.iter().map(|record| machine(record)));
+    format!("\n{machines}{caveats}. {}\n", commits(records.iter().copied()))
+}
+
+/// A line of [`one_stream_drafting`], and its record.
+fn one_stream_line<'a>(project: &'a Project, spec: &Spec) -> Option<(String, &'a Record)> {
+    let (gate, cell) = spec.cells().find(|(gate, cell)| gate.is_against_best_depth() && cell.concurrency == 1)?;
+    let record = project.deciding(spec, gate, cell)?;
+    let Point { ours, oracle, ratio, verdict, .. } = Point::of(record, gate, cell)?;
+    let figures = match verdict {
+        Verdict::Inconclusive => "owed | owed".into(),
+        _ => format!("{} ({ratio:.1}×) | {}", thousands(ours), thousands(oracle)),
+    };
+    let depth = best_depth(&record.legs, cell)?;
+    Some((format!("| {} | {figures} | {depth} | {} |\n", spec.title(), acceptance(record)?), record))
+}
+
+/// The served rate of one stream with both engines drafting. Empty until a row has been measured.
+pub fn one_stream_drafting(project: &Project) -> String {
+    let specs = project.specs.iter().filter(|spec| spec.device == Device::Cuda);
+    let (lines, records): (String, Vec<_>) = specs.filter_map(|spec| one_stream_line(project, spec)).unzip();
+    if records.is_empty() {
+        return String::new();
+    }
+    let lead = "Tokens served a second to one stream, with both engines drafting at **synthetic acceptance** rates:";
+    let heads =
+        "| Model | Pronghorn | llama.cpp | Its best depth | Acceptance at depths 1 to 3 |\n|---|--:|--:|--:|---|";
+    format!("\n{lead}\n\n{heads}\n{lines}{}", footnote(project, &records))
 }

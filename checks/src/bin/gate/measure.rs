@@ -8,16 +8,16 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use pronghorn_checks::legs::{self, Comparison, Engines, Workload};
+use pronghorn_checks::legs::{self, Comparison, Engines, Program, Workload};
 use pronghorn_checks::pairs::{Harness, Leg, Outcome, kept_pairs};
 use pronghorn_checks::probe::{Machine, WallClock};
 use pronghorn_checks::project::Project;
 use pronghorn_checks::quiet::Signal;
-use pronghorn_checks::record::{Measured, Record, SCHEMA, SMOKE, Weights};
+use pronghorn_checks::record::{Engine, Measured, Record, SCHEMA, SMOKE, Weights};
 use pronghorn_checks::spec::{Gate, Spec};
 use serde::Serialize;
 
-use crate::setup::{Setup, host, identify};
+use crate::setup::{Setup, Twin, host, identify};
 
 #[derive(Args)]
 pub struct Selection {
@@ -102,19 +102,25 @@ pub fn lock_machine(timed: bool) -> Result<File> {
     Ok(lock)
 }
 
-/// An empty record for each gate of a group, and our engine against their oracle.
-pub fn prepare(setup: &Setup, project: &Project, spec: &Spec, gates: &[Gate]) -> Result<(Vec<Record>, Comparison)> {
-    let first = &gates[0];
+fn denominator(setup: &Setup, project: &Project, spec: &Spec, gate: &Gate) -> Result<(Program, Engine)> {
+    if gate.is_against_plain() {
+        return identify(&setup.pronghorn, legs::plain_command(gate, spec.device));
+    }
     let oracle =
-        project.oracle(&first.denominator).with_context(|| format!("there is no oracle {}", first.denominator))?;
+        project.oracle(&gate.denominator).with_context(|| format!("there is no oracle {}", gate.denominator))?;
     ensure!(
-        oracle.gateable || first.id == SMOKE,
+        oracle.gateable || gate.id == SMOKE,
         "{} is not gateable: run `gate smoke`, and name that record as its evidence",
         oracle.path
     );
-    let command = oracle.command(&spec.row, spec.device, first.axis);
-    let (reference, oracle) =
-        setup.oracle(&oracle.pin, command.context("the oracle has no production command for this")?)?;
+    let command = oracle.command_for(&spec.row, spec.device, gate);
+    setup.oracle(&oracle.pin, command.context("the oracle has no production command for this")?)
+}
+
+/// An empty record for each gate of a group, and our engine against their denominator.
+pub fn prepare(setup: &Setup, project: &Project, spec: &Spec, gates: &[Gate]) -> Result<(Vec<Record>, Comparison)> {
+    let first = &gates[0];
+    let (reference, oracle) = denominator(setup, project, spec, first)?;
     let (subject, ours) = identify(&setup.pronghorn, legs::our_command(first, spec.device))?;
     let artifact = first.artifact.as_ref().unwrap_or(&spec.artifact);
     let material = setup.material(artifact)?;
@@ -138,7 +144,7 @@ pub fn prepare(setup: &Setup, project: &Project, spec: &Spec, gates: &[Gate]) ->
         outcome: None,
     };
     let records = gates.iter().map(record).collect();
-    let model = setup.model(artifact, false)?;
+    let model = setup.model(artifact, if first.is_drafting() { Twin::WithDraftBlock } else { Twin::Usual })?;
     let workload =
         Workload { gates: gates.into(), device: spec.device, model, threads: host.threads, nonce, text: material.text };
     Ok((records, Comparison { subject, reference, workload }))
@@ -149,7 +155,7 @@ pub fn accuracy(setup: &Setup, record: &mut Record, mut comparison: Comparison) 
     if let (Some(_), Some(artifact), Weights::Synthetic { .. }) =
         (record.gate.sensitive_kl, &record.gate.artifact, &record.weights)
     {
-        comparison.workload.model = setup.model(artifact, true)?;
+        comparison.workload.model = setup.model(artifact, Twin::SensitiveCut)?;
         record.draws.extend(legs::draws(&comparison, &record.accuracy, true)?);
     }
     record.outcome = Some(Outcome::Completed);

@@ -53,6 +53,14 @@ pub struct Setup {
     digests: OnceCell<Vec<String>>,
 }
 
+/// Which of an artifact's synthetic twins a run takes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Twin {
+    Usual,
+    SensitiveCut,
+    WithDraftBlock,
+}
+
 /// What the weights are, and the tokens to draw prompts from.
 pub struct Material {
     pub weights: Weights,
@@ -141,17 +149,19 @@ impl Setup {
         })
     }
 
-    pub fn model(&self, artifact: &Artifact, sensitive: bool) -> Result<PathBuf> {
+    pub fn model(&self, artifact: &Artifact, twin: Twin) -> Result<PathBuf> {
         if let Some((published, _)) = self.published(artifact) {
             return Ok(published.clone());
         }
         let mut words =
             vec![artifact.shape.clone().context("this artifact has no synthetic twin; give --model and --text")?];
+        let sensitive = twin == Twin::SensitiveCut;
         let (layers, rows) =
             if sensitive { (Some(CUT_LAYERS), Some(CUT_NGRAM_ROWS)) } else { (artifact.layers, artifact.ngram_rows) };
         words.extend(layers.map(|count| format!("--layers={count}")));
         words.extend(rows.map(|count| format!("--ngram-rows={count}")));
         words.extend(sensitive.then(|| "--sensitive".into()));
+        words.extend((twin == Twin::WithDraftBlock).then(|| "--draft".into()));
         let path = self.twins.join(words.concat().replace('/', "-") + ".gguf");
         if !path.exists() {
             eprintln!("making {}", path.display());

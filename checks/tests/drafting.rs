@@ -1,0 +1,169 @@
+//! The drafting gates from end to end, on engines that are one script. No assertion depends on how fast it is.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use pronghorn_checks::drafting::best_depth;
+use pronghorn_checks::project::Project;
+use pronghorn_checks::{audit, report};
+use serde_json::{Value, json};
+
+const SPEC: &str = ".agents/specs/row.md";
+const SPEC_TEXT: &str = "```yaml
+{row: row, state: active, architecture: llama, device: cuda, artifact: {shape: small}, waves: [], gates: [
+  {id: both, axis: serving, denominator: other, after: [], threshold: 0.00001, context: [8], concurrency: [1, 2],
+   decisions: {synthetic-acceptance: '0.8,0.6,0.5'}},
+  {id: rejected, axis: serving, denominator: pronghorn-plain, after: [], threshold: 0.00001, context: [8],
+   concurrency: [1, 2], decisions: {synthetic-acceptance: '0,0,0'}},
+  {id: filled, axis: prefill, denominator: pronghorn-plain, after: [], threshold: 0.96, context: [8], concurrency: [1]}]}
+```";
+const ORACLE_TEXT: &str = "```yaml
+{upstream: somewhere, pin: abc1234, build: make, gateable: true, scope: {architectures: [llama], axes: [serving]},
+ production: {cuda: {server: 'oracle --port {port} -np {slots}'}}}
+```";
+
+struct Lab(tempfile::TempDir);
+
+impl Lab {
+    fn new() -> Self {
+        let lab = Self(tempfile::tempdir().unwrap());
+        lab.write(
+            ".agents/gates.yaml",
+            &include_str!("../../.agents/gates.yaml").replace("  seconds: 5", "  seconds: 0"),
+        );
+        lab.write(SPEC, SPEC_TEXT);
+        lab.write("oracles/other.md", ORACLE_TEXT);
+        for page in [report::README, report::RESULTS] {
+            lab.write(page, "<!-- Made by `gate report`. -->\n<!-- End of the report. -->\n");
+        }
+        for engine in ["oracle", "ours"] {
+            lab.write(engine, include_str!("drafting_server.py"));
+            fs::set_permissions(lab.0.path().join(engine), fs::Permissions::from_mode(0o755)).unwrap();
+        }
+        lab
+    }
+
+    fn write(&self, path: &str, text: &str) {
+        let path = self.0.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
+    }
+
+    fn project(&self) -> Project {
+        Project::read(self.0.path()).unwrap()
+    }
+
+    /// Runs gates, and returns all that was printed.
+    fn run(&self, selection: &str, code: i32) -> String {
+        let line = format!("run row --gate {selection} --oracle . --pronghorn ./ours --blind cpu --blind gpu");
+        let mut gate = Command::new(env!("CARGO_BIN_EXE_gate"));
+        let output = gate.args(line.split(' ')).current_dir(&self.0).output().unwrap();
+        let text = String::from_utf8([output.stderr, output.stdout].concat()).unwrap();
+        assert_eq!(output.status.code(), Some(code), "{text}");
+        text
+    }
+
+    /// The slots and the drafting flags of each start of a server since the last call.
+    fn take_starts(&self, engine: &str) -> Vec<String> {
+        let path = self.0.path().join(format!("{engine}.starts"));
+        let log = fs::read_to_string(&path).unwrap();
+        fs::remove_file(path).unwrap();
+        let describe = |line: &str| {
+            let slots = line.split_once("-np ")?.1.split(' ').next()?;
+            Some(format!("{slots}{}", line.find(" --spec-").map_or("", |start| &line[start..])))
+        };
+        log.lines().filter_map(describe).collect()
+    }
+
+    fn readme(&self) -> String {
+        report::files(&self.project()).unwrap().remove(0).fresh
+    }
+}
+
+fn the_oracle_runs_at_its_best_depth_with_as_many_slots_as_streams(lab: &Lab) {
+    assert!(!lab.readme().contains("drafting"));
+    let output = lab.run("both", 0);
+    assert!(output.contains("synthetic acceptance 0.8, 0.6, 0.5; synthetic weights; the oracle at depth"), "{output}");
+    assert!(lab.0.path().join("target/twins/small--draft.gguf").exists());
+    let ours = |slots| format!("{slots} --spec-synth-rates 0.8,0.6,0.5");
+    assert_eq!(lab.take_starts("ours"), [1, 2, 1, 2].map(ours));
+
+    let oracle = |slots: usize, depth: usize| match ["", "0.8", "0.8,0.6", "0.8,0.6,0.5"][depth] {
+        "" => slots.to_string(),
+        rates => format!("{slots} --spec-type draft-mtp --spec-draft-n-max {depth} --spec-synth-rates {rates}"),
+    };
+    let record = &lab.project().records[0];
+    let best: Vec<_> = record.gate.cells().into_iter().map(|cell| best_depth(&record.legs, cell).unwrap()).collect();
+    let survey = [1, 2].into_iter().flat_map(|slots| (0..=3).map(move |depth| oracle(slots, depth)));
+    let expected: Vec<_> = survey.chain([oracle(1, best[0]), oracle(2, best[1])]).collect();
+    assert_eq!(lab.take_starts("oracle"), expected);
+    assert_eq!(record.legs[0].measured.decisions["accepted-8x2"], "7600/12000");
+
+    let readme = lab.readme();
+    let line_end = format!(" | {} | 0.8, 0.6, 0.5 |\n", best[0]);
+    assert!(readme.contains("**synthetic acceptance**") && readme.contains(&line_end), "{readme}");
+}
+
+fn plain_pronghorn_is_a_denominator(lab: &Lab) {
+    let output = lab.run("rejected,filled", 1);
+    let prefill = "| 0.80 (0.80 to 0.80) of 0.96 | fail | against Pronghorn with drafting off;";
+    assert!(output.contains(prefill) && output.contains("synthetic acceptance 0, 0, 0"), "{output}");
+    let [default, plain] = ["2 --spec-synth-rates 0,0,0", "2 --spec-type none"];
+    assert_eq!(lab.take_starts("ours"), [default, plain, plain, default]);
+}
+
+fn records_that_break_the_method_are_found(lab: &Lab) {
+    let project = lab.project();
+    assert_eq!(audit::records(&project).len(), 0, "{:#?}", audit::records(&project));
+    for (index, pointer, value, problem) in [
+        (0, "/legs/1/measured/decisions/rate-by-depth-8x2", json!("1,2,3"), "best of all its depths"),
+        (0, "/legs/2/measured/decisions/depth-8x1", json!("4"), "best of all its depths"),
+        (0, "/oracle/command", json!("oracle --port {port} -np {slots}"), "not its production"),
+        (0, "/ours/command", json!("pronghorn --spec-synth-rates 1,1,1"), "at the gate's rates"),
+        (1, "/oracle/binary_sha256", json!("another"), "not the same binary"),
+    ] {
+        let record = &project.records[index];
+        let sound = serde_json::to_value(&record.value).unwrap();
+        let mut faulty: Value = sound.clone();
+        *faulty.pointer_mut(pointer).unwrap() = value;
+        lab.write(&record.path, &faulty.to_string());
+        let findings = audit::records(&lab.project());
+        assert!(findings.iter().any(|finding| finding.problem.contains(problem)), "{pointer}: {findings:#?}");
+        lab.write(&record.path, &sound.to_string());
+    }
+}
+
+fn other_rates_void_a_record_and_bad_ones_are_found(lab: &Lab) {
+    for (old, new, problem) in [
+        ("0.8,0.6,0.5", "0.5,0.6,0.8", "unusable acceptance rates"),
+        ("0.8,0.6,0.5", "0.8,0.6", "unusable acceptance rates"),
+        ("both, axis: serving", "both, axis: decode", "is not served"),
+    ] {
+        lab.write(SPEC, &SPEC_TEXT.replace(old, new));
+        let project = lab.project();
+        assert_eq!(project.never_run(&project.specs[0]), ["both"]);
+        let findings = audit::specs(&project, &Default::default());
+        assert!(findings.iter().any(|finding| finding.problem.contains(problem)), "{new}: {findings:#?}");
+    }
+    lab.write(SPEC, SPEC_TEXT);
+}
+
+fn an_engine_that_ignores_the_rates_stops_the_run(lab: &Lab) {
+    lab.write("oracle.timings", "{}");
+    assert!(lab.run("both --concurrency 1", 3).contains("the oracle accepted 0/0 drafts at depth 1, too few"));
+    lab.write("ours.timings", r#"{"draft_n": 900, "draft_n_accepted": 0}"#);
+    assert!(lab.run("rejected", 3).contains("drafted 1800 tokens with drafting off"));
+    lab.write("ours.timings", r#"{"draft_n": 900, "draft_n_accepted": 900}"#);
+    assert!(lab.run("both", 3).contains("more than the rates allow"));
+}
+
+/// One test, since a script cannot be run while a process forked by another thread has it open for writing.
+#[test]
+fn the_drafting_gates_run() {
+    let lab = &Lab::new();
+    the_oracle_runs_at_its_best_depth_with_as_many_slots_as_streams(lab);
+    plain_pronghorn_is_a_denominator(lab);
+    records_that_break_the_method_are_found(lab);
+    other_rates_void_a_record_and_bad_ones_are_found(lab);
+    an_engine_that_ignores_the_rates_stops_the_run(lab);
+}

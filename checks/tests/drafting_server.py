@@ -1,0 +1,59 @@
+#!/usr/bin/env python3
+"""Stands in for either engine in drafting.rs. It logs each command line, and reports drafts as its flags promise."""
+
+import json
+import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+ARGUMENTS = sys.argv[1:]
+ROUNDS = 1000
+
+
+def flag(name: str, default: str = "") -> str:
+    return ARGUMENTS[ARGUMENTS.index(name) + 1] if name in ARGUMENTS else default
+
+
+def timings() -> dict[str, int]:
+    """A file beside this program can hold other counts."""
+    planted = Path(f"{sys.argv[0]}.timings")
+    if planted.exists():
+        return dict(json.loads(planted.read_text()))
+    rates = [float(rate) for rate in flag("--spec-synth-rates").split(",") if rate]
+    return {"draft_n": ROUNDS * len(rates), "draft_n_accepted": round(ROUNDS * sum(rates))} if rates else {}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def reply(self, body: str) -> None:
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Connection", "close")
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def do_GET(self) -> None:
+        self.reply("{}")
+
+    def do_POST(self) -> None:
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        last = {"stop": True, "tokens_predicted": request["n_predict"], "timings": timings()}
+        self.reply(f"data: {{}}\n\ndata: {json.dumps(last)}\n\n")
+
+
+def main() -> None:
+    if "--version" in ARGUMENTS:
+        print("pronghorn commit=abc engine=def clean=true")
+        return
+    with Path(f"{sys.argv[0]}.starts").open("a") as log:
+        print(*ARGUMENTS, file=log)
+    if "synth" in ARGUMENTS:
+        Path(ARGUMENTS[-1]).touch()
+    elif "bench" in ARGUMENTS:
+        seconds = 1.0 if flag("--spec-type") == "none" else 1.25
+        print(json.dumps({"pp": 8, "tg": 64, "pl": 1, "t_pp": seconds, "t_tg": 1.0}))
+    else:
+        ThreadingHTTPServer(("127.0.0.1", int(flag("--port"))), Handler).serve_forever()
+
+
+if __name__ == "__main__":
+    main()
