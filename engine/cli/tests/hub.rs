@@ -20,12 +20,25 @@ enum Transfer {
     Whole,
 }
 
+/// Of the file that a name or a request is for.
+fn contents(name: &str) -> Vec<u8> {
+    fs::read(common::path(if name.contains("mtp-") { "mtp-qwen35" } else { "llama" })).unwrap()
+}
+
 /// Serves one model, in each of these ways in turn. Returns its address, and where each transfer was asked to start.
 fn hub(transfers: Vec<Transfer>) -> (String, mpsc::Receiver<usize>) {
+    hub_with_names(&["m-Q8_0.gguf"], transfers)
+}
+
+/// The same, with a file of each name.
+fn hub_with_names(names: &'static [&str], transfers: Vec<Transfer>) -> (String, mpsc::Receiver<usize>) {
     let (listener, (report, starts)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
     let address = format!("http://{}", listener.local_addr().unwrap());
-    let model = fs::read(common::path("llama")).unwrap();
-    let digest: String = Sha256::digest(&model).iter().map(|byte| format!("{byte:02x}")).collect();
+    let entry = |name: &&str| {
+        let digest: String = Sha256::digest(contents(name)).iter().map(|byte| format!("{byte:02x}")).collect();
+        json!({"path": name, "oid": "0", "size": contents(name).len(), "lfs": {"oid": digest}})
+    };
+    let listing: serde_json::Value = names.iter().map(entry).collect();
     std::thread::spawn(move || {
         let (mut transfers, mut stalled) = (transfers.into_iter(), Vec::new());
         for mut connection in listener.incoming().flatten() {
@@ -34,9 +47,8 @@ fn hub(transfers: Vec<Transfer>) -> (String, mpsc::Receiver<usize>) {
             let start =
                 head.iter().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
             let transfer = head[0].contains("/resolve/").then(|| transfers.next().unwrap());
-            let listing = json!([{"path": "m-Q8_0.gguf", "oid": "0", "size": model.len(), "lfs": {"oid": digest}}]);
             let mut body = match transfer {
-                Some(_) => model[start.unwrap_or(0)..].to_vec(),
+                Some(_) => contents(&head[0])[start.unwrap_or(0)..].to_vec(),
                 None if head[0].contains("/tree/") => listing.to_string().into(),
                 None => json!({"sha": "abc"}).to_string().into(),
             };
@@ -109,6 +121,31 @@ fn a_pulled_model_is_listed_run_by_its_name_and_removed() {
     assert_eq!(run("rm owner/model:Q8_0").unwrap(), "deleted owner/model:Q8_0 (0.6 MiB)\n");
     assert_eq!(fs::read_dir(home.path().join("hub")).unwrap().count(), 0);
     assert!(run("rm owner/model").unwrap_err().contains("has not been downloaded"));
+}
+
+#[test]
+fn a_sidecar_is_pulled_with_its_model_found_offline_and_never_taken_for_the_model() {
+    use Transfer::*;
+    let names = &["MTP/mtp-m-BF16.gguf", "MTP/mtp-m-Q8_0.gguf", "m-Q5_K_M.gguf", "other/mtp-m-Q5_K_M.gguf"];
+    let ((endpoint, starts), home) =
+        (hub_with_names(names, vec![Whole, BreaksOff, Whole]), tempfile::tempdir().unwrap());
+    let run = |line: &str, offline| pronghorn(line, &endpoint, home.path(), offline);
+    let sidecar = home.path().join("hub/models--owner--model/snapshots/abc/MTP/mtp-m-Q8_0.gguf");
+
+    let error = run("pull owner/model", "0").unwrap_err();
+    assert!(error.contains("cannot download MTP/mtp-m-Q8_0.gguf"), "{error}");
+    assert!(!run("pull owner/model", "1").unwrap().contains("draft block"));
+    for offline in ["0", "0", "1"] {
+        let report = run("pull owner/model", offline).unwrap();
+        assert!(report.starts_with("owner/model:Q5_K_M\n") && report.contains(sidecar.to_str().unwrap()), "{report}");
+    }
+    assert_eq!(starts.try_iter().collect::<Vec<_>>(), [0, 0, 100_000]);
+    assert!(fs::read(sidecar).unwrap() == fs::read(common::path("mtp-qwen35")).unwrap());
+
+    assert_eq!(run("list", "1").unwrap().lines().count(), 2);
+    for offline in ["0", "1"] {
+        assert!(run("pull owner/model:Q8_0", offline).unwrap_err().contains("these names: m-Q5_K_M\n"));
+    }
 }
 
 #[test]

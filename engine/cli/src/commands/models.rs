@@ -36,6 +36,9 @@ impl Pull {
     /// Prints the name that `-m` takes.
     pub fn run(self) -> Result<()> {
         let file = hub::fetch(&self.name)?;
+        if let Some(sidecar) = hub::fetch_sidecar(&self.name)? {
+            tracing::info!("its draft block is in {}", printable(&sidecar.display().to_string()));
+        }
         let name = cache::name_of(&self.name, &file)?.context("the model is not in the cache after its download")?;
         Ok(writeln!(io::stdout(), "{}", printable(&name))?)
     }

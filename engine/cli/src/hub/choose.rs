@@ -49,9 +49,14 @@ pub fn choose<'a>(names: &[&'a str], quantisation: Option<&str>) -> Result<Choic
         None => DEFAULT_QUANTISATIONS.into_iter().find_map(tagged).or((stems.len() == 1).then(|| stems[0])),
     };
     let Some(chosen) = chosen else { bail!("add :QUANT with the end of one of these names: {}", stems.join(", ")) };
+    Ok(Choice::Gguf(shards(names, chosen)))
+}
+
+/// The files with this stem, in order.
+pub fn shards<'a>(names: &[&'a str], chosen: &str) -> Vec<&'a str> {
     let mut shards: Vec<&str> = names.iter().copied().filter(|name| stem(name) == Some(chosen)).collect();
     shards.sort_unstable();
-    Ok(Choice::Gguf(shards))
+    shards
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 pub mod cache;
 mod choose;
 mod client;
+mod sidecar;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -44,37 +45,58 @@ impl<'a> Name<'a> {
     }
 }
 
-/// Returns the GGUF file for `REPO[:QUANT]`, downloading and converting only what the cache lacks.
-pub fn fetch(name: &str) -> Result<PathBuf> {
-    let Name { repository, tag: quantisation } = Name::parse(name)?;
-    let folder = cache::folder(repository)?;
+/// A repository's newest commit or, without the hub, what the cache has of it.
+struct Revision {
+    client: Client,
+    listing: Listing,
+    online: bool,
+    /// The repository's, in the cache.
+    folder: PathBuf,
+    snapshot: PathBuf,
+}
 
-    let offline =
-        variable("HF_HUB_OFFLINE").is_some_and(|value| !matches!(&*value.to_lowercase(), "0" | "false" | "no" | "off"));
-    let client = Client::new(repository, &hub_home()?);
-    let listing = if offline { Err(anyhow::anyhow!("HF_HUB_OFFLINE is set")) } else { client.list() };
-    let (listing, online) = match (listing, cached_listing(&folder)) {
-        (Ok(listing), _) => (listing, true),
-        (Err(error), Some(listing)) => {
-            tracing::warn!("using the cached copy of {repository}: {error:#}");
-            (listing, false)
-        }
-        (Err(error), None) => return Err(error.context(format!("cannot fetch {repository}"))),
-    };
-    let snapshot = folder.join("snapshots").join(&listing.commit);
-    let download = |names: &[&str]| -> Result<()> {
-        let wanted = listing.files.iter().filter(|file| online && names.contains(&file.path.as_str()));
-        for file in wanted.filter(|file| !snapshot.join(&file.path).exists()) {
-            client
-                .download(&listing.commit, file, &folder)
+impl Revision {
+    fn find(repository: &str) -> Result<Self> {
+        let folder = cache::folder(repository)?;
+        let offline = variable("HF_HUB_OFFLINE")
+            .is_some_and(|value| !matches!(&*value.to_lowercase(), "0" | "false" | "no" | "off"));
+        let client = Client::new(repository, &hub_home()?);
+        let listing = if offline { Err(anyhow::anyhow!("HF_HUB_OFFLINE is set")) } else { client.list() };
+        let (listing, online) = match (listing, cached_listing(&folder)) {
+            (Ok(listing), _) => (listing, true),
+            (Err(error), Some(listing)) => {
+                tracing::warn!("using the cached copy of {repository}: {error:#}");
+                (listing, false)
+            }
+            (Err(error), None) => return Err(error.context(format!("cannot fetch {repository}"))),
+        };
+        let snapshot = folder.join("snapshots").join(&listing.commit);
+        Ok(Self { client, listing, online, folder, snapshot })
+    }
+
+    fn names(&self) -> Vec<&str> {
+        self.listing.files.iter().map(|file| file.path.as_str()).collect()
+    }
+
+    /// Those of these files that the cache lacks.
+    fn download(&self, names: &[&str]) -> Result<()> {
+        let wanted = self.listing.files.iter().filter(|file| self.online && names.contains(&file.path.as_str()));
+        for file in wanted.filter(|file| !self.snapshot.join(&file.path).exists()) {
+            self.client
+                .download(&self.listing.commit, file, &self.folder)
                 .with_context(|| format!("cannot download {}", file.path))?;
         }
         Ok(())
-    };
+    }
+}
 
-    let names: Vec<&str> = listing.files.iter().map(|file| file.path.as_str()).collect();
-    let path = match choose::choose(&names, quantisation).with_context(|| repository.to_owned())? {
-        Choice::Gguf(shards) => download(&shards).map(|()| snapshot.join(shards[0]))?,
+/// Returns the GGUF file for `REPO[:QUANT]`, downloading and converting only what the cache lacks.
+pub fn fetch(name: &str) -> Result<PathBuf> {
+    let Name { repository, tag: quantisation } = Name::parse(name)?;
+    let revision = Revision::find(repository)?;
+    let Revision { listing, folder, snapshot, .. } = &revision;
+    let path = match choose::choose(&revision.names(), quantisation).with_context(|| repository.to_owned())? {
+        Choice::Gguf(shards) => revision.download(&shards).map(|()| snapshot.join(shards[0]))?,
         Choice::Checkpoint(files) => {
             let (precision, tag) = match quantisation.map(str::to_lowercase).as_deref() {
                 None | Some("q8_0") => (Precision::Q8_0, "q8_0"),
@@ -83,10 +105,10 @@ pub fn fetch(name: &str) -> Result<PathBuf> {
             };
             let out = folder.join(CONVERTED).join(&listing.commit).join(format!("{tag}.gguf"));
             if !out.exists() {
-                download(&["config.json"])?;
-                Config::read(&snapshot)?;
-                download(&files)?;
-                fs::create_dir_all(out.parent().unwrap_or(&folder))?;
+                revision.download(&["config.json"])?;
+                Config::read(snapshot)?;
+                revision.download(&files)?;
+                fs::create_dir_all(out.parent().unwrap_or(folder))?;
                 Convert { folder: snapshot.clone(), out: out.clone(), precision }.run()?;
             }
             out
@@ -97,6 +119,19 @@ pub fn fetch(name: &str) -> Result<PathBuf> {
         fs::create_dir_all(folder.join("refs")).and_then(|()| fs::write(folder.join("refs/main"), &listing.commit))?;
     }
     Ok(path)
+}
+
+/// Returns the `mtp-*.gguf` that holds the draft block of `REPO[:QUANT]`, if it has one, downloading it if need be.
+pub fn fetch_sidecar(name: &str) -> Result<Option<PathBuf>> {
+    let Name { repository, tag: quantisation } = Name::parse(name)?;
+    let revision = Revision::find(repository)?;
+    let names = revision.names();
+    let Choice::Gguf(model) = choose::choose(&names, quantisation).with_context(|| repository.to_owned())? else {
+        return Ok(None);
+    };
+    let shards = sidecar::choose(&names, model[0]);
+    revision.download(&shards)?;
+    Ok(shards.first().map(|first| revision.snapshot.join(first)))
 }
 
 fn cached_listing(folder: &Path) -> Option<Listing> {
