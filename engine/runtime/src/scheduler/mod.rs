@@ -154,6 +154,11 @@ impl<'a> Scheduler<'a> {
         }
     }
 
+    /// Each running request, with how many of its tokens are cached or computed.
+    pub fn progress(&self) -> impl Iterator<Item = (RequestId, usize)> {
+        self.running.iter().map(|task| (task.id, task.computed))
+    }
+
     pub fn is_idle(&self) -> bool {
         self.running.is_empty() && self.waiting.is_empty()
     }
