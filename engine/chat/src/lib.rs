@@ -4,17 +4,20 @@ mod answer;
 mod conversation;
 mod grammar;
 mod guide;
+mod json;
 mod merge;
 mod split;
+mod stack;
 mod stream;
 mod template;
 mod tokenizer;
 mod tools;
 
-pub use answer::{AnswerParser, CALL, Kind, Next, Parts, Place};
+pub use answer::{AnswerParser, AnswerReader, CALL, Kind, Next, Parts, Place};
 pub use conversation::{Call, Chat, Conversation, Message, Prompt, Role};
-pub use grammar::{CallShape, Shape};
+pub use grammar::{CallShape, Grammar, Shape};
 pub use guide::{Guide, Guides};
+pub use json::{JsonSize, replace_lone_surrogates};
 pub use stream::TextStream;
 pub use tokenizer::Tokenizer;
 pub use tools::{CallForm, Tool};
@@ -32,4 +35,6 @@ pub enum Error {
     Template(String),
     #[error("the schema cannot be enforced: {0}")]
     Grammar(String),
+    #[error("the grammar cannot be used: {0}")]
+    Gbnf(String),
 }

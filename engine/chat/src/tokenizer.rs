@@ -6,11 +6,14 @@ use pronghorn_gguf::{Metadata, byte_alphabet};
 use regex::Regex;
 
 use crate::Error;
+use crate::conversation::Frames;
 use crate::merge::Merges;
 use crate::split::Splitter;
 
 /// Control tokens that end a turn whether or not the file's keys say so.
 const ENDINGS: [&str; 5] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
+/// Merging takes some 40 bytes for each byte of a word, so a longer word is merged in pieces of this size.
+const LONGEST_WORD: usize = 256 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
@@ -29,6 +32,7 @@ pub struct Tokenizer {
     special_ids: HashMap<String, u32>,
     /// Finds control and added tokens, the longest first.
     pub(crate) special: Regex,
+    pub(crate) frames: Frames,
     merges: Merges,
     splitter: Splitter,
     pub(crate) begin: Option<u32>,
@@ -95,6 +99,7 @@ impl Tokenizer {
         endings.dedup();
         Ok(Self {
             special: any_of(special_ids.keys())?,
+            frames: Frames::new(special_ids.keys()),
             adds_begin: metadata.optional(&key("add_bos_token"))?.unwrap_or(splitter.whole_words),
             pieces,
             kinds,
@@ -110,6 +115,16 @@ impl Tokenizer {
 
     pub fn vocabulary(&self) -> usize {
         self.pieces.len()
+    }
+
+    /// The file's `bos` token.
+    pub fn begin(&self) -> Option<u32> {
+        self.begin
+    }
+
+    /// The file's `eos` token.
+    pub fn end(&self) -> Option<u32> {
+        self.end
     }
 
     /// The tokens that end generation.
@@ -160,14 +175,14 @@ impl Tokenizer {
         self.special_ids.get(text).copied().filter(|&token| !self.is_control(token))
     }
 
-    pub(crate) fn special_id(&self, text: &str) -> u32 {
-        self.special_ids[text]
+    pub(crate) fn special_id(&self, text: &str) -> Option<u32> {
+        self.special_ids.get(text).copied()
     }
 
     pub(crate) fn encode_with(&self, text: &str, parse_control: bool, plain: impl Fn(&str, &mut Vec<u32>)) -> Vec<u32> {
         let (mut tokens, mut start) = (Vec::new(), 0);
         for found in self.special.find_iter(text) {
-            let id = self.special_id(found.as_str());
+            let id = self.special_ids[found.as_str()];
             if parse_control || !self.is_control(id) {
                 plain(&text[start..found.start()], &mut tokens);
                 tokens.push(id);
@@ -182,10 +197,11 @@ impl Tokenizer {
         self.splitter.for_each_word(text, |word| {
             match self.splitter.whole_words.then(|| self.text_ids.get(word.as_bytes())).flatten() {
                 Some(&id) => out.push(id),
-                // Some vocabularies lack a few control bytes; the model has no way to be shown those.
-                None => self
-                    .merges
-                    .apply(word.bytes().filter_map(|byte| self.text_ids.get(&[byte][..]).copied()).collect(), out),
+                None => word.as_bytes().chunks(LONGEST_WORD).for_each(|bytes| {
+                    // Some vocabularies lack a few control bytes; the model has no way to be shown those.
+                    let tokens = bytes.iter().filter_map(|&byte| self.text_ids.get(&[byte][..]).copied());
+                    self.merges.apply(tokens.collect(), out)
+                }),
             }
         });
     }

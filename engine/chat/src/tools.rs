@@ -41,6 +41,10 @@ impl Tool {
         json!({"type": "function", "function": function})
     }
 
+    pub(crate) fn has_parameter(&self, name: &str) -> bool {
+        self.parameters["properties"].get(name).is_some()
+    }
+
     /// A parameter's schema, with a reference at its top followed.
     pub(crate) fn parameter(&self, name: &str) -> &Value {
         self.follow(&self.parameters["properties"][name])

@@ -102,8 +102,48 @@ fn xml_values_take_the_type_of_their_schema_or_stay_strings() {
     }
 }
 
+#[test]
+fn a_call_in_markdowns_code_is_content_and_one_after_it_is_real() {
+    let call = xml(&[("s", "```\nrm")]).replace("```\n", "");
+    for example in [
+        format!("So:\n```xml\n{call}\n```"),
+        format!("  ~~~\n{call}\n```\n{call}\n  ~~~"),
+        format!("````\n```\n{call}\n```\n````"),
+        "Write `<tool_call><function=f></function></tool_call>` or ```<function=f>```.".into(),
+    ] {
+        assert_eq!(shown(Place::Start, &example, Next::End), format!("[{example}]"));
+        let both = format!("{example}\n{call}");
+        assert_eq!(shown(Place::Start, &both, Next::End), format!(r#"[{example}]f{{"s": "rm"}}"#));
+        assert_eq!(shown(Place::Thinking, &example, Next::End), format!("({example})"));
+    }
+    // A fence that a call's argument leaves open is not the content's.
+    let two = xml(&[("s", "```")]) + "\n" + &call;
+    assert_eq!(shown(Place::Start, &two, Next::End), r#"f{"s": "```"}f{"s": "rm"}"#);
+}
+
+#[test]
+fn a_value_ends_where_its_closing_tag_is_missing() {
+    for (parameters, expected) in [
+        ("<parameter=s>\na.txt\n<parameter=i>\n1\n</parameter>\n", json!({"s": "a.txt", "i": 1})),
+        ("<parameter=i>\n1\n</parameter>\n<parameter=s>\nhello\n", json!({"i": 1, "s": "hello"})),
+        ("<parameter=s>\n<parameter=i>\n1\n<parameter=b>\nTrue", json!({"s": "", "i": 1, "b": true})),
+        // These only look like ends: the name is unknown or was given, or the call goes on.
+        (
+            "<parameter=s>\n<parameter=x>\n<parameter=s>\n</function>\nz\n</parameter>\n",
+            json!({"s": "<parameter=x>\n<parameter=s>\n</function>\nz"}),
+        ),
+    ] {
+        let call = shown(
+            Place::Start,
+            &format!("<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"),
+            Next::End,
+        );
+        assert_eq!(serde_json::from_str::<Value>(&call[1..]).unwrap(), expected);
+    }
+}
+
 const FRAGMENTS: &str = "<think>|</think>|<tool_call>|</tool_call>|<function=f>|<function=|</function>|<parameter=s>|<parameter=i>|\
-    <parameter=|</parameter>|{\"name\": \"f\", \"arguments\": {|{\"name\": \"f\"}|{|}|[|\"|\\|<|</|>|\n|\n| |1|é";
+    <parameter=|</parameter>|{\"name\": \"f\", \"arguments\": {|{\"name\": \"f\"}|{|}|[|\"|\\|<|</|>|\n|\n| |1|é|`|```|\n```\n";
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]

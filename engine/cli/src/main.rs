@@ -10,6 +10,7 @@ mod drafts;
 mod flags;
 mod hub;
 mod spelling;
+mod terminal;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -43,7 +44,9 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if reader_left(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            let _ = writeln!(io::stderr(), "error: {error:#}");
+            // A message may quote a file. Its later lines are indented, so that none can pass for another message.
+            let lines: Vec<_> = format!("{error:#}").lines().map(terminal::printable).collect();
+            let _ = writeln!(io::stderr(), "error: {}", lines.join("\n  "));
             ExitCode::FAILURE
         }
     }

@@ -95,7 +95,7 @@ fn a_mistake_is_a_4xx_that_names_its_cause() {
         (json!({"mirostat": 2}), "mirostat"),
         (json!({"tools": [{"type": "function"}]}), "tools"),
         (json!({"messages": [{"role": "wizard"}]}), "messages[0].role"),
-        (json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}), "messages[0].content"),
+        (json!({"messages": [{"role": "user", "content": [{"type": "text"}]}]}), "messages[0].content"),
         (json!({"messages": [{"role": "user", "content": "1".repeat(300)}]}), "exceeds the available context size"),
     ] {
         let (status, text) = server.send("/chat/completions", with(&chat, more).to_string().as_bytes());

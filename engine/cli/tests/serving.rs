@@ -178,6 +178,18 @@ fn a_pool_too_large_is_refused_and_one_that_fits_does_not_grow() {
 }
 
 #[test]
+fn a_stream_can_report_on_its_prompt_while_that_is_computed() {
+    let server = Server::fixture("llama", "-ub 64");
+    server.post(COMPLETIONS, &json!({"prompt": tokens(100, 1), "max_tokens": 0}));
+    let body = json!({"prompt": tokens(250, 1), "n_predict": 1, "return_progress": true});
+    let events = server.stream("/completion", &body);
+    let reports: Vec<_> = events.iter().filter_map(|event| event.get("prompt_progress")).collect();
+    assert!(reports.iter().all(|report| report["total"] == 250 && report["cache"] == 100));
+    let done: Vec<_> = reports.iter().map(|report| report["processed"].as_u64().unwrap()).collect();
+    assert!(done[..3] == [100, 164, 228] && done.last() == Some(&250), "{done:?}");
+}
+
+#[test]
 fn timings_cover_every_step_of_an_answer() {
     let server = Server::fixture("qwen3", "");
     let reply = server.post(COMPLETIONS, &json!({"prompt": tokens(100, 1), "max_tokens": 4, "ignore_eos": true}));

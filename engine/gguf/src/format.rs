@@ -70,6 +70,9 @@ impl Format {
             34 => "TQ1_0",
             35 => "TQ2_0",
             40 => "NVFP4",
+            41 => "Q1_0",
+            42 => "Q2_0",
+            43 => "F8_E4M3",
             _ => "unknown",
         };
         let known = Self::ALL.iter().find(|format| format.code() == code);

@@ -6,6 +6,7 @@ pub mod codebooks;
 mod format;
 mod metadata;
 mod parse;
+mod partial;
 mod random;
 mod reader;
 mod writer;

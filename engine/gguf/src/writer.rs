@@ -1,13 +1,13 @@
 //! Writing a version 3 file, on all cores, so that it appears whole or not at all.
 
-use std::fs::Permissions;
 use std::io;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rayon::prelude::*;
 
 use crate::parse::DEFAULT_ALIGNMENT;
+use crate::partial::Partial;
 use crate::{Error, Format, Metadata, Value};
 
 /// About how much one call of `fill` produces.
@@ -74,10 +74,8 @@ pub fn write(
     let data_start = header.len().next_multiple_of(alignment);
 
     let write_all = || -> io::Result<()> {
-        let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        let mut builder = tempfile::Builder::new();
-        let partial = builder.suffix(".partial").permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
-        let file = partial.as_file();
+        let partial = Partial::beside(path)?;
+        let file = partial.file();
         file.set_len((data_start + offset) as u64)?;
         pieces.par_iter().try_for_each_init(Vec::new, |buffer, &(index, row, at, length)| {
             buffer.resize(length, 0);
@@ -86,9 +84,7 @@ pub fn write(
         })?;
         // The header goes last, so that what a killed process leaves behind is not a GGUF file under any name.
         file.write_all_at(&header, 0)?;
-        file.sync_all()?;
-        partial.persist(path)?;
-        Ok(())
+        partial.finish(path)
     };
     write_all().map_err(Error::io(path))
 }

@@ -27,6 +27,29 @@ fn open_bytes(bytes: &[u8]) -> Result<Gguf, String> {
 }
 
 #[test]
+fn a_file_has_no_name_until_it_is_whole_so_a_signal_leaves_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("m.gguf");
+    let tensors = [TensorEntry { name: "x".into(), dims: vec![1], format: Format::F32 }];
+    for earlier_files in [0, 1] {
+        let count = || fs::read_dir(&folder).unwrap().count();
+        write(&path, &Metadata::default(), &tensors, |_, _, _| assert_eq!(count(), earlier_files)).unwrap();
+        assert!(count() == 1 && Gguf::open(&path).is_ok());
+    }
+}
+
+#[test]
+fn a_format_that_is_not_supported_is_named() {
+    let mut bytes = sample_bytes();
+    let shape = [32u64.to_le_bytes(), 3u64.to_le_bytes()].concat();
+    let at = bytes.windows(shape.len()).position(|window| window == shape).unwrap() + shape.len();
+    for (code, name) in [(34, "TQ1_0"), (40, "NVFP4"), (41, "Q1_0"), (42, "Q2_0"), (43, "F8_E4M3")] {
+        bytes[at] = code;
+        assert!(open_bytes(&bytes).err().unwrap().contains(&format!("({name})")));
+    }
+}
+
+#[test]
 fn what_is_written_is_read_back_as_version_3_or_2() {
     let mut bytes = sample_bytes();
     for version in [3, 2] {

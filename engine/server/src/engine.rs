@@ -1,16 +1,18 @@
 //! The loop that owns the scheduler.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use pronghorn_chat::Guide;
-use pronghorn_model::{BackendError, Mask};
+use pronghorn_model::{BackendError, Draw, Mask};
 use pronghorn_runtime::{DraftCounts, Event, Guidance, Request, RequestId, Scheduler};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::error::ApiError;
+use crate::log::RequestLog;
 use crate::metrics::Metrics;
 
 /// The next step waits for grammars at most this part of the last step's time. One that takes longer sits the step out.
@@ -23,39 +25,58 @@ pub enum Order {
     Stop,
 }
 
+pub enum Update {
+    Event(Event),
+    /// So many of the prompt's tokens are cached or computed.
+    Progress(usize),
+    /// Of one step, before its events.
+    Drafts(DraftCounts),
+}
+
 /// The engine never waits for a client: what a slow one has not read is at most its own answer.
 pub struct Client {
     /// Each with its time, as a step's events arrive together and may be read late. Dropping the receiver cancels
     /// the request.
-    pub events: UnboundedSender<Result<(Event, Instant), ApiError>>,
+    pub updates: UnboundedSender<Result<(Update, Instant), ApiError>>,
     pub guide: Option<Box<Guided>>,
-    pub drafts: SharedDrafts,
+    /// For a client that wants to be told, until its first token.
+    pub progress: Option<Progress>,
     pub arrived: Instant,
     pub last_token: Option<Instant>,
     pub _place: OwnedSemaphorePermit,
 }
 
-/// An answer's drafts so far. They are counted before the events of their step are sent.
-#[derive(Clone, Default)]
-pub struct SharedDrafts(Arc<Mutex<DraftCounts>>);
+/// In tokens of a prompt.
+pub struct Progress {
+    pub total: usize,
+    pub told: Option<usize>,
+}
 
-impl SharedDrafts {
-    fn add(&self, counts: DraftCounts) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) += counts;
-    }
-
-    pub fn total(&self) -> DraftCounts {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+impl Client {
+    fn tell_progress(&mut self, done: usize, when: Instant) {
+        let Some(Progress { total, told }) = &mut self.progress else { return };
+        let done = done.min(*total);
+        // A prompt that was paused may have to start again, and is then silent until it has caught up.
+        if Some(done) > *told {
+            *told = Some(done);
+            self.updates.send(Ok((Update::Progress(done), when))).ok();
+        }
     }
 }
 
-/// A guide, and the size of the model's vocabulary.
-pub struct Guided(pub Guide, pub usize);
+#[derive(Clone)]
+pub struct Guided {
+    pub guide: Guide,
+    /// The model's, which may be larger than the tokenizer's.
+    pub vocabulary: usize,
+    pub log: RequestLog,
+}
 
 impl Guided {
     pub fn next(&mut self, drawn: Option<u32>) -> Result<Guidance, ApiError> {
-        let words = drawn.map_or(Ok(()), |token| self.0.take(token)).and_then(|()| self.0.allowed());
-        Ok(words.map_err(ApiError::invalid)?.map_or(Guidance::Free, |words| Guidance::Once(Mask::new(self.1, &words))))
+        drawn.map_or(Ok(()), |token| self.guide.take(token))?;
+        self.guide.take_lapse().inspect(|lapse| self.log.note(lapse));
+        Ok(self.guide.allowed()?.map_or(Guidance::Free, |words| Guidance::Once(Mask::new(self.vocabulary, &words))))
     }
 }
 
@@ -75,7 +96,7 @@ pub fn run<'a>(
 ) -> Result<(), BackendError> {
     let mut engine = Engine { scheduler, orders, clients: HashMap::new(), awaited: HashSet::new(), metrics };
     engine.work(&inbox).inspect_err(|error| {
-        engine.clients.values().for_each(|client| drop(client.events.send(Err(ApiError::internal(error)))));
+        engine.clients.values().for_each(|client| drop(client.updates.send(Err(ApiError::internal(error)))));
     })
 }
 
@@ -96,7 +117,7 @@ impl Engine<'_> {
                 Some(Order::Guided(id, guide, guidance)) => self.guide(id, guide, guidance)?,
                 Some(Order::Start(request, client)) => match self.scheduler.submit(*request) {
                     Ok(id) => drop(self.clients.insert(id, *client)),
-                    Err(refusal) => drop(client.events.send(Err(refusal.into()))),
+                    Err(refusal) => drop(client.updates.send(Err(refusal.into()))),
                 },
             }
         }
@@ -104,7 +125,7 @@ impl Engine<'_> {
 
     /// Returns the time taken, if there was any work.
     fn step(&mut self) -> Result<Option<Duration>, BackendError> {
-        let mut gone = self.clients.extract_if(|_, client| client.events.is_closed());
+        let mut gone = self.clients.extract_if(|_, client| client.updates.is_closed());
         gone.try_for_each(|(id, _)| self.scheduler.cancel(id))?;
         drop(gone);
         self.awaited.clear();
@@ -113,44 +134,57 @@ impl Engine<'_> {
         let report = self.scheduler.step()?;
         let (time, now) = (start.elapsed(), Instant::now());
         Metrics::lock(self.metrics).record(&report, time, self.scheduler.load());
-        for (id, counts) in &report.drafts {
-            self.clients.get(id).inspect(|client| client.drafts.add(*counts));
+        for &(id, counts) in &report.drafts {
+            self.clients.get(&id).inspect(|client| drop(client.updates.send(Ok((Update::Drafts(counts), now)))));
         }
         let finishing: HashSet<_> =
             report.events.iter().filter(|(_, event)| matches!(event, Event::Finished(_))).map(|&(id, _)| id).collect();
         for (id, event) in report.events {
             let Some(client) = self.clients.get_mut(&id) else { continue };
-            let (events, mut guide, mut when) = (client.events.clone(), None, now);
-            match &event {
-                Event::Started { .. } => when = start,
-                Event::Token(draw) => {
-                    let mut metrics = Metrics::lock(self.metrics);
+            let updates = client.updates.clone();
+            let tell = |event, when| drop(updates.send(Ok((Update::Event(event), when))));
+            match event {
+                Event::Started { cached } => {
+                    tell(event, start);
+                    client.tell_progress(cached, start);
+                }
+                Event::PromptToken(_) => tell(event, now),
+                Event::Token(Draw { token, .. }) => {
                     match client.last_token.replace(now) {
-                        None => metrics.first_tokens.add(now - client.arrived),
-                        Some(last) => metrics.gaps.add(now - last),
+                        None => Metrics::lock(self.metrics).first_tokens.add(now - client.arrived),
+                        Some(last) => Metrics::lock(self.metrics).gaps.add(now - last),
                     }
-                    guide = client.guide.take().filter(|_| !finishing.contains(&id)).map(|guide| (guide, draw.token));
+                    client.tell_progress(usize::MAX, now);
+                    client.progress = None;
+                    tell(event, now);
+                    if let Some(guide) = client.guide.take().filter(|_| !finishing.contains(&id)) {
+                        self.consult(id, guide, token)?;
+                    }
                 }
                 // The place is given up first, so that a client which asks again at once finds it free.
-                Event::Finished(_) => drop(self.clients.remove(&id)),
-                Event::PromptToken(_) => {}
+                Event::Finished(_) => {
+                    self.clients.remove(&id);
+                    tell(event, now);
+                }
             }
-            events.send(Ok((event, when))).ok();
-            guide.map_or(Ok(()), |(guide, token)| self.consult(id, guide, token))?;
+        }
+        for (id, computed) in self.scheduler.progress() {
+            self.clients.entry(id).and_modify(|client| client.tell_progress(computed, now));
         }
         Ok((report.sequences > 0).then_some(time))
     }
 
     /// A grammar runs on another thread, so that it holds up no other stream.
     fn consult(&mut self, id: RequestId, mut guide: Box<Guided>, token: u32) -> Result<(), BackendError> {
-        if !guide.0.is_slow_after(token) {
+        if !guide.guide.is_slow_after(token) {
             let guidance = guide.next(Some(token));
             return self.guide(id, guide, guidance);
         }
         self.awaited.insert(id);
         let orders = self.orders.clone();
-        rayon::spawn(move || {
-            let guidance = guide.next(Some(token));
+        tokio::task::spawn_blocking(move || {
+            let guidance = catch_unwind(AssertUnwindSafe(|| guide.next(Some(token))));
+            let guidance = guidance.unwrap_or_else(|_| Err(ApiError::internal("the grammar failed")));
             orders.send(Order::Guided(id, guide, guidance)).ok();
         });
         Ok(())
@@ -166,11 +200,12 @@ impl Engine<'_> {
         match (guidance, self.clients.get_mut(&id)) {
             (_, None) => {}
             (Ok(guidance), Some(client)) => {
-                client.guide = (guidance != Guidance::Free).then_some(guide);
+                let is_needed = guidance != Guidance::Free || !guide.guide.triggers().is_empty();
+                client.guide = is_needed.then_some(guide);
                 self.scheduler.guide(id, guidance);
             }
             (Err(error), Some(client)) => {
-                client.events.send(Err(error)).ok();
+                client.updates.send(Err(error)).ok();
                 self.clients.remove(&id);
                 self.scheduler.cancel(id)?;
             }
@@ -181,7 +216,9 @@ impl Engine<'_> {
 
 #[cfg(test)]
 mod tests {
-    use pronghorn_model::{Backend, Batch, Draw, KernelTime, Limits, Snapshot};
+    use std::sync::Arc;
+
+    use pronghorn_model::{Backend, Batch, KernelTime, Limits, Snapshot};
     use pronghorn_runtime::{Sampler, Settings};
 
     use super::*;
@@ -224,11 +261,11 @@ mod tests {
     fn a_device_fault_reaches_running_and_waiting_requests_and_ends_the_engine() {
         let ((orders, inbox), places) = (mpsc::channel(), Arc::new(tokio::sync::Semaphore::new(2)));
         let receivers = [(); 2].map(|()| {
-            let (events, receiver) = tokio::sync::mpsc::unbounded_channel();
+            let (updates, receiver) = tokio::sync::mpsc::unbounded_channel();
             let client = Client {
-                events,
+                updates,
                 guide: None,
-                drafts: SharedDrafts::default(),
+                progress: None,
                 arrived: Instant::now(),
                 last_token: None,
                 _place: places.clone().try_acquire_owned().unwrap(),
@@ -241,7 +278,7 @@ mod tests {
             run(Scheduler::new(&mut Broken, Settings::new(9, false, 0)), (orders, inbox), &Mutex::default()).is_err()
         );
         for mut receiver in receivers {
-            let error = receiver.try_recv().unwrap().unwrap_err().body(crate::error::Style::Plain);
+            let error = receiver.try_recv().unwrap().err().unwrap().body(crate::error::Style::Plain);
             assert!(error["error"]["code"] == 500 && error["error"]["message"] == "the card fell off the bus");
         }
     }

@@ -57,7 +57,7 @@ impl Metrics {
     }
 
     /// `admitted` counts the answers running or waiting, some of which the engine may not have seen yet.
-    pub fn render(&self, limits: &Limits, admitted: usize) -> String {
+    pub fn render(&self, limits: &Limits, admitted: usize, request_bytes: usize) -> String {
         let ratio = |count: usize, whole: f64| if whole > 0.0 { count as f64 / whole } else { 0.0 };
         let (running, waiting) = (self.load.running as f64, admitted.saturating_sub(self.load.running) as f64);
         let cache =
@@ -94,6 +94,7 @@ impl Metrics {
                 "The share of pages that running requests hold",
                 ratio(self.load.pages, limits.pages as f64),
             ),
+            ("pronghorn:request_memory_bytes", "The memory that requests hold, of their budget", request_bytes as f64),
             (&cache, "The size of the pool", 1.0),
         ];
         let histograms =

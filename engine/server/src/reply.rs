@@ -5,19 +5,25 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use axum::Json;
+use axum::extract::State;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use futures_util::stream::{self, StreamExt, TryStreamExt};
+use futures_util::stream::{self, StreamExt};
 use serde_json::{Value, json};
 
+use crate::admission::{Posted, Reservation};
 use crate::error::{ApiError, Result, Style, require};
-use crate::fields::{Fields, Posted};
+use crate::fields::Fields;
 use crate::generation::{Piece, Pieces, Plan, Usage};
+use crate::log::RequestLog;
 use crate::{Service, Shared};
 
-/// Keeps one reply from taking all the memory.
-const MAX_LOGPROBS: usize = 1 << 20;
+/// An unstreamed reply is built whole, and each log-probability takes about a kilobyte meanwhile.
+const MAX_LOGPROBS: usize = 1 << 18;
+/// Of the reply's text.
+const BYTES_A_LOGPROB: usize = 100;
+/// Clients of llama-server expect a `b` first.
+const FINGERPRINT: &str = concat!("b0-pronghorn-", env!("CARGO_PKG_VERSION"));
 
 pub trait Dialect: Send + Sized + 'static {
     /// Whether a stream ends with `data: [DONE]`.
@@ -34,48 +40,81 @@ pub trait Dialect: Send + Sized + 'static {
     }
 }
 
-/// Adds up the answers that have ended.
-struct Tally {
-    usage: Usage,
+/// A request from when the engine has it. It adds up the answers, for the reply and for the log.
+struct Running {
+    pieces: Pieces,
+    /// Of each answer so far.
+    usages: Vec<Usage>,
     unfinished: usize,
     choices: usize,
+    log: RequestLog,
 }
 
-impl Tally {
-    fn count(&mut self, piece: &Piece) {
-        if piece.end.is_some() {
-            self.usage.add(&piece.usage, piece.index.is_multiple_of(self.choices));
-            self.unfinished -= 1;
+impl Running {
+    async fn next(&mut self) -> Result<Piece> {
+        let piece = self.pieces.next().await.ok_or_else(ApiError::shutting_down)??;
+        self.usages[piece.index] = piece.usage;
+        self.unfinished -= usize::from(piece.end.is_some());
+        Ok(piece)
+    }
+
+    fn usage(&self) -> Usage {
+        let mut total = Usage::default();
+        for (index, usage) in self.usages.iter().enumerate() {
+            total.add(usage, index.is_multiple_of(self.choices));
         }
+        total
     }
 }
 
-pub async fn answer<D: Dialect>(shared: axum::extract::State<Arc<Shared>>, posted: Posted) -> Result<Response> {
-    let read = |service: &Arc<Service>, fields| {
-        let (dialect, mut plan) = D::read(service, &fields)?;
-        plan.make_guides(service).map(|()| (dialect, plan))
-    };
-    let (mut dialect, plan) = posted.read(read).await?;
-    let (streamed, mut tally) =
-        (plan.stream, Tally { usage: Usage::default(), unfinished: plan.answers(), choices: plan.choices });
-    let mut pieces = plan.start(&shared.service()?)?;
-    if streamed {
-        let events = Sse::new(events(dialect, pieces, tally).map(Ok::<_, Infallible>));
-        return Ok(match shared.http.ping_interval {
-            Some(interval) => events.keep_alive(KeepAlive::new().interval(interval)).into_response(),
-            None => events.into_response(),
-        });
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.log.set_usage(self.usage(), self.unfinished > 0);
     }
-    let mut answers: Vec<_> = (0..tally.unfinished).map(|_| Piece::default()).collect();
+}
+
+pub async fn answer<D: Dialect>(shared: State<Arc<Shared>>, posted: Posted) -> Result<Response> {
+    let (service, log) = (posted.service.clone(), posted.log.clone());
+    let read = posted.read(|service, fields, mut reservation| {
+        let (dialect, plan) = D::read(service, &fields)?;
+        Ok((dialect, plan.admit(service, &mut reservation)?, reservation))
+    });
+    let (dialect, admitted, reservation) = read.await?;
+    let plan = admitted.plan();
+    let (streamed, has_logprobs) = (plan.stream, plan.pattern.logprobs.is_some());
+    let (unfinished, choices) = (plan.answers(), plan.choices);
+    let pieces = admitted.start(service.clone(), log.clone()).await?;
+    let running = Running { pieces, usages: vec![Usage::default(); unfinished], unfinished, choices, log };
+    if !streamed {
+        return whole(&service, dialect, running, has_logprobs, reservation).await;
+    }
+    let events = Sse::new(events(dialect, running, reservation).map(Ok::<_, Infallible>));
+    Ok(match shared.http.ping_interval {
+        Some(interval) => events.keep_alive(KeepAlive::new().interval(interval)).into_response(),
+        None => events.into_response(),
+    })
+}
+
+async fn whole<D: Dialect>(
+    service: &Service,
+    mut dialect: D,
+    mut running: Running,
+    has_logprobs: bool,
+    reservation: Reservation,
+) -> Result<Response> {
+    let mut answers: Vec<_> = (0..running.unfinished).map(|_| Piece::default()).collect();
     let mut logprobs = 0;
-    while let Some(piece) = pieces.try_next().await? {
-        logprobs += piece.scored.iter().chain(&piece.draws).map(|draw| draw.top.len()).sum::<usize>();
-        require(logprobs <= MAX_LOGPROBS, format!("logprobs: an unstreamed reply holds at most {MAX_LOGPROBS}"))?;
-        tally.count(&piece);
+    while running.unfinished > 0 {
+        let piece = running.next().await?;
+        if has_logprobs {
+            logprobs += piece.scored.iter().chain(&piece.draws).map(|draw| 1 + draw.top.len()).sum::<usize>();
+            require(logprobs <= MAX_LOGPROBS, format!("logprobs: an unstreamed reply holds at most {MAX_LOGPROBS}"))?;
+        }
         answers[piece.index].append(piece);
     }
-    let whole = tokio::task::spawn_blocking(move || Json(dialect.whole(answers, &tally.usage)).into_response());
-    whole.await.map_err(|_| ApiError::internal("the answer could not be written"))
+    let usage = running.usage();
+    let lane = service.lanes.for_json(logprobs * BYTES_A_LOGPROB + usage.generated);
+    lane.run(move || Ok(reservation.into_json(&dialect.whole(answers, &usage)))).await
 }
 
 /// An event is named by its type, in the dialects that have them.
@@ -83,18 +122,20 @@ fn event(data: &Value) -> Event {
     data["type"].as_str().map_or_else(Event::default, |name| Event::default().event(name)).data(data.to_string())
 }
 
-fn events<D: Dialect>(dialect: D, pieces: Pieces, tally: Tally) -> impl stream::Stream<Item = Event> {
-    let batches = stream::unfold(Some((dialect, pieces, tally)), async |state| {
-        let (mut dialect, mut pieces, mut tally) = state?;
-        let piece = match pieces.next().await? {
+fn events<D: Dialect>(dialect: D, running: Running, reservation: Reservation) -> impl stream::Stream<Item = Event> {
+    let batches = stream::unfold(Some((dialect, running, reservation)), async |state| {
+        let (mut dialect, mut running, reservation) = state?;
+        let piece = match running.next().await {
             Ok(piece) => piece,
-            Err(error) => return Some((vec![event(&dialect.failure(&error))], None)),
+            Err(error) => {
+                running.log.set_failure(&error);
+                return Some((vec![event(&dialect.failure(&error))], None));
+            }
         };
-        tally.count(&piece);
-        let last = tally.unfinished == 0;
-        let mut events: Vec<_> = dialect.events(piece, last.then_some(&tally.usage)).iter().map(event).collect();
-        events.extend((last && D::SAYS_DONE).then(|| Event::default().data("[DONE]")));
-        Some((events, (!last).then_some((dialect, pieces, tally))))
+        let usage = (running.unfinished == 0).then(|| running.usage());
+        let mut events: Vec<_> = dialect.events(piece, usage.as_ref()).iter().map(event).collect();
+        events.extend((usage.is_some() && D::SAYS_DONE).then(|| Event::default().data("[DONE]")));
+        Some((events, usage.is_none().then_some((dialect, running, reservation))))
     });
     batches.flat_map(stream::iter)
 }
@@ -103,6 +144,7 @@ fn events<D: Dialect>(dialect: D, pieces: Pieces, tally: Tally) -> impl stream::
 pub struct Envelope {
     head: Value,
     usage_event: bool,
+    timings_per_token: bool,
 }
 
 impl Envelope {
@@ -112,8 +154,10 @@ impl Envelope {
             "object": object,
             "created": unix_time(),
             "model": service.offer.name,
+            "system_fingerprint": FINGERPRINT,
         });
-        Ok(Self { head, usage_event: fields.object("stream_options")?.flag("include_usage")? })
+        let usage_event = fields.object("stream_options")?.flag("include_usage")?;
+        Ok(Self { head, usage_event, timings_per_token: fields.flag("timings_per_token")? })
     }
 
     pub fn wrap(&self, choices: Vec<Value>, usage: Option<&Usage>) -> Value {
@@ -126,8 +170,9 @@ impl Envelope {
     }
 
     /// The timings go with the last event, which has the usage and no choices if that was asked for.
-    pub fn events(&self, choice: Value, usage: Option<&Usage>) -> Vec<Value> {
+    pub fn events(&self, choice: Value, piece: &Piece, usage: Option<&Usage>) -> Vec<Value> {
         let mut events = vec![self.wrap(vec![choice], None)];
+        piece.add_reports(&mut events[0], self.timings_per_token);
         match usage {
             Some(_) if self.usage_event => events.push(self.wrap(Vec::new(), usage)),
             Some(usage) => events[0]["timings"] = usage.timings(),

@@ -49,7 +49,12 @@ const ASSETS: &[Asset] = &assets! {
     ],
 };
 
-/// The page's files. They say nothing of this server, and must load without a key for the page to ask for one.
+/// Whether `route` is one of the page's files. They say nothing of this server, and must load without a key for the page
+/// to ask for one.
+pub fn is_file(route: &str) -> bool {
+    ASSETS.iter().chain([&PAGE]).any(|asset| asset.route == route)
+}
+
 pub fn files(shared: &Shared) -> Router<Arc<Shared>> {
     let assets = ASSETS.iter().chain([&PAGE]).filter(|_| shared.http.web_page);
     assets.fold(Router::new(), |router, asset| {
@@ -62,13 +67,14 @@ pub fn files(shared: &Shared) -> Router<Arc<Shared>> {
             // Another version of the binary may serve this address next.
             (header::CACHE_CONTROL, "no-cache"),
         ];
-        router.route(asset.route, get((headers, asset.text)))
+        router.route(&format!("{}{}", shared.http.prefix, asset.route), get((headers, asset.text)))
     })
 }
 
 /// The page's own routes, which need the key as any other does.
 pub fn routes(shared: &Shared) -> Router<Arc<Shared>> {
-    if shared.http.web_page { Router::new().route("/ui/status", get(status)) } else { Router::new() }
+    let route = format!("{}/ui/status", shared.http.prefix);
+    if shared.http.web_page { Router::new().route(&route, get(status)) } else { Router::new() }
 }
 
 /// The type `Status` in `web/api.js` describes this.

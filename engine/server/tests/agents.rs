@@ -130,9 +130,9 @@ fn xml_parameters_are_typed_by_their_schema_and_strings_are_exact() {
     let values = [("note", "  two spaces\n"), ("window", "True"), ("code", "00742"), ("seats", "30")];
     let parameters = values.map(|(name, value)| format!("<parameter={name}>\n{value}\n</parameter>\n")).concat();
     let first = format!("<tool_call>\n<function=book>\n{parameters}</function>\n</tool_call>");
-    let body = saying(&format!("<think>\nhm\n</think>\n\nBooking.\n\n{first}\n{}", XML_CALL.replace("30", "many")));
+    let body = saying(&format!("<think>\nhm\n</think>\n\nBooking.\n\n{first}\n{XML_CALL}"));
     let typed = json!(["book", {"note": "  two spaces\n", "window": true, "code": "00742", "seats": 30}]);
-    assert_eq!(chat(&XML, &body), json!(["hm", "Booking.", [typed, ["book", {"seats": "many"}]], "tool_calls"]));
+    assert_eq!(chat(&XML, &body), json!(["hm", "Booking.", [typed, ["book", {"seats": 30}]], "tool_calls"]));
     assert_eq!(
         chat(&XML, &with(&body, json!({"parallel_tool_calls": false}))),
         json!(["hm", "Booking.", [typed], "tool_calls"])

@@ -1,4 +1,4 @@
-//! Finds the calls in an answer. What looks like one but has no readable name stays in the content.
+//! Finds the calls in an answer. What looks like one stays in the content if it is Markdown's code, or has no readable name.
 
 use std::sync::{Arc, LazyLock};
 
@@ -6,7 +6,7 @@ use regex::Regex;
 use serde_json::Value;
 
 use super::xml::Parameters;
-use super::{CALL, END_CALL, Kind, Next, Parts, before_partial, find_any};
+use super::{CALL, END_CALL, Kind, Markdown, Next, Parts, before_partial, find_outside_code};
 use crate::Tool;
 
 const FUNCTION: &str = "<function=";
@@ -40,6 +40,8 @@ pub struct Calls {
     several: bool,
     state: State,
     held: String,
+    /// Of the content since the latest call.
+    markdown: Markdown,
     pub count: usize,
     /// Of the latest call.
     kind: Kind,
@@ -47,7 +49,15 @@ pub struct Calls {
 
 impl Calls {
     pub fn new(tools: Arc<[Tool]>, several: bool) -> Self {
-        Self { tools, several, state: State::Content, held: String::new(), count: 0, kind: Kind::Content }
+        Self {
+            tools,
+            several,
+            state: State::Content,
+            held: String::new(),
+            markdown: Markdown::default(),
+            count: 0,
+            kind: Kind::Content,
+        }
     }
 
     pub fn is_over(&self) -> bool {
@@ -100,13 +110,19 @@ impl Calls {
     }
 
     fn content(&mut self, next: Next, parts: &mut Parts) -> Option<State> {
-        let found = find_any(&self.held, &[CALL, FUNCTION]).map(|found| found.0);
+        let found = find_outside_code(&self.held, &[CALL, FUNCTION], &self.markdown);
         let end = match found {
             None if next != Next::More => self.held.len(),
             _ => self.held[..found.unwrap_or(before_partial(&self.held, &[CALL, FUNCTION]))].trim_end().len(),
         };
-        parts.add(&Kind::Content, self.held.drain(..end).as_str());
+        self.pass_on(end, parts);
         found.map(|_| State::Head)
+    }
+
+    /// The held text is content up to `end`.
+    fn pass_on(&mut self, end: usize, parts: &mut Parts) {
+        self.markdown.push(&self.held[..end]);
+        parts.add(&Kind::Content, self.held.drain(..end).as_str());
     }
 
     fn head(&mut self, next: Next, parts: &mut Parts) -> Option<State> {
@@ -145,7 +161,7 @@ impl Calls {
                 return None;
             }
         }
-        parts.add(&Kind::Content, self.held.drain(..=blanks).as_str());
+        self.pass_on(blanks + 1, parts);
         Some(State::Content)
     }
 
@@ -153,6 +169,7 @@ impl Calls {
         (self.kind, self.count) = (Kind::Call { index: self.count, name }, self.count + 1);
         parts.add(&self.kind, arguments);
         self.held.drain(..taken);
+        self.markdown = Markdown::default();
     }
 
     fn tail(&mut self, next: Next) -> Option<State> {

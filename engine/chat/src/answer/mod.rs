@@ -2,17 +2,21 @@
 //! text is cut: each state takes what is certain from the held text, and leaves the rest for the next piece.
 
 mod calls;
-mod xml;
+mod markdown;
+mod reader;
+pub mod xml;
 
 use std::sync::Arc;
 
 use crate::Tool;
 use calls::Calls;
+pub use markdown::Markdown;
+pub use reader::AnswerReader;
 
 pub const THINK: &str = "<think>";
 pub const END_THINK: &str = "</think>";
 pub const CALL: &str = "<tool_call>";
-const END_CALL: &str = "</tool_call>";
+pub const END_CALL: &str = "</tool_call>";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -83,13 +87,26 @@ pub struct AnswerParser {
     place: Place,
     after_tag: bool,
     held: String,
+    /// Of the thinking that has been passed on.
+    markdown: Markdown,
     calls: Option<Calls>,
 }
 
 impl AnswerParser {
     /// From [`Place::Answer`], thinking is left in the content.
     pub fn new(place: Place) -> Self {
-        Self { place, after_tag: place == Place::Thinking, held: String::new(), calls: None }
+        Self {
+            place,
+            after_tag: place == Place::Thinking,
+            held: String::new(),
+            markdown: Markdown::default(),
+            calls: None,
+        }
+    }
+
+    /// For a prompt that ends in the middle of a thought, where a line break frames no tag.
+    pub fn continuing(self) -> Self {
+        Self { after_tag: false, ..self }
     }
 
     /// Finds calls too, in either form. Unless `several`, the answer is over after the first.
@@ -134,7 +151,7 @@ impl AnswerParser {
     fn think(&mut self, next: Next, parts: &mut Parts) {
         self.drop_framing();
         let tags = &[END_THINK, CALL][..1 + usize::from(self.calls.is_some())];
-        let call = self.held.find(CALL).filter(|_| self.calls.is_some());
+        let call = self.calls.as_ref().and_then(|_| find_outside_code(&self.held, &[CALL], &self.markdown));
         let meant = call.filter(|&at| next != Next::More && self.held[at..].contains(END_CALL));
         let closed = self.held.find(END_THINK).map(|at| (at, at + END_THINK.len()));
         if let Some((end, rest)) = closed.or(meant.map(|at| (at, at))) {
@@ -143,6 +160,7 @@ impl AnswerParser {
         } else {
             let certain = self.held[..call.unwrap_or(before_partial(&self.held, tags))].trim_end_matches('\n').len();
             let end = if next == Next::More { certain } else { self.held.len() };
+            self.markdown.push(&self.held[..end]);
             parts.add(&Kind::Reasoning, self.held.drain(..end).as_str());
         }
     }
@@ -158,6 +176,20 @@ impl AnswerParser {
 /// The length of `text` without an end that may grow into one of `tags`. Each has one `<`, at its start.
 fn before_partial(text: &str, tags: &[&str]) -> usize {
     text.rfind('<').filter(|&at| tags.iter().any(|tag| tag.starts_with(&text[at..]))).unwrap_or(text.len())
+}
+
+/// Where the first of `tags` starts that is not Markdown's code. `before` has followed all that came before `text`.
+fn find_outside_code(text: &str, tags: &[&str], before: &Markdown) -> Option<usize> {
+    let mut markdown = before.clone();
+    let mut start = 0;
+    while let Some((offset, tag)) = find_any(&text[start..], tags) {
+        if !markdown.is_code_after(&text[start..][..offset]) {
+            return Some(start + offset);
+        }
+        markdown.push(&text[start..][..offset + tag.len()]);
+        start += offset + tag.len();
+    }
+    None
 }
 
 /// Where the first of `tags` starts, and which it is.

@@ -8,16 +8,18 @@ use super::{END_CALL, Next, before_partial, find_any};
 use crate::Tool;
 use crate::tools::type_of;
 
-const PARAMETER: &str = "<parameter=";
-const END_PARAMETER: &str = "</parameter>";
+pub const PARAMETER: &str = "<parameter=";
+pub const END_PARAMETER: &str = "</parameter>";
+pub const END_FUNCTION: &str = "</function>";
 /// What may come between values.
-const TAGS: [&str; 3] = [PARAMETER, "</function>", END_CALL];
+const TAGS: [&str; 3] = [PARAMETER, END_FUNCTION, END_CALL];
 
 #[derive(Clone)]
 pub struct Parameters {
     tools: Arc<[Tool]>,
     tool: Option<usize>,
-    count: usize,
+    /// The names so far.
+    given: Vec<String>,
     open: Option<Open>,
 }
 
@@ -27,18 +29,33 @@ struct Open {
     types: Vec<String>,
     /// Whether the line break that frames it may still come.
     fresh: bool,
+    /// Whether the held text starts a line.
+    starts_line: bool,
+}
+
+/// Whether a value ends at some tag.
+#[derive(PartialEq, Eq)]
+enum Ends {
+    No,
+    /// That depends on text that has not come.
+    Perhaps,
+    Yes,
 }
 
 impl Parameters {
     pub fn new(tools: Arc<[Tool]>, tool: Option<usize>) -> Self {
-        Self { tools, tool, count: 0, open: None }
+        Self { tools, tool, given: Vec::new(), open: None }
     }
 
     /// Writes what follows the object's opening brace, and says whether the object is closed.
     pub fn take(&mut self, held: &mut String, next: Next, json: &mut String) -> bool {
+        let tool = self.tool.map(|tool| &self.tools[tool]);
         loop {
             if let Some(open) = &mut self.open {
-                if !open.take(held, next, json) {
+                let is_awaited = |name: &str| {
+                    tool.is_some_and(|tool| tool.has_parameter(name)) && !self.given.iter().any(|given| given == name)
+                };
+                if !open.take(held, next, is_awaited, json) {
                     return false;
                 }
                 self.open = None;
@@ -48,11 +65,13 @@ impl Parameters {
             let name = held.strip_prefix(PARAMETER).and_then(|rest| Some(rest.split_once('>')?.0));
             match (name, found) {
                 (Some(name), _) => {
-                    let types = self.tool.map(|tool| self.tools[tool].types(name)).unwrap_or_default();
+                    let types = tool.map(|tool| tool.types(name)).unwrap_or_default();
+                    let comma = if self.given.is_empty() { "" } else { ", " };
                     let quote = if types == ["string"] { "\"" } else { "" };
-                    *json += &format!("{}{}: {quote}", if self.count > 0 { ", " } else { "" }, Value::from(name));
-                    self.open = Some(Open { types: types.into_iter().map(String::from).collect(), fresh: true });
-                    self.count += 1;
+                    *json += &format!("{comma}{}: {quote}", Value::from(name));
+                    let types = types.into_iter().map(String::from).collect();
+                    self.open = Some(Open { types, fresh: true, starts_line: false });
+                    self.given.push(name.into());
                     held.drain(..=PARAMETER.len() + name.len());
                     continue;
                 }
@@ -66,20 +85,46 @@ impl Parameters {
     }
 }
 
+/// Whether the value ends where `text` starts with a `<`. A value may hold any tag itself, so the true closing tag is the
+/// one that another tag follows. If the model forgot it, the value ends at a line that opens a parameter which the
+/// call still lacks, or at the tags that close the call.
+fn ends_at(text: &str, starts_line: bool, next: Next, is_awaited: impl Fn(&str) -> bool) -> Ends {
+    let followed_by = |after: &str, tags: &[&str]| match after.trim_start() {
+        after if tags.iter().any(|tag| after.starts_with(tag)) => Ends::Yes,
+        after if !tags.iter().any(|tag| tag.starts_with(after)) => Ends::No,
+        _ if next == Next::More => Ends::Perhaps,
+        _ => Ends::Yes,
+    };
+    if let Some(after) = text.strip_prefix(END_PARAMETER) {
+        return followed_by(after, &TAGS);
+    }
+    if let Some(after) = text.strip_prefix(END_FUNCTION) {
+        return followed_by(after, &[END_CALL]);
+    }
+    if let Some(after) = text.strip_prefix(PARAMETER).filter(|_| starts_line) {
+        return match after.find(['>', '<', '\n']) {
+            None => Ends::Perhaps,
+            Some(end) if after[end..].starts_with('>') && is_awaited(&after[..end]) => Ends::Yes,
+            Some(_) => Ends::No,
+        };
+    }
+    let may_grow = [END_PARAMETER, END_FUNCTION, PARAMETER].iter().any(|tag| tag.starts_with(text));
+    if may_grow { Ends::Perhaps } else { Ends::No }
+}
+
 impl Open {
     /// Says whether the value is finished.
-    fn take(&mut self, held: &mut String, next: Next, json: &mut String) -> bool {
+    fn take(&mut self, held: &mut String, next: Next, is_awaited: impl Fn(&str) -> bool, json: &mut String) -> bool {
         if !held.is_empty() && std::mem::take(&mut self.fresh) && held.starts_with('\n') {
             held.remove(0);
+            self.starts_line = true;
         }
-        // A value may hold the closing tag itself. The true one is followed by another tag.
-        let close = held.match_indices(END_PARAMETER).find_map(|(at, _)| {
-            let after = held[at + END_PARAMETER.len()..].trim_start();
-            let certain = TAGS.iter().any(|tag| after.starts_with(tag));
-            (certain || TAGS.iter().any(|tag| tag.starts_with(after))).then_some((at, certain || next != Next::More))
+        let mut tags = held.match_indices('<').map(|(at, _)| {
+            let starts_line = if at == 0 { self.starts_line } else { held[..at].ends_with('\n') };
+            (at, ends_at(&held[at..], starts_line, next, &is_awaited))
         });
-        let finished = close.map_or(next == Next::End, |close| close.1);
-        let end = close.map_or(before_partial(held, &[END_PARAMETER]), |close| close.0);
+        let (end, ends) = tags.find(|(_, ends)| *ends != Ends::No).unwrap_or((held.len(), Ends::No));
+        let finished = ends == Ends::Yes || next == Next::End;
         let text = held[..end].strip_suffix('\n').unwrap_or(&held[..end]);
         if self.types == ["string"] {
             let quoted = Value::from(text).to_string();
@@ -89,6 +134,8 @@ impl Open {
         } else {
             return false;
         }
+        // A final line break stays held, so it is seen again with whatever follows it.
+        self.starts_line &= text.is_empty();
         held.drain(..if finished { end } else { text.len() });
         finished
     }

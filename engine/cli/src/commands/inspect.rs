@@ -10,6 +10,7 @@ use pronghorn_model::{FeedForward, Size};
 
 use crate::device::{DeviceFlags, Workload};
 use crate::flags::{ModelFlags, count};
+use crate::terminal::printable;
 
 #[derive(Args)]
 pub struct Inspect {
@@ -32,7 +33,7 @@ impl Inspect {
         let loaded = self.file.map_or(self.model, |file| ModelFlags { model: Some(file), hf_repo: None }).load()?;
         let (model, mut out) = (&loaded.model, io::stdout());
         let name = loaded.file.metadata().optional::<String>("general.name")?;
-        writeln!(out, "model: {} ({})", name.as_deref().unwrap_or("unnamed"), model.architecture)?;
+        writeln!(out, "model: {} ({})", printable(name.as_deref().unwrap_or("unnamed")), model.architecture)?;
         writeln!(
             out,
             "sizes: width {}, vocabulary {}, context {}",

@@ -4,12 +4,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use pronghorn_gguf::{Metadata, TensorEntry};
-use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::{BLOCK_NAMES, Precision, read_json};
+use super::{BLOCK_NAMES, Precision, optional, read_json, required};
 
-#[derive(Deserialize)]
+/// As in transformers.
+const DEFAULT_ROPE_THETA: f32 = 10_000.0;
+
 pub struct Config {
     model_type: String,
     pub(super) vocab_size: u32,
@@ -21,9 +22,8 @@ pub struct Config {
     head_dim: Option<u32>,
     max_position_embeddings: u32,
     rms_norm_eps: f32,
-    #[serde(default)]
+    rope_theta: f32,
     tie_word_embeddings: bool,
-    #[serde(flatten)]
     pub(super) rest: Value,
 }
 
@@ -31,21 +31,42 @@ impl Config {
     /// Fails if the checkpoint is of a kind that cannot be converted.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
-        let json: Value = read_json(&path)?;
-        let kind = json["model_type"].as_str().unwrap_or("(none)");
+        Self::of(read_json(&path)?).with_context(|| path.display().to_string())
+    }
+
+    fn of(json: Value) -> Result<Self> {
+        let kind: String = optional(&json, "model_type")?.unwrap_or("(none)".into());
         ensure!(
-            matches!(kind, "llama" | "qwen3"),
+            matches!(&*kind, "llama" | "qwen3"),
             "model type {kind} cannot be converted, only llama and qwen3; use a GGUF file"
         );
-        let rope = [&json["rope_scaling"], &json["rope_parameters"]].map(|rope| [&rope["rope_type"], &rope["type"]]);
-        for scaling in rope.as_flattened().iter().filter_map(|kind| kind.as_str()) {
-            ensure!(scaling == "default", "rope scaling {scaling} is not supported");
+        for section in ["rope_scaling", "rope_parameters"] {
+            optional::<Map<String, Value>>(&json, section)?;
+            for key in ["rope_type", "type"] {
+                let scaling: String = optional(&json, &format!("{section}.{key}"))?.unwrap_or("default".into());
+                ensure!(scaling == "default", "rope scaling {scaling} is not supported");
+            }
         }
-        let activation = json["hidden_act"].as_str().unwrap_or("silu");
+        let activation: String = optional(&json, "hidden_act")?.unwrap_or("silu".into());
         ensure!(activation == "silu", "activation {activation} is not supported");
-        ensure!(json["use_sliding_window"] != true, "a sliding window is not supported");
+        ensure!(optional(&json, "use_sliding_window")? != Some(true), "a sliding window is not supported");
         ensure!(json["quantization_config"].is_null(), "a quantised checkpoint cannot be converted");
-        let config: Self = serde_json::from_value(json).with_context(|| path.display().to_string())?;
+        let rope_theta = optional(&json, "rope_parameters.rope_theta")?.or(optional(&json, "rope_theta")?);
+        let config = Self {
+            model_type: kind,
+            vocab_size: required(&json, "vocab_size")?,
+            hidden_size: required(&json, "hidden_size")?,
+            intermediate_size: required(&json, "intermediate_size")?,
+            num_hidden_layers: required(&json, "num_hidden_layers")?,
+            num_attention_heads: required(&json, "num_attention_heads")?,
+            num_key_value_heads: optional(&json, "num_key_value_heads")?,
+            head_dim: optional(&json, "head_dim")?,
+            max_position_embeddings: required(&json, "max_position_embeddings")?,
+            rms_norm_eps: required(&json, "rms_norm_eps")?,
+            rope_theta: rope_theta.unwrap_or(DEFAULT_ROPE_THETA),
+            tie_word_embeddings: optional(&json, "tie_word_embeddings")?.unwrap_or(false),
+            rest: json,
+        };
         ensure!(
             config.head_size() > 0 && config.head_size().is_multiple_of(2),
             "a head cannot have size {}",
@@ -94,8 +115,7 @@ impl Config {
         ] {
             metadata.insert(key(name), size);
         }
-        let base = self.rest["rope_parameters"]["rope_theta"].as_f64().or(self.rest["rope_theta"].as_f64());
-        metadata.insert(key("rope.freq_base"), base.unwrap_or(10_000.0) as f32);
+        metadata.insert(key("rope.freq_base"), self.rope_theta);
         metadata.insert(key("attention.layer_norm_rms_epsilon"), self.rms_norm_eps);
         metadata
     }

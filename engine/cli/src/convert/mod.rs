@@ -12,7 +12,9 @@ use half::f16;
 use memmap2::Mmap;
 use pronghorn_gguf::{Format, TensorEntry};
 use safetensors::{Dtype, SafeTensors};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 pub use config::Config;
 
@@ -49,6 +51,16 @@ pub enum Precision {
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let parse = || anyhow::Ok(serde_json::from_str(fs::read_to_string(path)?.trim_start_matches('\u{feff}'))?);
     parse().with_context(|| path.display().to_string())
+}
+
+/// The value under `keys`, such as `rope_parameters.rope_theta`. One of another type is an error, never a default.
+fn optional<T: DeserializeOwned>(json: &Value, keys: &str) -> Result<Option<T>> {
+    let value = keys.split('.').fold(json, |value, key| &value[key]);
+    Option::deserialize(value).with_context(|| keys.to_owned())
+}
+
+fn required<T: DeserializeOwned>(json: &Value, keys: &str) -> Result<T> {
+    optional(json, keys)?.with_context(|| format!("{keys} is missing"))
 }
 
 impl Convert {

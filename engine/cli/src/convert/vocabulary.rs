@@ -8,7 +8,7 @@ use pronghorn_gguf::Metadata;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Config, read_json};
+use super::{Config, optional, read_json};
 
 const NORMAL: i32 = 1;
 const CONTROL: i32 = 3;
@@ -61,8 +61,12 @@ pub fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) -> Resu
         let named = &settings[format!("{role}_token")];
         let by_name =
             named.as_str().or(named["content"].as_str()).and_then(|name| tokens.iter().position(|token| token == name));
-        let by_id = &config.rest[format!("{role}_token_id")];
-        if let Some(id) = by_name.map(|id| id as u64).or(by_id.as_u64()).or(by_id[0].as_u64()) {
+        let key = format!("{role}_token_id");
+        let by_id: Option<u64> = match config.rest[&key].get(0) {
+            Some(first) => Option::deserialize(first).context(key)?,
+            None => optional(&config.rest, &key)?,
+        };
+        if let Some(id) = by_name.map(|id| id as u64).or(by_id) {
             ensure!(id < tokens.len() as u64, "the {role} token is outside the model's vocabulary");
             metadata.insert(format!("tokenizer.ggml.{role}_token_id"), id as u32);
         }
@@ -78,12 +82,24 @@ pub fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) -> Resu
     metadata.insert("tokenizer.ggml.tokens", tokens);
     metadata.insert("tokenizer.ggml.token_type", kinds);
     metadata.insert("tokenizer.ggml.merges", merges.collect::<Vec<_>>());
-    metadata.insert("tokenizer.ggml.add_bos_token", settings["add_bos_token"].as_bool().unwrap_or(adds_begin));
-    let in_file = std::fs::read_to_string(folder.join("chat_template.jinja")).ok();
-    if let Some(template) = in_file.as_deref().or(settings["chat_template"].as_str()) {
+    metadata.insert("tokenizer.ggml.add_bos_token", optional(&settings, "add_bos_token")?.unwrap_or(adds_begin));
+    if let Some(template) = chat_template(folder, &settings)? {
         metadata.insert("tokenizer.chat_template", template);
     }
     Ok(())
+}
+
+/// From its own file, or else from the tokenizer's settings, where several may be listed by name.
+fn chat_template(folder: &Path, settings: &Value) -> Result<Option<String>> {
+    let path = folder.join("chat_template.jinja");
+    if path.symlink_metadata().is_ok() {
+        let text = std::fs::read_to_string(&path).with_context(|| path.display().to_string())?;
+        ensure!(!text.contains('\0'), "{} is not UTF-8 text", path.display());
+        return Ok(Some(text.trim_start_matches('\u{feff}').into()));
+    }
+    let Some(listed) = settings["chat_template"].as_array() else { return optional(settings, "chat_template") };
+    let default = listed.iter().find(|entry| entry["name"] == "default");
+    optional(default.context("chat_template lists no template named default")?, "template")
 }
 
 fn steps<'a>(stage: &'a Value, list: &str) -> &'a [Value] {

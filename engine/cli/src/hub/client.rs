@@ -13,7 +13,8 @@ use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 use ureq::tls::{RootCerts, TlsConfig};
 
-use super::variable;
+use super::{cannot_write, create_folder, variable};
+use crate::terminal::printable;
 
 pub struct Listing {
     pub commit: String,
@@ -116,9 +117,10 @@ impl Client {
     pub fn download(&self, commit: &str, file: &File, folder: &Path) -> Result<()> {
         let (blob, link) =
             (folder.join("blobs").join(file.blob()), folder.join("snapshots").join(commit).join(&file.path));
-        [&blob, &link].into_iter().filter_map(|path| path.parent()).try_for_each(fs::create_dir_all)?;
+        [&blob, &link].into_iter().filter_map(|path| path.parent()).try_for_each(create_folder)?;
         let partial_path = blob.with_extension("partial");
-        let mut partial = fs::File::options().create(true).read(true).append(true).open(&partial_path)?;
+        let partial = fs::File::options().create(true).read(true).append(true).open(&partial_path);
+        let mut partial = partial.with_context(|| cannot_write(&partial_path))?;
         partial.lock()?;
         if blob.exists() {
             fs::remove_file(&partial_path).ok();
@@ -127,8 +129,8 @@ impl Client {
             fs::rename(&partial_path, &blob)?;
         }
         let up = "../".repeat(1 + file.path.split('/').count());
-        match std::os::unix::fs::symlink(format!("{up}blobs/{}", file.blob()), link) {
-            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error.into()),
+        match std::os::unix::fs::symlink(format!("{up}blobs/{}", file.blob()), &link) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error).context(cannot_write(&link)),
             _ => Ok(()),
         }
     }
@@ -140,8 +142,8 @@ impl Client {
         partial.set_len(if resumed { held } else { 0 })?;
         partial.rewind()?;
         let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}")?;
-        let bar = ProgressBar::new(file.size).with_style(style).with_message(file.path.clone());
-        tracing::info!("downloading {}", file.path);
+        let bar = ProgressBar::new(file.size).with_style(style).with_message(printable(&file.path));
+        tracing::info!("downloading {}", printable(&file.path));
 
         let (mut digest, mut buffer) = (Sha256::new(), vec![0; 1 << 20]);
         let old = partial.try_clone()?;

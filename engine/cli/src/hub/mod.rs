@@ -108,7 +108,7 @@ pub fn fetch(name: &str) -> Result<PathBuf> {
                 revision.download(&["config.json"])?;
                 Config::read(snapshot)?;
                 revision.download(&files)?;
-                fs::create_dir_all(out.parent().unwrap_or(folder))?;
+                create_folder(out.parent().unwrap_or(folder))?;
                 Convert { folder: snapshot.clone(), out: out.clone(), precision }.run()?;
             }
             out
@@ -116,7 +116,9 @@ pub fn fetch(name: &str) -> Result<PathBuf> {
     };
     // Moved only now, so that the reference never names a snapshot that lacks the model.
     if fs::read_to_string(folder.join("refs/main")).ok().as_ref() != Some(&listing.commit) {
-        fs::create_dir_all(folder.join("refs")).and_then(|()| fs::write(folder.join("refs/main"), &listing.commit))?;
+        create_folder(&folder.join("refs"))?;
+        let reference = folder.join("refs/main");
+        fs::write(&reference, &listing.commit).with_context(|| cannot_write(&reference))?;
     }
     Ok(path)
 }
@@ -132,6 +134,14 @@ pub fn fetch_sidecar(name: &str) -> Result<Option<PathBuf>> {
     let shards = sidecar::choose(&names, model[0]);
     revision.download(&shards)?;
     Ok(shards.first().map(|first| revision.snapshot.join(first)))
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}; set HF_HUB_CACHE to a folder that can be written", path.display())
+}
+
+fn create_folder(path: &Path) -> Result<()> {
+    fs::create_dir_all(path).with_context(|| cannot_write(path))
 }
 
 fn cached_listing(folder: &Path) -> Option<Listing> {

@@ -22,7 +22,13 @@ impl Server {
 
     /// Takes a command line as llama-server would. If the server exits with a failure instead, returns its log.
     pub fn start<'a>(flags: impl IntoIterator<Item = &'a str>) -> Result<Self, String> {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_pronghorn"));
+        Self::after("true", flags)
+    }
+
+    /// The same, after a line of shell that sets limits or variables.
+    pub fn after<'a>(line: &str, flags: impl IntoIterator<Item = &'a str>) -> Result<Self, String> {
+        let mut command = Command::new("sh");
+        command.args(["-c", &format!(r#"{line} && exec "$0" "$@""#), env!("CARGO_BIN_EXE_pronghorn")]);
         command.args("--port 0 --metrics -t 1 -v".split(' ')).args(flags).env("CUDA_VISIBLE_DEVICES", "");
         let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(process.stderr.take().unwrap()).lines().map(|line| line.unwrap() + "\n");
@@ -30,7 +36,7 @@ impl Server {
         let address = lines
             .by_ref()
             .inspect(|line| log += line)
-            .find_map(|line| Some(line.split_once("listening on http://")?.1.trim().to_owned()));
+            .find_map(|line| Some(line.split_once("listening on http")?.1.split_once("://")?.1.trim().to_owned()));
         let config = ureq::Agent::config_builder()
             .http_status_as_error(false)
             .proxy(None)
@@ -61,7 +67,7 @@ impl Server {
 
     pub fn send(&self, path: &str, body: &[u8]) -> (u16, String) {
         let mut response = self.agent.post(self.url(path)).send(body).unwrap();
-        (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
+        (response.status().as_u16(), response.body_mut().with_config().limit(1 << 30).read_to_string().unwrap())
     }
 
     pub fn post(&self, path: &str, body: &Value) -> Value {
@@ -87,6 +93,22 @@ impl Server {
     pub fn metric(&self, name: &str) -> f64 {
         let text = self.get("/metrics").1;
         text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok()).unwrap()
+    }
+
+    /// The first line of the log that has `words`. A request's line may come a moment after its reply.
+    pub fn log_line(&self, words: &str) -> String {
+        let find = |_| {
+            std::thread::sleep(Duration::from_millis(1));
+            self.log.lock().unwrap().lines().find(|line| line.contains(words)).map(String::from)
+        };
+        (0..20_000).find_map(find).unwrap_or_else(|| panic!("no {words} in {}", self.log.lock().unwrap()))
+    }
+
+    /// The most memory that the process has had.
+    pub fn peak_bytes(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        1024 * line.trim_end_matches("kB").trim().parse::<usize>().unwrap()
     }
 
     pub fn wait_for(&self, name: &str, reached: impl Fn(f64) -> bool) {

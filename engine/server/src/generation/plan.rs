@@ -1,36 +1,42 @@
 //! The fields that every dialect shares.
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 
-use pronghorn_chat::{AnswerParser, Place, Shape};
+use pronghorn_chat::{AnswerParser, CallForm, Place, Shape, Tool};
 use pronghorn_runtime::{Request, Sampler};
 use serde_json::{Value, json};
 
 use crate::Service;
-use crate::engine::Guided;
 use crate::error::{ApiError, Result, require};
 use crate::fields::Fields;
 
 /// Prompts times `n`, in one request.
 pub const MAX_ANSWERS: usize = 1024;
+/// Each answer has its own copy of its prompt.
+const MAX_PROMPT_TOKENS: usize = 1 << 24;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
 pub struct Plan {
-    /// One for each answer, all checked.
-    pub(super) requests: Vec<Request>,
-    pub(super) stops: Vec<String>,
-    /// One for each answer, or none.
-    #[allow(clippy::vec_box)] // Each goes from thread to thread by itself.
-    pub(super) guides: Vec<Box<Guided>>,
+    /// What the answers have in common. It has no prompt.
+    pub pattern: Request,
+    /// Each with its checkpoints, and all checked.
+    pub prompts: Vec<(Vec<u32>, Vec<usize>)>,
+    pub stops: Vec<String>,
     pub parser: AnswerParser,
-    /// These three are what the guides enforce.
+    /// These four are what the guides enforce. A free answer may have optional calls.
     pub place: Place,
     pub thinking_budget: Option<usize>,
     pub shape: Shape,
+    pub optional_calls: Option<(Arc<[Tool]>, CallForm)>,
+    /// What the dialect and the parser keep of the request until it is answered.
+    pub kept_bytes: usize,
     /// Answers for each prompt.
     pub choices: usize,
     pub stream: bool,
+    /// Whether the stream reports on the prompt while it is computed.
+    pub tells_progress: bool,
 }
 
 impl Plan {
@@ -38,7 +44,7 @@ impl Plan {
     pub fn new(
         service: &Service,
         fields: &Fields,
-        prompts: Vec<(Vec<u32>, Vec<usize>)>,
+        mut prompts: Vec<(Vec<u32>, Vec<usize>)>,
         logprobs: Option<usize>,
         score_prompt: bool,
     ) -> Result<Self> {
@@ -57,70 +63,57 @@ impl Plan {
         (pattern.logprobs, pattern.score_prompt) = (logprobs, score_prompt);
         pattern.reuse = fields.get("cache_prompt")?.unwrap_or(offer.reuse_prompts);
         pattern.endings = offer.tokenizer.endings().to_vec();
-        if fields.flag("ignore_eos")? {
+        if fields.get("ignore_eos")?.unwrap_or(offer.ignores_endings) {
             pattern.sampler.bias.extend(pattern.endings.iter().map(|&token| (token, f32::NEG_INFINITY)));
         }
-        let mut requests = Vec::new();
-        for (prompt, checkpoints) in prompts {
-            let mut request = pattern.clone();
-            (request.prompt, request.checkpoints) = (prompt, if request.reuse { checkpoints } else { Vec::new() });
-            request.check(service.limits.context, service.vocabulary)?;
-            for _ in 0..choices {
-                requests.push(request.clone());
-                request.sampler.seed = request.sampler.seed.wrapping_add(1);
-            }
+        for (prompt, _) in &mut prompts {
+            std::mem::swap(&mut pattern.prompt, prompt);
+            pattern.check(service.limits.context, service.vocabulary)?;
+            std::mem::swap(&mut pattern.prompt, prompt);
         }
+        let tokens = choices * prompts.iter().map(|prompt| prompt.0.len()).sum::<usize>();
+        require(
+            tokens <= MAX_PROMPT_TOKENS,
+            format!("n times the prompts' tokens must be at most {MAX_PROMPT_TOKENS}"),
+        )?;
 
         let stops: Vec<String> = match fields.raw("stop") {
             Some(Value::String(stop)) => vec![stop.clone()],
-            _ => fields.get("stop")?.or(fields.get("stop_sequences")?).unwrap_or_default(),
+            _ => fields.get("stop")?.or(fields.get("stop_sequences")?).unwrap_or_else(|| offer.stops.clone()),
         };
         let modest = stops.len() <= MAX_STOPS && stops.iter().all(|stop| stop.len() <= MAX_STOP_BYTES);
         require(modest, format!("stop: at most {MAX_STOPS} strings of {MAX_STOP_BYTES} bytes are taken"))?;
         let mut shape = Shape::default();
         shape.schema = fields.object("response_format")?.format()?.or(fields.get("json_schema")?);
+        shape.gbnf = fields.get::<String>("grammar")?.filter(|text| !text.is_empty());
         Ok(Self {
-            requests,
+            pattern,
+            prompts,
             stops,
-            guides: Vec::new(),
             parser: AnswerParser::new(Place::Answer),
             place: Place::Answer,
             thinking_budget: None,
             shape,
+            optional_calls: None,
+            kept_bytes: 0,
             choices,
             stream: fields.flag("stream")?,
+            tells_progress: fields.flag("return_progress")? && fields.flag("stream")? && !score_prompt,
         })
     }
 
     pub fn ban(&mut self, token: u32) {
-        self.requests.iter_mut().for_each(|request| _ = request.sampler.bias.insert(token, f32::NEG_INFINITY));
-    }
-
-    /// Compiles the shape, once the dialect has said all that it has to.
-    pub fn make_guides(&mut self, service: &Service) -> Result<()> {
-        let guide = service.guides.guide(self.place, self.thinking_budget, &self.shape).map_err(ApiError::invalid)?;
-        let Some(mut first) = guide.map(|guide| Guided(guide, service.vocabulary)) else { return Ok(()) };
-        let guidance = first.next(None)?;
-        for request in &mut self.requests {
-            let can_end =
-                request.endings.iter().any(|token| request.sampler.bias.get(token) != Some(&f32::NEG_INFINITY));
-            require(
-                can_end || self.shape.is_free(),
-                "ignore_eos: an answer that is held to a schema must be able to end",
-            )?;
-            request.guidance = guidance.clone();
-            self.guides.push(Guided(first.0.duplicate(), first.1).into());
-        }
-        Ok(())
+        self.pattern.sampler.bias.insert(token, f32::NEG_INFINITY);
     }
 
     pub fn answers(&self) -> usize {
-        self.requests.len()
+        self.prompts.len() * self.choices
     }
 }
 
 fn refuse_unsupported(fields: &Fields) -> Result<()> {
-    ["grammar", "suffix", "lora"].into_iter().try_for_each(|name| fields.refuse(name, &[]))?;
+    ["suffix", "lora"].into_iter().try_for_each(|name| fields.refuse(name, &[]))?;
+    ["post_sampling_probs", "grammar_lazy"].into_iter().try_for_each(|name| fields.refuse(name, &[json!(false)]))?;
     let off_at_zero = ["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"];
     off_at_zero.into_iter().try_for_each(|name| fields.refuse(name, &[json!(0)]))?;
     fields.refuse("top_n_sigma", &[json!(-1), json!(0)])?;

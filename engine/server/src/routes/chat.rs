@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use axum::Json;
+use axum::response::Response;
 use pronghorn_chat::{Call, Kind, Message, Role};
 use serde_json::{Value, json};
 
 use super::tokens::{top_count, with_logprobs};
 use crate::Service;
+use crate::admission::Posted;
 use crate::error::{Result, require};
-use crate::fields::{Fields, Posted};
+use crate::fields::Fields;
 use crate::generation::{Piece, Plan, Usage};
 use crate::reply::{Dialect, Envelope, unique_id};
 use crate::turn::{ToolChoice, Turn, tool};
@@ -22,10 +23,12 @@ pub struct ChatCompletion {
     announced: Vec<Option<usize>>,
 }
 
-pub async fn apply_template(posted: Posted) -> Result<Json<Value>> {
-    posted
-        .read(|service, fields| Ok(Json(json!({"prompt": turn(service, &fields)?.prompt(service, &fields)?.text}))))
-        .await
+pub async fn apply_template(posted: Posted) -> Result<Response> {
+    posted.reply(|service, fields| Ok(json!({"prompt": turn(service, fields)?.prompt(service, fields)?.text}))).await
+}
+
+pub async fn count_tokens(posted: Posted) -> Result<Response> {
+    posted.reply(|service, fields| turn(service, fields)?.count_tokens(service, fields)).await
 }
 
 fn turn(service: &Service, fields: &Fields) -> Result<Turn> {
@@ -38,6 +41,12 @@ fn turn(service: &Service, fields: &Fields) -> Result<Turn> {
     turn.conversation.tools = fields.objects("tools")?.iter().map(function).collect::<Result<_>>()?;
     turn.choice = ToolChoice::read(fields)?;
     turn.set_effort(fields.get("reasoning_effort")?);
+
+    let (prompts, continues) = (fields.get::<bool>("add_generation_prompt")?, fields.get("continue_final_message")?);
+    let agree = (prompts, continues) != (Some(true), Some(true));
+    require(agree, "add_generation_prompt and continue_final_message cannot both be true")?;
+    turn.conversation.omits_generation_prompt = prompts == Some(false);
+    turn.conversation.closed = continues.map_or(turn.conversation.closed, |continues| !continues);
     Ok(turn)
 }
 
@@ -62,9 +71,11 @@ fn message(fields: &Fields) -> Result<Message> {
 }
 
 impl ChatCompletion {
-    fn choice(&mut self, piece: Piece, key: &str) -> Value {
+    fn choice(&mut self, piece: &Piece, key: &str) -> Value {
         let (tokenizer, announced) = (&self.service.offer.tokenizer, &mut self.announced[piece.index]);
-        let mut message = if announced.is_none() { json!({"role": "assistant", "content": ""}) } else { json!({}) };
+        let no_content = if key == "delta" { Value::Null } else { "".into() };
+        let mut message =
+            if announced.is_none() { json!({"role": "assistant", "content": no_content}) } else { json!({}) };
         for (name, kind) in [("content", Kind::Content), ("reasoning_content", Kind::Reasoning)] {
             if let Some(text) = Some(piece.parts.text(&kind)).filter(|text| !text.is_empty()) {
                 message[name] = text.into();
@@ -103,12 +114,12 @@ impl Dialect for ChatCompletion {
     }
 
     fn whole(&mut self, answers: Vec<Piece>, usage: &Usage) -> Value {
-        let choices = answers.into_iter().map(|answer| self.choice(answer, "message")).collect();
+        let choices = answers.iter().map(|answer| self.choice(answer, "message")).collect();
         self.envelope.wrap(choices, Some(usage))
     }
 
     fn events(&mut self, piece: Piece, usage: Option<&Usage>) -> Vec<Value> {
-        let choice = self.choice(piece, "delta");
-        self.envelope.events(choice, usage)
+        let choice = self.choice(&piece, "delta");
+        self.envelope.events(choice, &piece, usage)
     }
 }

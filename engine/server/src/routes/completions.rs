@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pronghorn_chat::{Kind, Tokenizer};
 use serde_json::{Map, Value, json};
 
-use super::tokens::{prompts, spell, top_count};
+use super::tokens::{check_spelling, prompts, spell, top_count};
 use crate::Service;
 use crate::error::Result;
 use crate::fields::Fields;
@@ -27,7 +27,7 @@ fn name(tokenizer: &Tokenizer, token: u32) -> String {
 }
 
 impl Completion {
-    fn choice(&mut self, piece: Piece) -> Value {
+    fn choice(&mut self, piece: &Piece) -> Value {
         let tokenizer = &self.service.offer.tokenizer;
         let (echo, characters) = &mut self.progress[piece.index];
         let echo = std::mem::take(echo);
@@ -67,19 +67,21 @@ impl Dialect for Completion {
         };
         let echo = fields.flag("echo")?;
         let echoes: Vec<_> = prompts.iter().map(|prompt| if echo { prompt.0.clone() } else { Vec::new() }).collect();
-        let plan = Plan::new(service, fields, prompts, logprobs, echo && logprobs.is_some())?;
+        let mut plan = Plan::new(service, fields, prompts, logprobs, echo && logprobs.is_some())?;
+        check_spelling(&service.offer.tokenizer, "echo", echoes.iter().flatten(), plan.choices)?;
+        plan.kept_bytes += plan.choices * echoes.iter().map(|echo| size_of_val(&echo[..])).sum::<usize>();
         let progress = echoes.into_iter().flat_map(|echo| std::iter::repeat_n((echo, 0), plan.choices)).collect();
         let envelope = Envelope::new(service, fields, "cmpl", "text_completion")?;
         Ok((Self { service: service.clone(), envelope, logprobs: logprobs.is_some(), progress }, plan))
     }
 
     fn whole(&mut self, answers: Vec<Piece>, usage: &Usage) -> Value {
-        let choices = answers.into_iter().map(|answer| self.choice(answer)).collect();
+        let choices = answers.iter().map(|answer| self.choice(answer)).collect();
         self.envelope.wrap(choices, Some(usage))
     }
 
     fn events(&mut self, piece: Piece, usage: Option<&Usage>) -> Vec<Value> {
-        let choice = self.choice(piece);
-        self.envelope.events(choice, usage)
+        let choice = self.choice(&piece);
+        self.envelope.events(choice, &piece, usage)
     }
 }

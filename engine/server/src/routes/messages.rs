@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 
-use axum::Json;
+use axum::response::Response;
 use pronghorn_chat::{Call, Kind, Message, Role};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::chat::role;
 use crate::Service;
+use crate::admission::Posted;
 use crate::blocks::{Block, Blocks, Change};
 use crate::error::{ApiError, Result, Style};
-use crate::fields::{Fields, Posted};
+use crate::fields::Fields;
 use crate::generation::{Piece, Plan, Reason, Usage};
 use crate::reply::{Dialect, unique_id};
-use crate::turn::{ToolChoice, Turn, tool};
+use crate::turn::{ToolChoice, Turn, note_unoffered, tool};
 
 /// Some agents start the system prompt with this line. It differs in every request, and would spoil the cache.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";
@@ -25,9 +26,8 @@ pub struct Messages {
     started: bool,
 }
 
-pub async fn count_tokens(posted: Posted) -> Result<Json<Value>> {
-    let count = |service: &Arc<Service>, fields| Ok(turn(service, &fields)?.prompt(service, &fields)?.tokens.len());
-    Ok(Json(json!({"input_tokens": posted.read(count).await?})))
+pub async fn count_tokens(posted: Posted) -> Result<Response> {
+    posted.reply(|service, fields| turn(service, fields)?.count_tokens(service, fields)).await
 }
 
 fn turn(service: &Service, fields: &Fields) -> Result<Turn> {
@@ -41,9 +41,11 @@ fn turn(service: &Service, fields: &Fields) -> Result<Turn> {
     for message in fields.objects("messages")? {
         add_message(&message, &mut turn.conversation.messages)?;
     }
-    // Tools of other types are those that Anthropic's own servers run.
-    for entry in fields.objects("tools")?.iter().filter(|entry| entry.raw("type").is_none_or(|kind| kind == "custom")) {
-        turn.conversation.tools.push(tool(entry, "input_schema")?);
+    for entry in fields.objects("tools")? {
+        match entry.raw("type") {
+            Some(kind) if kind != "custom" => note_unoffered(&entry)?,
+            _ => turn.conversation.tools.push(tool(&entry, "input_schema")?),
+        }
     }
 
     let choice = fields.object("tool_choice")?;
@@ -74,7 +76,6 @@ fn add_message(fields: &Fields, messages: &mut Vec<Message>) -> Result<()> {
     let (mut texts, earlier) = (Vec::<String>::new(), messages.len());
     for block in fields.objects("content")? {
         match &*block.required::<String>("type")? {
-            "text" => texts.push(block.required("text")?),
             "thinking" => *message.reasoning.get_or_insert_default() += &block.required::<String>("thinking")?,
             "redacted_thinking" => {}
             "tool_use" => {
@@ -86,7 +87,7 @@ fn add_message(fields: &Fields, messages: &mut Vec<Message>) -> Result<()> {
                 result.answers = block.get("tool_use_id")?;
                 messages.push(result);
             }
-            other => return Err(block.wrong("type", format!("{other} is not supported"))),
+            _ => texts.push(block.as_text()?),
         }
     }
     message.content = texts.join("\n");
@@ -99,7 +100,7 @@ fn content_block(Block { kind, id, text }: &Block) -> Value {
         Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}),
         Kind::Content => json!({"type": "text", "text": text}),
         Kind::Call { name, .. } => {
-            let input: Map<String, Value> = serde_json::from_str(text).unwrap_or_default();
+            let input = Call::new(String::new(), String::new(), &text.as_str().into()).arguments;
             json!({"type": "tool_use", "id": format!("toolu_{id}"), "name": name, "input": input})
         }
     }

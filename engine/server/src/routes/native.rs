@@ -5,23 +5,66 @@ use std::sync::Arc;
 use pronghorn_chat::Kind;
 use serde_json::{Value, json};
 
-use super::tokens::{prompts, top_count, with_logprobs};
+use super::about::settings;
+use super::tokens::{check_spelling, prompts, spell, top_count, with_logprobs};
 use crate::Service;
-use crate::error::Result;
+use crate::admission::footprint;
+use crate::error::{Result, require};
 use crate::fields::Fields;
 use crate::generation::{Piece, Plan, Reason, Usage};
 use crate::reply::Dialect;
+
+const MAX_WANTED: usize = 64;
 
 pub struct Native {
     service: Arc<Service>,
     probabilities: bool,
     returns_tokens: bool,
+    timings_per_token: bool,
+    /// Paths such as `timings/prompt_n`. If there are any, a last result has these alone.
+    wanted: Vec<String>,
+    settings: Value,
+    /// Each prompt's text, and how many answers it has.
+    prompts: Vec<String>,
+    choices: usize,
+    /// For each answer so far.
+    has_new_line: Vec<bool>,
 }
 
 impl Native {
-    fn result(&self, piece: &Piece) -> Value {
+    pub fn new(service: &Arc<Service>, fields: &Fields, prompts: Vec<(Vec<u32>, Vec<usize>)>) -> Result<(Self, Plan)> {
+        let tokenizer = &service.offer.tokenizer;
+        let logprobs = top_count(fields, "n_probs")?.filter(|&count| count > 0);
+        let wanted: Vec<String> = fields.get("response_fields")?.unwrap_or_default();
+        require(wanted.len() <= MAX_WANTED, format!("response_fields: at most {MAX_WANTED} are taken"))?;
+        let mut plan = Plan::new(service, fields, prompts, logprobs, false)?;
+        check_spelling(tokenizer, "prompt", plan.prompts.iter().flat_map(|prompt| &prompt.0), plan.choices)?;
+        let mut native = Self {
+            service: service.clone(),
+            probabilities: logprobs.is_some(),
+            returns_tokens: plan.stream || fields.flag("return_tokens")?,
+            timings_per_token: fields.flag("timings_per_token")?,
+            wanted,
+            settings: settings(&plan.pattern.sampler, plan.pattern.max_tokens, &plan.stops),
+            prompts: plan.prompts.iter().map(|prompt| spell(tokenizer, &prompt.0)).collect(),
+            choices: plan.choices,
+            has_new_line: vec![false; plan.answers()],
+        };
+        native.wanted.sort_unstable();
+        native.wanted.dedup();
+        // Every answer repeats the settings.
+        plan.kept_bytes += plan.answers() * footprint(&native.settings);
+        plan.kept_bytes += native.prompts.iter().chain(&native.wanted).map(String::len).sum::<usize>();
+        Ok((native, plan))
+    }
+
+    fn result(&mut self, piece: &Piece) -> Value {
+        let content = piece.parts.text(&Kind::Content);
+        self.has_new_line[piece.index] |= content.contains('\n');
         let tokens: Value = piece.draws.iter().filter(|_| self.returns_tokens).map(|draw| draw.token).collect();
-        let mut result = json!({"index": piece.index, "content": piece.parts.text(&Kind::Content), "tokens": tokens, "stop": piece.end.is_some()});
+        let mut result =
+            json!({"index": piece.index, "content": content, "tokens": tokens, "stop": piece.end.is_some()});
+        piece.add_reports(&mut result, self.timings_per_token);
         if self.probabilities {
             result["completion_probabilities"] =
                 piece.draws.iter().map(|draw| with_logprobs(&self.service.offer.tokenizer, draw)).collect();
@@ -37,6 +80,13 @@ impl Native {
             (result["tokens_cached"], result["timings"]) = (usage.cached.into(), usage.timings());
             result["truncated"] = (usage.prompt + usage.generated == self.service.limits.context).into();
             result["model"] = self.service.offer.name.as_str().into();
+            result["has_new_line"] = self.has_new_line[piece.index].into();
+            result["prompt"] = self.prompts[piece.index / self.choices].as_str().into();
+            result["generation_settings"] = self.settings.clone();
+            if !self.wanted.is_empty() {
+                let pick = |path: &String| Some((path.clone(), result.pointer(&format!("/{path}"))?.clone()));
+                return self.wanted.iter().filter_map(pick).collect();
+            }
         }
         result
     }
@@ -46,10 +96,7 @@ impl Dialect for Native {
     const SAYS_DONE: bool = false;
 
     fn read(service: &Arc<Service>, fields: &Fields) -> Result<(Self, Plan)> {
-        let logprobs = top_count(fields, "n_probs")?.filter(|&count| count > 0);
-        let plan = Plan::new(service, fields, prompts(&service.offer.tokenizer, fields)?, logprobs, false)?;
-        let returns_tokens = plan.stream || fields.flag("return_tokens")?;
-        Ok((Self { service: service.clone(), probabilities: logprobs.is_some(), returns_tokens }, plan))
+        Self::new(service, fields, prompts(&service.offer.tokenizer, fields)?)
     }
 
     fn whole(&mut self, answers: Vec<Piece>, _: &Usage) -> Value {

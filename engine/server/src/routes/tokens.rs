@@ -1,41 +1,82 @@
 //! Tokens in requests and in replies.
 
-use axum::Json;
+use std::convert::Infallible;
+use std::io::Write;
+
+use axum::body::Body;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use futures_util::stream::{self, StreamExt};
 use pronghorn_chat::Tokenizer;
 use pronghorn_model::Draw;
 use serde_json::{Value, json};
 
+use crate::admission::Posted;
 use crate::error::{ApiError, Result, require};
-use crate::fields::{Fields, Posted};
+use crate::fields::Fields;
 use crate::generation::MAX_ANSWERS;
 
-pub async fn tokenize(posted: Posted) -> Result<Json<Value>> {
-    let work = posted.read(|service, fields| {
-        let tokenizer = &service.offer.tokenizer;
+const TOKENS_A_CHUNK: usize = 2048;
+/// One token's id may stand for over a hundred bytes.
+const MAX_SPELLING_BYTES: usize = 16 << 20;
+
+/// The reply may be thirty times the size of the request, so it is written as the client reads it.
+pub async fn tokenize(posted: Posted) -> Result<Response> {
+    let work = posted.read(|service, fields, mut reservation| {
+        let tokenizer = service.offer.tokenizer.clone();
         let text: String = fields.get("content")?.unwrap_or_default();
-        let prefix = tokenizer.prefix().filter(|_| fields.raw("add_special") == Some(&Value::Bool(true)));
-        let tokens = prefix.into_iter().chain(tokenizer.encode(&text, fields.get("parse_special")?.unwrap_or(true)));
-        let with_piece = |id| {
-            let bytes = tokenizer.spelling(id);
-            json!({"id": id, "piece": str::from_utf8(bytes).map_or_else(|_| json!(bytes), Value::from)})
-        };
-        let tokens: Value =
-            if fields.flag("with_pieces")? { tokens.map(with_piece).collect() } else { tokens.collect() };
-        Ok(Json(Value::from_iter([("tokens", tokens)])))
+        let mut tokens = tokenizer.encode(&text, fields.get("parse_special")?.unwrap_or(true));
+        tokens.splice(..0, tokenizer.prefix().filter(|_| fields.raw("add_special") == Some(&Value::Bool(true))));
+        tokens.shrink_to_fit();
+        reservation.resize(size_of_val(&tokens[..]))?;
+
+        let with_pieces = fields.flag("with_pieces")?;
+        let chunks = stream::iter((0..tokens.len()).step_by(TOKENS_A_CHUNK)).map(move |start| {
+            let _held = &reservation;
+            let mut json = Vec::new();
+            for (index, &id) in tokens.iter().enumerate().skip(start).take(TOKENS_A_CHUNK) {
+                let comma = if index > 0 { "," } else { "" };
+                _ = match with_pieces {
+                    true => write!(json, r#"{comma}{{"id":{id},"piece":{}}}"#, piece(&tokenizer, id)),
+                    false => write!(json, "{comma}{id}"),
+                };
+            }
+            json
+        });
+        let text = |text: &str| stream::iter([text.as_bytes().to_vec()]);
+        let body = Body::from_stream(text(r#"{"tokens":["#).chain(chunks).chain(text("]}")).map(Ok::<_, Infallible>));
+        Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
     });
     work.await
 }
 
-pub async fn detokenize(posted: Posted) -> Result<Json<Value>> {
-    let work = posted.read(|service, fields| {
+/// Its bytes, if it is not whole characters.
+fn piece(tokenizer: &Tokenizer, token: u32) -> Value {
+    let bytes = tokenizer.spelling(token);
+    str::from_utf8(bytes).map_or_else(|_| json!(bytes), Value::from)
+}
+
+pub async fn detokenize(posted: Posted) -> Result<Response> {
+    let work = posted.reply(|service, fields| {
         let tokens: Vec<u32> = fields.get("tokens")?.unwrap_or_default();
-        require(
-            tokens.iter().all(|&token| (token as usize) < service.vocabulary),
-            "tokens: one is outside the vocabulary",
-        )?;
-        Ok(Json(json!({"content": spell(&service.offer.tokenizer, &tokens)})))
+        let are_known = tokens.iter().all(|&token| (token as usize) < service.vocabulary);
+        require(are_known, "tokens: one is outside the vocabulary")?;
+        check_spelling(&service.offer.tokenizer, "tokens", &tokens, 1)?;
+        Ok(json!({"content": spell(&service.offer.tokenizer, &tokens)}))
     });
     work.await
+}
+
+/// For a reply that will spell `tokens` so many `times`, because of `field`.
+pub fn check_spelling<'a>(
+    tokenizer: &Tokenizer,
+    field: &str,
+    tokens: impl IntoIterator<Item = &'a u32>,
+    times: usize,
+) -> Result<()> {
+    let bytes: usize = tokens.into_iter().map(|&token| tokenizer.spelling(token).len()).sum();
+    let limit = format!("{field}: the reply would have over {} MiB of text", MAX_SPELLING_BYTES >> 20);
+    require(bytes * times <= MAX_SPELLING_BYTES, limit)
 }
 
 pub fn spell(tokenizer: &Tokenizer, tokens: &[u32]) -> String {
@@ -49,7 +90,14 @@ pub fn prompts(tokenizer: &Tokenizer, fields: &Fields) -> Result<Vec<(Vec<u32>, 
     let malformed = || fields.wrong("prompt", "expected text, token ids, or a list of either");
     let one = |prompt: &Value| -> std::result::Result<Vec<u32>, ApiError> {
         let Value::Array(items) = prompt else {
-            return prompt.as_str().map(|text| tokenizer.encode_prompt(text)).ok_or_else(malformed);
+            let has_media = prompt.get("multimodal_data").is_some_and(|media| !media.is_null());
+            require(!has_media, "prompt.multimodal_data: images and sound are not supported")?;
+            return prompt
+                .get("prompt_string")
+                .unwrap_or(prompt)
+                .as_str()
+                .map(|text| tokenizer.encode_prompt(text))
+                .ok_or_else(malformed);
         };
         let parts = items.iter().map(|item| match item {
             Value::String(text) => Some(tokenizer.encode(text, true)),

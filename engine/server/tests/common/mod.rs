@@ -1,5 +1,8 @@
 //! A server with Qwen's vocabulary and templates, whose pretend model says what the prompt tells it to.
 
+#![allow(dead_code)] // Each test program uses a part.
+
+pub mod dialects;
 #[path = "../../../chat/tests/common/mod.rs"]
 mod qwen;
 
@@ -20,6 +23,7 @@ pub fn script(text: &str) -> String {
 
 struct Actor {
     tokenizer: Tokenizer,
+    limits: Limits,
     cells: Vec<u32>,
 }
 
@@ -45,11 +49,11 @@ impl Actor {
 
 impl Backend for Actor {
     fn limits(&self) -> Limits {
-        LIMITS
+        self.limits
     }
 
     fn step(&mut self, batch: &Batch) -> Result<Vec<Draw>, BackendError> {
-        batch.check(&LIMITS, self.tokenizer.vocabulary())?;
+        batch.check(&self.limits, self.tokenizer.vocabulary())?;
         let cell = |pages: &[u32], at: usize| pages[at / PAGE_TOKENS] as usize * PAGE_TOKENS + at % PAGE_TOKENS;
         for sequence in &batch.sequences {
             (sequence.position..)
@@ -103,19 +107,24 @@ pub struct Client {
 impl Client {
     /// `template` is one of llama.cpp's by name, or Jinja. The server lasts as long as the process.
     pub fn of_server(template: &str) -> Self {
+        Self::with_context(template, LIMITS.context)
+    }
+
+    pub fn with_context(template: &str, context: usize) -> Self {
+        let limits = Limits { context, pages: context / PAGE_TOKENS, ..LIMITS };
         let mut http = HttpSettings::default();
         (http.port, http.metrics) = (0, true);
         let server = Server::bind(http).unwrap();
         let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
         let client = Self { url: format!("http://{}", server.address()), agent };
-        let mut offer = Offer::new("actor".into(), LIMITS.context, qwen::qwen(), Sampler::default());
+        let mut offer = Offer::new("actor".into(), context, qwen::qwen(), Sampler::default());
         offer.chat = Some(if template.contains('{') {
             pronghorn_chat::Chat::new(template).unwrap()
         } else {
             qwen::template(template)
         });
         offer.sampler.sampling.temperature = 0.0;
-        let mut actor = Actor { tokenizer: qwen::qwen(), cells: vec![0; LIMITS.pages * PAGE_TOKENS] };
+        let mut actor = Actor { tokenizer: qwen::qwen(), limits, cells: vec![0; context] };
         let settings = Settings::new(actor.tokenizer.vocabulary(), false, 0);
         std::thread::spawn(move || server.serve(offer, &mut actor, settings));
         while !client.get("/health").contains("ok") {
@@ -129,7 +138,11 @@ impl Client {
     }
 
     pub fn send(&self, path: &str, body: &Value) -> (u16, String) {
-        let mut response = self.agent.post(format!("{}{path}", self.url)).send(body.to_string()).unwrap();
+        self.send_text(path, body.to_string())
+    }
+
+    pub fn send_text(&self, path: &str, body: String) -> (u16, String) {
+        let mut response = self.agent.post(format!("{}{path}", self.url)).send(body).unwrap();
         (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
     }
 

@@ -35,7 +35,7 @@ const WITHOUT_EFFECT: [&str; 24] = [
     "no-perf",
     "log-verbosity lv verbosity =",
 ];
-const REFUSED: [&str; 23] = [
+const REFUSED: [&str; 20] = [
     "spec-draft-n-max =",
     "model-draft md spec-draft-model =",
     "n-cpu-moe ncmoe =",
@@ -46,9 +46,6 @@ const REFUSED: [&str; 23] = [
     "rope-scaling =",
     "rope-scale =",
     "yarn-orig-ctx =",
-    "api-prefix =",
-    "ssl-key-file =",
-    "ssl-cert-file =",
     "lora =",
     "lora-scaled =",
     "models-dir =",

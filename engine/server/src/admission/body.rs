@@ -1,0 +1,144 @@
+//! Receives a request's body and parses it, within the limits.
+
+use std::ops::ControlFlow::{Break, Continue};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::BodyDataStream;
+use axum::extract::{FromRequest, Request};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::StreamExt;
+use pronghorn_chat::{JsonSize, replace_lone_surrogates};
+use serde_json::{Map, Value};
+use tokio::time::timeout;
+
+use super::Reservation;
+use crate::error::{ApiError, Result};
+use crate::fields::Fields;
+use crate::log::RequestLog;
+use crate::routes::stored_bytes;
+use crate::{Service, Shared};
+
+pub const MAX_BODY_BYTES: usize = 16 << 20;
+/// A prompt of a million tokens may come as their ids.
+const MAX_VALUES: usize = 1_500_000;
+const MAX_KEYS_AND_LISTS: usize = 400_000;
+/// An upload holds memory that others may need, so it may not pause for as long as a connection may.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// Many clients read no reply until they have sent all, so a refused body is read on for this long.
+const DRAIN_TIME: Duration = Duration::from_secs(1);
+/// Of a parsed value with its key and its share of a table.
+const BYTES_A_VALUE: usize = 200;
+
+/// A request's body, not yet parsed.
+pub struct Posted {
+    pub service: Arc<Service>,
+    pub log: RequestLog,
+    reservation: Reservation,
+    bytes: Vec<u8>,
+}
+
+impl FromRequest<Arc<Shared>> for Posted {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, shared: &Arc<Shared>) -> Result<Self> {
+        let log =
+            request.extensions().get::<RequestLog>().cloned().ok_or_else(|| ApiError::internal("no guard ran"))?;
+        let mut body = request.into_body().into_data_stream();
+        let mut reservation = shared.budget.reservation();
+        match timeout(shared.http.timeout, receive(&mut body, &mut reservation)).await.map_err(late)? {
+            Ok(bytes) => Ok(Self { service: shared.service()?, log, reservation, bytes }),
+            Err(refusal) => {
+                drop(reservation);
+                timeout(DRAIN_TIME, async { while let Some(Ok(_)) = body.next().await {} }).await.ok();
+                Err(refusal)
+            }
+        }
+    }
+}
+
+fn late<Cause>(_: Cause) -> ApiError {
+    ApiError::new(StatusCode::REQUEST_TIMEOUT, "invalid_request_error", "the body did not arrive in time")
+}
+
+async fn receive(body: &mut BodyDataStream, reservation: &mut Reservation) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    while let Some(piece) = timeout(LONGEST_PAUSE, body.next()).await.map_err(late)? {
+        let piece = piece.map_err(|error| ApiError::invalid(format!("the body could not be read: {error}")))?;
+        let length = bytes.len() + piece.len();
+        if length > MAX_BODY_BYTES {
+            return Err(ApiError::too_large(format!("the body is over {} MiB", MAX_BODY_BYTES >> 20)));
+        }
+        if length > bytes.capacity() {
+            let capacity = length.next_power_of_two();
+            reservation.resize(capacity)?;
+            bytes.reserve_exact(capacity - bytes.len());
+        }
+        bytes.extend_from_slice(&piece);
+    }
+    Ok(bytes)
+}
+
+/// The parser itself stops at 128 levels of nesting.
+pub fn parse(mut bytes: Vec<u8>) -> Result<Map<String, Value>> {
+    let size = JsonSize::of(&bytes);
+    if size.values > MAX_VALUES {
+        return Err(ApiError::too_large(format!("the body has over {MAX_VALUES} values")));
+    }
+    if size.keys_and_lists > MAX_KEYS_AND_LISTS {
+        return Err(ApiError::too_large(format!("the body has over {MAX_KEYS_AND_LISTS} keys and lists")));
+    }
+    replace_lone_surrogates(&mut bytes);
+    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    serde_json::from_slice(json).map_err(|error| ApiError::quoting("the body is not a JSON object", error))
+}
+
+/// About the memory that a parsed value takes.
+pub fn footprint(value: &Value) -> usize {
+    let inner = match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(footprint).sum(),
+        Value::Object(entries) => entries.iter().map(|(key, value)| key.len() + footprint(value)).sum(),
+        _ => 0,
+    };
+    BYTES_A_VALUE + inner
+}
+
+impl Posted {
+    /// Parses the body and does `work` on a thread apart, so that a large request holds up nobody's stream. `work` is
+    /// given the body's reservation, to resize for whatever it keeps.
+    pub async fn read<T: Send + 'static>(
+        self,
+        work: impl FnOnce(&Arc<Service>, Fields, Reservation) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let Self { service, log, reservation, bytes } = self;
+        let lanes = &service.clone().lanes;
+        let size = bytes.len();
+        // A short request may stand for a long stored conversation, which shows only once it is parsed.
+        let read = move || {
+            let values = parse(bytes)?;
+            let stored = stored_bytes(&service, &Fields::new(&values, &log));
+            let finish = move || work(&service, Fields::new(&values, &log), reservation);
+            if stored == 0 { finish().map(Break) } else { Ok(Continue((stored, finish))) }
+        };
+        match lanes.for_json(size).run(read).await? {
+            Break(outcome) => Ok(outcome),
+            Continue((stored, finish)) => lanes.for_json(size + stored).run(finish).await,
+        }
+    }
+
+    /// For a route whose whole reply comes from the body.
+    pub async fn reply(
+        self,
+        work: impl FnOnce(&Service, &Fields) -> Result<Value> + Send + 'static,
+    ) -> Result<Response> {
+        self.read(|service, fields, reservation| Ok(reservation.into_json(&work(service, &fields)?))).await
+    }
+}
+
+impl Reservation {
+    pub fn into_json(self, reply: &Value) -> Response {
+        ([(header::CONTENT_TYPE, "application/json")], self.into_reply(reply.to_string().into())).into_response()
+    }
+}

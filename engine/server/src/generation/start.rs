@@ -1,0 +1,135 @@
+//! From a plan to the engine: its cost is reserved, its grammar compiled, and its answers queued.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use axum::http::StatusCode;
+use futures_util::stream::{self, StreamExt};
+use pronghorn_chat::{AnswerReader, Grammar, Shape};
+use pronghorn_runtime::Guidance;
+use tokio::sync::mpsc::unbounded_channel;
+
+use super::answer::Answer;
+use super::{Pieces, Plan, Usage};
+use crate::Service;
+use crate::admission::Reservation;
+use crate::engine::{Client, Guided, Order, Progress};
+use crate::error::{ApiError, Result, require};
+use crate::log::RequestLog;
+
+/// For an answer's channel, parser and task.
+const BYTES_AN_ANSWER: usize = 3 << 10;
+const BYTES_A_BIAS: usize = 32;
+/// Each answer has its own parser's state, though all share the compiled grammar.
+const GRAMMAR_SHARE_AN_ANSWER: usize = 16;
+
+/// A plan that is within every limit, and holds its memory.
+pub struct Admitted {
+    plan: Plan,
+    grammar: Option<Grammar>,
+}
+
+/// A number that no other client or group of answers has.
+fn new_number() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+impl Plan {
+    /// For when the dialect has said all that it has to.
+    pub fn admit(mut self, service: &Service, reservation: &mut Reservation) -> Result<Admitted> {
+        let room = service.limits.slots + service.offer.queue;
+        require(self.answers() <= room, format!("n and prompt ask for more than {room} answers"))?;
+        let uses_default = self.shape.is_free() && self.optional_calls.is_none();
+        let shape: Shape = if uses_default { service.offer.shape.clone() } else { std::mem::take(&mut self.shape) };
+        let pattern = &self.pattern;
+        let can_end = pattern.endings.iter().any(|token| pattern.sampler.bias.get(token) != Some(&f32::NEG_INFINITY));
+        require(can_end || shape.is_free(), "ignore_eos: an answer that is held to a schema must be able to end")?;
+        let grammar = Grammar::new(&shape)?;
+
+        let grammar_bytes = grammar.as_ref().map_or(0, Grammar::memory_bytes);
+        let each_answer = BYTES_AN_ANSWER
+            + pattern.sampler.bias.len() * BYTES_A_BIAS
+            + self.stops.iter().map(String::len).sum::<usize>()
+            + grammar_bytes / GRAMMAR_SHARE_AN_ANSWER;
+        let tokens = self.choices * self.prompts.iter().map(|prompt| prompt.0.len()).sum::<usize>();
+        let bytes = self.kept_bytes + grammar_bytes + self.answers() * each_answer + tokens * size_of::<u32>();
+        let too_many = || ApiError::invalid("n: so many answers to this schema would hold too much memory");
+        reservation
+            .resize(bytes)
+            .map_err(|error| if error.is_too_large() && grammar.is_some() { too_many() } else { error })?;
+        Ok(Admitted { plan: self, grammar })
+    }
+}
+
+impl Admitted {
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    pub async fn start(self, service: Arc<Service>, log: RequestLog) -> Result<Pieces> {
+        match &self.grammar {
+            None if self.plan.answers() == 1 => self.queue(&service, log),
+            grammar => {
+                let lanes = &service.clone().lanes;
+                let lane = lanes.for_grammar(grammar.as_ref().is_some_and(Grammar::is_costly));
+                lane.run(move || self.queue(&service, log)).await
+            }
+        }
+    }
+
+    fn queue(self, service: &Arc<Service>, log: RequestLog) -> Result<Pieces> {
+        let Self { mut plan, grammar } = self;
+        let answers = plan.answers();
+        let guide = match plan.optional_calls.take() {
+            Some((tools, form)) => Some(service.guides.for_calls(plan.place, plan.thinking_budget, tools, form)),
+            None => service.guides.for_grammar(plan.place, plan.thinking_budget, grammar)?,
+        };
+        let mut guide = guide.map(|guide| Guided { guide, vocabulary: service.vocabulary, log });
+        plan.pattern.guidance = guide.as_mut().map_or(Ok(Guidance::Free), |guide| guide.next(None))?;
+        plan.pattern.triggers = guide.as_ref().map_or(Vec::new(), |guided| guided.guide.triggers().into());
+        plan.pattern.client = Some(new_number());
+
+        let full = |_| {
+            let message = format!("the queue is full, with {} answers waiting; try again shortly", service.offer.queue);
+            ApiError::new(StatusCode::TOO_MANY_REQUESTS, "unavailable_error", message)
+        };
+        let mut places = service.places.clone().try_acquire_many_owned(answers as u32).map_err(full)?;
+        let mut streams = Vec::new();
+        for (prompt, checkpoints) in plan.prompts {
+            let fork_group = (plan.choices > 1).then(new_number);
+            for choice in 0..plan.choices {
+                let mut request = plan.pattern.clone();
+                request.prompt = prompt.clone();
+                request.checkpoints = if request.reuse { checkpoints.clone() } else { Vec::new() };
+                request.sampler.seed = request.sampler.seed.wrapping_add(choice as u64);
+                request.fork_group = fork_group;
+
+                let (sender, updates) = unbounded_channel();
+                let answer = Answer {
+                    service: service.clone(),
+                    index: streams.len(),
+                    updates,
+                    reader: AnswerReader::new(plan.parser.clone(), plan.stops.clone()),
+                    usage: Usage { prompt: prompt.len(), ..Usage::default() },
+                    max_tokens: request.max_tokens.min(service.limits.context - prompt.len()),
+                    last_update: None,
+                };
+                let client = Client {
+                    updates: sender,
+                    guide: guide.clone().map(Box::new),
+                    progress: plan.tells_progress.then_some(Progress { total: prompt.len(), told: None }),
+                    arrived: Instant::now(),
+                    last_token: None,
+                    _place: places.split(1).ok_or_else(|| ApiError::internal("an answer has no place"))?,
+                };
+                service.orders.send(Order::Start(request.into(), client.into())).ok();
+                streams.push(answer.pieces().boxed());
+            }
+        }
+        // The engine may be in a long step when a signal comes, so the answers do not wait to hear from it.
+        let pieces = stream::select_all(streams).take_until(service.shutdown.clone().begun());
+        Ok(pieces.chain(stream::iter([Err(ApiError::shutting_down())])).boxed())
+    }
+}

@@ -1,0 +1,168 @@
+//! Reads a request of the Responses dialect: its items, those that it refers to, and its tools.
+
+use std::collections::HashMap;
+
+use pronghorn_chat::{Call, Message, Role, Tool};
+use serde_json::{Value, json};
+
+use crate::Service;
+use crate::admission::{MAX_BODY_BYTES, parse};
+use crate::error::{Result, require};
+use crate::fields::Fields;
+use crate::routes::chat::role;
+use crate::turn::{ToolChoice, Turn, called_name, note_unoffered, tool};
+
+/// The one parameter of a custom tool, which the model sees as a function.
+pub const CUSTOM_INPUT: &str = "input";
+
+pub struct Input {
+    pub turn: Turn,
+    /// By the name that the model calls.
+    pub targets: HashMap<String, Target>,
+    /// Every item so far, as a JSON list.
+    pub history: String,
+}
+
+/// A tool as its client knows it.
+pub struct Target {
+    pub namespace: Option<String>,
+    pub name: String,
+    pub is_custom: bool,
+}
+
+pub fn read(service: &Service, fields: &Fields) -> Result<Input> {
+    fields.refuse("conversation", &[])?;
+    ["n", "n_cmpl"].into_iter().try_for_each(|name| fields.refuse(name, &[json!(1)]))?;
+    fields.refuse("background", &[json!(false)])?;
+    let mut input =
+        Input { turn: Turn::new(service, fields)?, targets: HashMap::new(), history: history(service, fields)? };
+    fields.objects("tools")?.iter().try_for_each(|entry| input.add_tool(entry, None))?;
+
+    let instructions = fields.get::<String>("instructions")?;
+    input.turn.conversation.messages.extend(instructions.map(|text| Message::new(Role::System, text)));
+    let items = parse(format!(r#"{{"input":{}}}"#, input.history).into())?;
+    Fields::new(&items, fields.log).objects("input")?.iter().try_for_each(|item| input.add_item(item))?;
+
+    input.turn.choice = ToolChoice::read(fields)?;
+    input.turn.set_effort(fields.object("reasoning")?.get("effort")?);
+    input.turn.schema = fields.object("text")?.object("format")?.format()?;
+    Ok(input)
+}
+
+/// How much stored text reading the request will add to its own.
+pub fn stored_bytes(service: &Service, fields: &Fields) -> usize {
+    let references = fields.raw("input").and_then(Value::as_array).into_iter().flatten().filter_map(reference);
+    let ids = references.chain(fields.raw("previous_response_id").and_then(Value::as_str));
+    ids.filter_map(|id| service.store.get(id)).map(|items| items.len()).sum()
+}
+
+/// The id that an item stands for. Its type may be left out.
+fn reference(item: &Value) -> Option<&str> {
+    let is_reference = item["type"] == "item_reference" || item["type"].is_null() && item["role"].is_null();
+    item["id"].as_str().filter(|_| is_reference)
+}
+
+fn history(service: &Service, fields: &Fields) -> Result<String> {
+    let too_long = format!("input: with the items that it refers to, it is over {} MiB", MAX_BODY_BYTES >> 20);
+    require(stored_bytes(service, fields) <= MAX_BODY_BYTES, &too_long)?;
+    let stored = |id: &str| service.store.get(id).map(|list| list[1..list.len() - 1].to_owned());
+
+    let mut items = Vec::new();
+    if let Some(id) = fields.get::<String>("previous_response_id")?.filter(|id| !id.is_empty()) {
+        let gone = "that response is not stored, or no longer; send the whole conversation as input";
+        items.push(stored(&id).ok_or_else(|| fields.wrong("previous_response_id", gone))?);
+    }
+    match fields.raw("input") {
+        None => {}
+        Some(Value::String(text)) => items.push(json!({"role": "user", "content": text}).to_string()),
+        Some(Value::Array(given)) => items.extend(given.iter().map(|item| match reference(item) {
+            Some(id) => stored(id).unwrap_or_else(|| json!({"type": "item_reference"}).to_string()),
+            None => item.to_string(),
+        })),
+        Some(_) => return Err(fields.wrong("input", "expected text or a list of items")),
+    }
+    items.retain(|item| !item.is_empty());
+    let history = format!("[{}]", items.join(","));
+    require(history.len() <= MAX_BODY_BYTES, too_long).map(|()| history)
+}
+
+impl Input {
+    fn add_tool(&mut self, entry: &Fields, namespace: Option<&Fields>) -> Result<()> {
+        let kind = entry.get::<String>("type")?.unwrap_or("function".into());
+        let mut offered = match &*kind {
+            "function" => tool(entry, "parameters")?,
+            "custom" => custom_tool(entry)?,
+            "namespace" if namespace.is_none() => {
+                return entry.objects("tools")?.iter().try_for_each(|inner| self.add_tool(inner, Some(entry)));
+            }
+            _ => return note_unoffered(entry),
+        };
+        let mut target = Target { namespace: None, name: offered.name.clone(), is_custom: kind == "custom" };
+        if let Some(namespace) = namespace {
+            let group = tool(namespace, "parameters")?;
+            offered.name = format!("{}.{}", group.name, offered.name);
+            // The namespace's own description is told once, with its first tool.
+            let first = namespace.raw("tools").is_some_and(|tools| entry.is(&tools[0]));
+            if let Some(about) = group.description.filter(|_| first) {
+                offered.description = Some(format!("{about}\n\n{}", offered.description.unwrap_or_default()));
+            }
+            target.namespace = Some(group.name);
+        }
+        if self.targets.insert(offered.name.clone(), target).is_some() {
+            self.turn.conversation.tools.retain(|earlier| earlier.name != offered.name);
+        }
+        self.turn.conversation.tools.push(offered);
+        Ok(())
+    }
+
+    /// The assistant's items in a row are one message.
+    fn add_item(&mut self, item: &Fields) -> Result<()> {
+        let kind = item.get::<String>("type")?.unwrap_or("message".into());
+        if matches!(&*kind, "additional_tools" | "tool_search_output") {
+            return item.objects("tools")?.iter().try_for_each(|entry| self.add_tool(entry, None));
+        }
+        let role = match &*kind {
+            "message" => role(item)?,
+            "reasoning" | "function_call" | "custom_tool_call" => Role::Assistant,
+            "function_call_output" | "custom_tool_call_output" => Role::Tool,
+            // As the user's, a note cannot be taken for the start of an answer, or for a way to write one.
+            _ => Role::User,
+        };
+        let messages = &mut self.turn.conversation.messages;
+        let earlier = messages.pop_if(|last| role == Role::Assistant && last.role == role);
+        let mut message = earlier.unwrap_or_else(|| Message::new(role, ""));
+        let call = |arguments: &Value| -> Result<Call> {
+            Ok(Call::new(item.required("call_id")?, called_name(item)?, arguments))
+        };
+        match &*kind {
+            "message" => message.content += &item.texts("content")?.join("\n"),
+            "reasoning" => {
+                let whole = item.texts("content")?;
+                let texts = if whole.is_empty() { item.texts("summary")? } else { whole };
+                *message.reasoning.get_or_insert_default() += &texts.join("\n");
+            }
+            "function_call" => message.calls.push(call(item.raw("arguments").unwrap_or_default())?),
+            "custom_tool_call" => message.calls.push(call(&json!({CUSTOM_INPUT: item.required::<String>("input")?}))?),
+            _ if role == Role::Tool => {
+                (message.content, message.answers) = (item.texts("output")?.join("\n"), item.get("call_id")?)
+            }
+            _ => message.content = item.as_text()?,
+        }
+        messages.push(message);
+        Ok(())
+    }
+}
+
+/// A custom tool takes free text. Its grammar, if it has one, is shown to the model and not enforced.
+fn custom_tool(entry: &Fields) -> Result<Tool> {
+    let format = entry.object("format")?;
+    let mut about = "The tool's whole input, as raw text.".to_owned();
+    if let Some(definition) = format.get::<String>("definition")? {
+        let syntax = format.get::<String>("syntax")?.unwrap_or_default();
+        about += &format!(" It must match this {syntax} grammar:\n{definition}");
+    }
+    let properties = json!({CUSTOM_INPUT: {"type": "string", "description": about}});
+    let mut offered = tool(entry, "parameters")?;
+    offered.parameters = json!({"type": "object", "properties": properties, "required": [CUSTOM_INPUT]});
+    Ok(offered)
+}
