@@ -97,13 +97,12 @@ def pack_source(out: Path) -> None:
     compress(out, ROOT, 2, "--dereference", "--anchored", *excluded, *ours, str(source))
 
 
-def build_logits(binaries: Path) -> bool:
+def compile_program(source: str, out: Path) -> bool:
+    """One of our own programs, against the libllama in the folder of `out`."""
     includes = [f"-I{SOURCE / 'include'}", f"-I{SOURCE / 'ggml' / 'include'}"]
-    link = [f"-L{binaries}", "-lllama", "-Wl,-rpath,$ORIGIN", "-Wl,--allow-shlib-undefined"]
+    link = [f"-L{out.parent}", "-lllama", "-Wl,-rpath,$ORIGIN", "-Wl,--allow-shlib-undefined"]
     compiler = os.environ.get("CXX", "c++")
-    return succeeds(
-        compiler, "-std=c++17", "-O1", *includes, HERE / "logits.cpp", *link, "-o", binaries / "llama-logits"
-    )
+    return succeeds(compiler, "-std=c++17", "-O1", *includes, HERE / source, *link, "-o", out)
 
 
 def build(arguments: argparse.Namespace) -> None:
@@ -117,7 +116,7 @@ def build(arguments: argparse.Namespace) -> None:
     # ggml comes first because its CUDA files take longest.
     whole = succeeds("ninja", "-C", folder, "-k", "0", "-j", str(arguments.jobs), "ggml", "llama", *arguments.tools)
     binaries = folder / "bin"
-    whole &= build_logits(binaries)
+    whole &= compile_program("logits.cpp", binaries / "llama-logits")
     if arguments.pack:
         whole &= succeeds("strip", *(path for path in binaries.iterdir() if not path.is_symlink()))
         compress(arguments.pack.resolve(), folder, 3, "bin")
