@@ -1,4 +1,6 @@
 //! Faults that people meet in other servers, over HTTP. The scheduler's own tests count the steps of the others.
+//!
+//! The hybrids draft here, as they do by default for users.
 
 mod common;
 
@@ -14,6 +16,11 @@ const QWEN_TEMPLATE: &str = "--chat-template-file ../../target/oracles/llama.cpp
 fn messages(turns: &[(&str, &str)]) -> Value {
     let messages: Value = turns.iter().map(|(role, content)| json!({"role": role, "content": content})).collect();
     json!({"messages": messages, "max_tokens": 6, "temperature": 0})
+}
+
+/// With its draft block and with lookups.
+fn drafting(name: &str, flags: &str) -> Server {
+    Server::fixture(name, &format!("-md {} --spec-default {flags}", common::path(&format!("mtp-{name}"))))
 }
 
 /// The tokens of a prompt that had to be computed.
@@ -33,8 +40,8 @@ fn at_once(server: &Server, bodies: &[Value]) -> Vec<Value> {
 fn a_hybrid_computes_a_long_conversation_only_from_where_it_differs() {
     let file = tempfile::NamedTempFile::new().unwrap();
     common::edit("qwen4exp", file.path(), |metadata, _| drop(metadata.insert("qwen4exp.context_length", 32_768u32)));
-    let server =
-        Server::start(["-m", file.path().to_str().unwrap()].into_iter().chain(QWEN_TEMPLATE.split(' '))).unwrap();
+    let flags = format!("-m {} -md {} {QWEN_TEMPLATE}", file.path().display(), common::path("mtp-qwen4exp"));
+    let server = Server::start(flags.split(' ')).unwrap();
     let (system, question) = ("0123456789".repeat(1500), "?".repeat(5000));
     let mut turns = vec![("system", &*system), ("user", &*question)];
     assert!(computed(&server.post(CHAT, &messages(&turns))) > 20_000);
@@ -50,7 +57,7 @@ fn a_hybrid_computes_a_long_conversation_only_from_where_it_differs() {
 
 #[test]
 fn system_messages_anywhere_are_served_and_messages_make_no_control_tokens() {
-    let server = Server::fixture("qwen35", QWEN_TEMPLATE);
+    let server = drafting("qwen35", QWEN_TEMPLATE);
     let late = messages(&[
         ("system", "a"),
         ("developer", "b"),
@@ -75,7 +82,7 @@ fn system_messages_anywhere_are_served_and_messages_make_no_control_tokens() {
 
 #[test]
 fn one_request_may_use_the_whole_pool_and_four_such_take_turns() {
-    let server = Server::fixture("qwen4exp", "-c 4096 -np 4");
+    let server = drafting("qwen4exp", "-c 4096 -np 4");
     let bodies: Vec<_> =
         (0..4).map(|seed| json!({"prompt": tokens(3000, seed), "max_tokens": 20, "ignore_eos": true})).collect();
     assert!(at_once(&server, &bodies).iter().all(|reply| reply["usage"]["completion_tokens"] == 20));
@@ -85,8 +92,9 @@ fn one_request_may_use_the_whole_pool_and_four_such_take_turns() {
 
 #[test]
 fn an_answer_is_the_same_alone_in_a_crowd_and_from_the_cache() {
-    for name in ["qwen3moe", "qwen4exp"] {
-        let server = Server::fixture(name, "-c 2560 -np 32 -cram 4");
+    let flags = "-c 2560 -np 32 -cram 4";
+    for server in [Server::fixture("qwen3moe", flags), Server::fixture("qwen4exp", flags), drafting("qwen4exp", flags)]
+    {
         let body = |seed| json!({"prompt": tokens(90, seed), "max_tokens": 120, "seed": 7, "repeat_penalty": 1.2, "ignore_eos": true, "logprobs": 1});
         let alone = server.post(COMPLETIONS, &body(0));
         let cached = server.post(COMPLETIONS, &body(0));
@@ -100,7 +108,7 @@ fn an_answer_is_the_same_alone_in_a_crowd_and_from_the_cache() {
 
 #[test]
 fn hanging_up_stops_the_work_and_keeps_it_for_the_retry() {
-    let server = Server::fixture("qwen35moe", "-ub 16");
+    let server = drafting("qwen35moe", "-ub 16");
     for (seed, stream, length) in [(0, true, 8000), (1, false, 8000), (2, true, 5), (3, false, 5)] {
         let body = json!({"prompt": tokens(length, seed), "stream": stream, "ignore_eos": true});
         let before = server.metric("llamacpp:n_decode_total");
@@ -116,7 +124,7 @@ fn hanging_up_stops_the_work_and_keeps_it_for_the_retry() {
 
 #[test]
 fn chunks_hold_whole_characters_and_no_part_of_a_stop_string() {
-    let server = Server::fixture("llama", "");
+    let server = drafting("qwen35", "");
     // Falling biases, each spent once it has been drawn, spell the text out token by token.
     let spelt = server.post("/tokenize", &json!({"content": "x😀y\nUse:z"}));
     let bias: Value =
@@ -166,7 +174,7 @@ fn a_pool_too_large_is_refused_and_one_that_fits_does_not_grow() {
     let log = Server::start(["-m", &common::path("qwen35"), "-c", "1000000000"]).err().unwrap();
     assert!(["this needs", "is free", "would fit"].iter().all(|part| log.contains(part)), "{log}");
 
-    let server = Server::fixture("qwen35", "-c 1024 -cram 1");
+    let server = drafting("qwen35", "-c 1024 -cram 1");
     let resident_after = |seeds: std::ops::Range<u64>| {
         seeds.for_each(|seed| drop(server.post(COMPLETIONS, &json!({"prompt": tokens(40, seed), "max_tokens": 2}))));
         let pages = fs::read_to_string(format!("/proc/{}/statm", server.process.id())).unwrap();

@@ -190,7 +190,7 @@ struct Served {
 fn serve(fixture: &Fixture, pages: usize, known: Option<&Served>) -> Served {
     let backend = &mut cpu(&fixture.model, Limits { pages, ..LIMITS });
     let mut settings = Settings::of(&fixture.model, usize::MAX);
-    let mut drafting = Drafting::new(DRAFT_TOKENS);
+    let mut drafting = Drafting::new(0, DRAFT_TOKENS);
     drafting.adaptive = false;
     settings.drafting = known.map(|_| drafting);
     let mut scheduler = Scheduler::new(backend, settings);

@@ -8,6 +8,7 @@ use crate::heads::{Head, attend_group};
 use crate::math::{Rope, add_scaled, dot, margin, rms_norm, top_indices};
 use crate::matmul::Matmul;
 use crate::pass::{Pass, Token};
+use crate::state::index_ring;
 
 /// The tokens of a prompt that share one reading of the keys and values.
 const TILE_TOKENS: usize = 8;
@@ -92,18 +93,23 @@ impl Pass<'_> {
         joined
     }
 
-    /// A block's index key is the mean of its tokens' raw keys. The slot holds that of the unfinished block.
+    /// A block's index key is the mean of its tokens' raw keys. The slot keeps the latest of those in a ring.
     fn fill_index(&mut self, layer: usize, indexer: &Indexer, raw_keys: &[f32]) {
         let Indexer { head_size: size, block_tokens, .. } = *indexer;
         let index_keys = &mut self.state.caches[layer].index_keys;
         for (token, raw_key) in self.tokens.iter().zip(raw_keys.chunks(size)) {
-            let mean = self.state.slots[token.piece.slot].edit(self.state.ranges[layer].clone(), token.draft);
-            add_scaled(mean, 1.0 / block_tokens as f32, raw_key);
+            let ring = &mut self.state.slots[token.piece.slot].values[self.state.ranges[layer].clone()];
+            let kept = |position: usize| position % index_ring(indexer) * size;
+            ring[kept(token.position)..][..size].copy_from_slice(raw_key);
             if (token.position + 1) % block_tokens == 0 {
-                rms_norm(mean, size, &indexer.key_norm, self.model.epsilon);
-                Rope::new(&self.model.rotation, token.position + 1 - block_tokens).apply(mean);
-                index_keys.write(token.piece.pages, token.position / block_tokens, mean);
-                mean.fill(0.0);
+                let start = token.position + 1 - block_tokens;
+                let mut mean = vec![0.0; size];
+                for position in start..=token.position {
+                    add_scaled(&mut mean, 1.0 / block_tokens as f32, &ring[kept(position)..][..size]);
+                }
+                rms_norm(&mut mean, size, &indexer.key_norm, self.model.epsilon);
+                Rope::new(&self.model.rotation, start).apply(&mut mean);
+                index_keys.write(token.piece.pages, token.position / block_tokens, &mean);
             }
         }
     }

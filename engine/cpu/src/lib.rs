@@ -6,6 +6,7 @@ mod attention;
 #[cfg_attr(not(target_arch = "x86_64"), path = "no_avx2.rs")]
 mod avx2;
 mod delta_net;
+mod draft;
 mod feed_forward;
 mod heads;
 mod math;
@@ -21,10 +22,11 @@ mod slot;
 mod state;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use pronghorn_model::{
-    Abilities, Backend, BackendError, Batch, Draw, KernelTime, Limits, MemoryPlan, Model, Saturations, Snapshot, Step,
-    Ticket, draw, forward,
+    Abilities, Backend, BackendError, Batch, DraftBlock, Drafts, Draw, KernelTime, Limits, MAX_DRAFT_DEPTH, Matrix,
+    MemoryPlan, Model, Saturations, Snapshot, Step, Ticket, draw, forward,
 };
 
 use matmul::Multiplier;
@@ -57,11 +59,15 @@ impl Default for CpuOptions {
 
 pub struct CpuBackend {
     model: Arc<Model>,
+    draft_block: Option<Arc<DraftBlock>>,
     limits: Limits,
     multiplier: Multiplier,
     state: State,
     /// `[outputs][vocabulary]` of the last step.
     logits: Vec<f32>,
+    /// `[proposals][vocabulary]` of the last pass through the draft block.
+    draft_logits: Vec<f32>,
+    drafts: Drafts,
     margins: Vec<f32>,
     saturations: Saturations,
     profile: Option<Vec<KernelTime>>,
@@ -69,30 +75,55 @@ pub struct CpuBackend {
 
 /// Weights count at their size in the file, and the cache is claimed from the system only as it fills.
 pub fn plan(model: &Model, limits: &Limits) -> MemoryPlan {
+    plan_with_draft_block(model, None, limits)
+}
+
+/// As [`plan`], for [`CpuBackend::with_draft_block`].
+pub fn plan_with_draft_block(model: &Model, block: Option<&DraftBlock>, limits: &Limits) -> MemoryPlan {
     let tied = model.output.name() == model.embedding.name();
-    let matrices = model.matrices().into_iter().chain((!tied).then_some(&model.embedding));
+    let matrices = matrices(model, block).into_iter().chain((!tied).then_some(&model.embedding));
     let inner = model.matrices().into_iter().filter(|matrix| matrix.name() != model.output.name());
     let widest = inner.map(|matrix| matrix.rows()).max().unwrap_or(0);
+    let whole = block.map(|block| block.after(model));
+    let whole = whole.as_ref().unwrap_or(model);
     MemoryPlan {
         weights: matrices.map(|matrix| matrix.total_bytes()).sum(),
         ngram_table: 0,
-        cache: limits.pages * state::page_bytes(model),
-        state: limits.slots * state::slot_bytes(model),
+        cache: limits.pages * state::page_bytes(whole),
+        state: limits.slots * state::slot_bytes(whole, block.is_some()),
         scratch: 4 * (6 * widest * limits.batch_tokens + 2 * model.vocabulary * limits.batch_outputs),
     }
 }
 
+/// All that are multiplied.
+fn matrices<'a>(model: &'a Model, block: Option<&'a DraftBlock>) -> Vec<&'a Matrix> {
+    [model.matrices(), block.map(|block| block.matrices(model)).unwrap_or_default()].concat()
+}
+
 impl CpuBackend {
     pub fn new(model: Arc<Model>, limits: Limits, options: CpuOptions) -> Result<Self, BackendError> {
+        Self::with_draft_block(model, None, limits, options)
+    }
+
+    pub fn with_draft_block(
+        model: Arc<Model>,
+        draft_block: Option<Arc<DraftBlock>>,
+        limits: Limits,
+        options: CpuOptions,
+    ) -> Result<Self, BackendError> {
         let mut multiplier = Multiplier::new(options.threads, options.exact)
             .map_err(|error| BackendError::Device(format!("cannot start {} threads: {error}", options.threads)))?;
-        multiplier.repack(&model.matrices(), options.weight_bytes);
+        multiplier.repack(&matrices(&model, draft_block.as_deref()), options.weight_bytes);
+        let whole = draft_block.as_ref().map(|block| block.after(&model));
         Ok(Self {
-            state: State::new(&model, &limits),
+            state: State::new(whole.as_ref().unwrap_or(&model), draft_block.is_some(), &limits),
+            draft_block,
             model,
             limits,
             multiplier,
             logits: Vec::new(),
+            draft_logits: Vec::new(),
+            drafts: Drafts::default(),
             margins: Vec::new(),
             saturations: Saturations::default(),
             profile: None,
@@ -124,11 +155,22 @@ impl CpuBackend {
         }
         let mut pass = Pass::new(&self.model, step, &self.multiplier, &mut self.state, self.profile.as_mut());
         let Ok(()) = forward(&self.model, &mut pass);
+        let hidden = std::mem::take(&mut pass.hidden);
+        if let Some(block) = &self.draft_block {
+            pass.fill_block(block, &hidden);
+        }
         self.logits = pass.logits;
         self.margins = pass.margins.into_values();
-        self.saturations.add(self.state.caches.iter_mut().map(Cache::take_saturations).sum());
         let rows = self.logits.chunks(self.model.vocabulary).zip(&step.outputs);
-        Ok(self.multiplier.pool.map(rows, |(logits, output)| draw(logits, output)))
+        let samples = self.multiplier.pool.map(rows, |(logits, output)| draw(logits, output));
+        if let Some(block) = self.draft_block.clone() {
+            let start = Instant::now();
+            self.draft_logits.clear();
+            self.drafts.tokens = self.draft(&block, step, &samples, &hidden);
+            self.drafts.time = start.elapsed();
+        }
+        self.saturations.add(self.state.caches.iter_mut().map(Cache::take_saturations).sum());
+        Ok(samples)
     }
 }
 
@@ -140,6 +182,10 @@ impl Backend for CpuBackend {
     fn abilities(&self) -> Abilities {
         let mut abilities = Abilities::default();
         abilities.draft_tokens = MAX_DRAFT_TOKENS;
+        if self.draft_block.is_some() {
+            abilities.draft_depth = MAX_DRAFT_DEPTH;
+            abilities.proposals = self.limits.slots;
+        }
         abilities
     }
 
@@ -163,6 +209,15 @@ impl Backend for CpuBackend {
         row.map(<[f32]>::to_vec).ok_or_else(|| BackendError::Invalid(format!("no output {output}")))
     }
 
+    fn take_drafts(&mut self) -> Drafts {
+        std::mem::take(&mut self.drafts)
+    }
+
+    fn draft_logits(&mut self, proposal: usize) -> Result<Vec<f32>, BackendError> {
+        let row = self.draft_logits.chunks(self.model.vocabulary).nth(proposal);
+        row.map(<[f32]>::to_vec).ok_or_else(|| BackendError::Invalid(format!("no proposal {proposal}")))
+    }
+
     fn snapshot(&mut self, slot: usize) -> Result<Snapshot, BackendError> {
         self.slot(slot)?;
         self.make_final(slot);
@@ -176,7 +231,7 @@ impl Backend for CpuBackend {
     }
 
     fn snapshot_bytes(&self) -> usize {
-        state::slot_bytes(&self.model)
+        size_of::<f32>() * self.state.hidden_range.end
     }
 
     fn copy_page(&mut self, from: u32, to: u32) -> Result<(), BackendError> {

@@ -9,7 +9,7 @@ use crate::pass::Pass;
 impl Pass<'_> {
     pub fn add_ngram_embedding(&mut self, ngram: &Ngram) {
         let Model { width, streams, epsilon, .. } = *self.model;
-        let range = self.state.ranges[self.model.layers.len()].clone();
+        let range = self.state.ngram_range.clone();
         let remembered = ngram.size() - 1;
 
         let mut gathered = vec![0.0; self.tokens.len() * ngram.key.columns()];

@@ -34,6 +34,8 @@ pub struct Pass<'a> {
     pub state: &'a mut State,
     pub residual: Residual<'a>,
     pub logits: Vec<f32>,
+    /// `[tokens][streams][width]`, if there is a draft block to use them.
+    pub hidden: Vec<f32>,
     pub margins: Margins,
     profile: Option<&'a mut Vec<KernelTime>>,
 }
@@ -87,6 +89,7 @@ impl<'a> Pass<'a> {
             state,
             residual: Residual { model, multiplier, values: Vec::new() },
             logits: Vec::new(),
+            hidden: Vec::new(),
             margins: Margins::default(),
             profile,
         }
@@ -96,16 +99,24 @@ impl<'a> Pass<'a> {
         self.active_rows.iter().map(|&row| &self.tokens[row])
     }
 
-    /// Nothing carries the last layer's result to later tokens, so once that layer has stored what they need of it,
-    /// only the outputs' rows are computed. Says whether this call dropped the others.
+    /// Unless a draft block does, nothing carries the last layer's result to later tokens. So once that layer has
+    /// stored what they need of it, only the outputs' rows are computed. Says whether this call dropped the others.
     fn keep_outputs_if_last(&mut self, layer: usize) -> bool {
-        let drops = layer + 1 == self.model.layers.len() && !self.margins.is_kept();
+        let drops = layer + 1 == self.model.layers.len() && !self.margins.is_kept() && !self.has_draft_block();
         if drops {
-            self.active_rows = self.step.output_rows();
-            self.residual.values = select_rows(&self.residual.values, self.tokens.len(), &self.active_rows);
+            self.keep_outputs();
             self.margins = Margins(Some(vec![f32::INFINITY; self.active_rows.len()]));
         }
         drops
+    }
+
+    fn keep_outputs(&mut self) {
+        self.active_rows = self.step.output_rows();
+        self.residual.values = select_rows(&self.residual.values, self.tokens.len(), &self.active_rows);
+    }
+
+    fn has_draft_block(&self) -> bool {
+        !self.state.hidden_range.is_empty()
     }
 
     fn timed(&mut self, name: &str, work: impl FnOnce(&mut Self)) -> Result<(), Infallible> {
@@ -197,6 +208,10 @@ impl Blocks for Pass<'_> {
     }
 
     fn head(&mut self, entry: &Entry, output: &Matrix) -> Result<(), Infallible> {
+        if self.has_draft_block() {
+            self.hidden = self.hidden_states(entry);
+            self.keep_outputs();
+        }
         if self.step.outputs.is_empty() {
             return Ok(());
         }

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use pronghorn_model::{Attention, Limits, Mixer, Model, PAGE_TOKENS};
+use pronghorn_model::{Attention, Indexer, Limits, MAX_DRAFT_DEPTH, Mixer, Model, PAGE_TOKENS};
 
+use crate::MAX_DRAFT_TOKENS;
 use crate::slot::Slot;
 
 const F16_MOST: f32 = f16::MAX.to_f32_const();
@@ -14,8 +15,11 @@ pub struct State {
     /// One for each layer; empty for those without attention.
     pub caches: Vec<Cache>,
     pub slots: Vec<Slot>,
-    /// The values of a slot that each layer's mixer owns, and then the n-gram embedding's.
+    /// The values of a slot that each layer's mixer owns.
     pub ranges: Vec<Range<usize>>,
+    pub ngram_range: Range<usize>,
+    /// The last token's hidden state, for the draft block. Empty if there is none.
+    pub hidden_range: Range<usize>,
 }
 
 #[derive(Default)]
@@ -93,20 +97,32 @@ pub fn page_bytes(model: &Model) -> usize {
     model.attention_layers().flat_map(page_shapes).map(|(rows, width)| 2 * rows * width).sum()
 }
 
-fn slot_sizes(model: &Model) -> impl Iterator<Item = usize> {
-    let mixers = model.layers.iter().map(|layer| match &layer.mixer {
-        Mixer::Attention(attention) => attention.indexer.as_ref().map_or(0, |indexer| indexer.head_size),
-        Mixer::DeltaNet(net) => (net.taps - 1) * net.channels() + net.value_heads * net.head_size * net.head_size,
-    });
-    mixers.chain(model.ngram().map(|ngram| ngram.size() - 1 + ngram.reach() * model.streams * model.width))
+/// The raw index keys that a slot keeps by position: those of a block, and of all tokens that may yet be taken back.
+pub fn index_ring(indexer: &Indexer) -> usize {
+    indexer.block_tokens + MAX_DRAFT_TOKENS + MAX_DRAFT_DEPTH
 }
 
-pub fn slot_bytes(model: &Model) -> usize {
-    4 * slot_sizes(model).sum::<usize>()
+/// The values that each layer's mixer has in a slot, then the n-gram embedding, and then the last hidden state.
+fn slot_sizes(model: &Model, has_draft_block: bool) -> impl Iterator<Item = usize> {
+    let mixers = model.layers.iter().map(|layer| match &layer.mixer {
+        Mixer::Attention(attention) => {
+            attention.indexer.as_ref().map_or(0, |indexer| index_ring(indexer) * indexer.head_size)
+        }
+        Mixer::DeltaNet(net) => (net.taps - 1) * net.channels() + net.value_heads * net.head_size * net.head_size,
+    });
+    let residual = model.streams * model.width;
+    let ngram = model.ngram().map_or(0, |ngram| ngram.size() - 1 + ngram.reach() * residual);
+    mixers.chain([ngram, if has_draft_block { residual } else { 0 }])
+}
+
+/// If there is a draft block, `model` has its layer too.
+pub fn slot_bytes(model: &Model, has_draft_block: bool) -> usize {
+    size_of::<f32>() * slot_sizes(model, has_draft_block).sum::<usize>()
 }
 
 impl State {
-    pub fn new(model: &Model, limits: &Limits) -> Self {
+    /// If there is a draft block, `model` has its layer too.
+    pub fn new(model: &Model, has_draft_block: bool, limits: &Limits) -> Self {
         let caches = model.layers.iter().map(|layer| match &layer.mixer {
             Mixer::Attention(attention) => {
                 let [keys, values, index_keys] = page_shapes(attention).map(|shape| Paged::new(limits.pages, shape));
@@ -116,11 +132,13 @@ impl State {
         });
         let mut ranges = Vec::new();
         let mut values = 0;
-        for size in slot_sizes(model) {
+        for size in slot_sizes(model, has_draft_block) {
             ranges.push(values..values + size);
             values += size;
         }
         let slots = (0..limits.slots).map(|_| Slot::new(values));
-        Self { caches: caches.collect(), slots: slots.collect(), ranges }
+        let hidden_range = ranges.pop().unwrap_or_default();
+        let ngram_range = ranges.pop().unwrap_or_default();
+        Self { caches: caches.collect(), slots: slots.collect(), ranges, ngram_range, hidden_range }
     }
 }

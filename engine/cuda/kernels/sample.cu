@@ -135,7 +135,7 @@ DEVICE u32 sample_token(Candidates candidates, const Output& output) {
         threshold = fmaxf(threshold, most + logf(fminf(output.min_p, 1)));
     }
 
-    const u64 seed = (u64)output.seed[1] << 32 | output.seed[0];
+    const u64 seed = (u64)output.seed.high << 32 | output.seed.low;
     u64 winner = 0;
     candidates.each([&](float logit, u32 token) {
         if (logit >= threshold) {
@@ -203,6 +203,7 @@ KERNEL(sample) {
     }
     if (threadIdx.x == 0) {
         sampled->token = token;
+        sampled->nanoseconds = (u32)nanoseconds();
         sampled->saturations = *(const u32*)args.saturations;
         ((int*)args.sampled_tokens)[blockIdx.x] = token;
     }

@@ -1,9 +1,10 @@
-//! A step is one copy of its descriptor, then the graphs of a body and a head. Two steps may be under way at once.
+//! A step is one copy of its descriptor, then the graphs of a body, a head and a draft. Two steps may be under way at once.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use pronghorn_model::{
-    Abilities, Backend, BackendError, Batch, Draw, Input, KernelTime, Limits, Model, PAGE_TOKENS, Saturations,
+    Abilities, Backend, BackendError, Batch, Drafts, Draw, Input, KernelTime, Limits, Model, PAGE_TOKENS, Saturations,
     Snapshot, Step, Ticket,
 };
 
@@ -32,6 +33,9 @@ pub struct CudaBackend {
     submitted: u64,
     /// Of the last step submitted.
     outputs: usize,
+    proposals: usize,
+    /// Of the last step collected.
+    drafts: Drafts,
     slots: Vec<SlotLog>,
     snapshots: Snapshots,
     saturations: Saturations,
@@ -47,6 +51,8 @@ struct Flight {
     ended: Event,
     /// As each output asked.
     logprobs: Vec<Option<usize>>,
+    proposals: usize,
+    draft_depth: usize,
 }
 
 impl CudaBackend {
@@ -56,19 +62,26 @@ impl CudaBackend {
     }
 
     pub fn with_options(gpu: Gpu, model: Arc<Model>, limits: Limits, options: CudaOptions) -> Result<Self> {
-        let blueprint = Blueprint::new(&model, &limits, &gpu.card, options.draft_tokens)?;
+        let blueprint = Blueprint::new(&model, &limits, &gpu.card, &options)?;
         let kernels = Kernels::load(&gpu, blueprint.variants())?;
         tracing::debug!("the kernels are loaded");
         let memory = Memory::load(&gpu, &kernels, &model, &blueprint.layout, options.table_place)?;
         tracing::debug!("the weights are on the card");
         let launch_all = |program: &Program| {
-            let mut launches = program.launches.iter().enumerate();
-            launches.try_for_each(|(index, launch)| kernels.launch(&gpu, launch, &|at| memory.address(at), index > 0))
+            program.launches.iter().try_for_each(|launch| kernels.launch(&gpu, launch, &|at| memory.address(at)))
         };
         let graphs = blueprint.programs.iter().map(|program| gpu.record(|| launch_all(program)));
         let graphs = graphs.collect::<Result<_>>()?;
         let descriptor_bytes = blueprint.layout.sizes[&Region::Step];
-        let flight = |_| Ok(Flight { outbox: gpu.pin(descriptor_bytes)?, ended: gpu.event()?, logprobs: Vec::new() });
+        let flight = |_| {
+            Ok(Flight {
+                outbox: gpu.pin(descriptor_bytes)?,
+                ended: gpu.event()?,
+                logprobs: Vec::new(),
+                proposals: 0,
+                draft_depth: 0,
+            })
+        };
         let flights = (0..STEPS_IN_FLIGHT).map(flight).collect::<Result<_>>()?;
         gpu.finish()?;
         tracing::debug!("the graphs are recorded");
@@ -81,6 +94,8 @@ impl CudaBackend {
             flights,
             submitted: 0,
             outputs: 0,
+            proposals: 0,
+            drafts: Drafts::default(),
             slots: vec![SlotLog::default(); limits.slots],
             snapshots: Snapshots::default(),
             saturations: Saturations::default(),
@@ -91,7 +106,7 @@ impl CudaBackend {
         })
     }
 
-    /// The smallest programs that have room: a body, and a head if there are outputs.
+    /// The smallest programs that have room: a body, a head if there are outputs, and a draft if there are proposals.
     fn programs_for(&self, step: &Step, key_splits: &KeySplits) -> Vec<usize> {
         let find = |kind: ProgramKind, rows: usize| {
             let mut programs = self.blueprint.programs.iter();
@@ -106,7 +121,9 @@ impl CudaBackend {
             None
         };
         let body = special.or_else(|| find(ProgramKind::Mixed, tokens));
-        body.into_iter().chain(find(ProgramKind::Head, step.outputs.len())).collect()
+        let head = find(ProgramKind::Head, step.outputs.len());
+        let draft = find(ProgramKind::Draft { depth: step.draft_depth }, step.proposals.len());
+        [body, head, draft].into_iter().flatten().collect()
     }
 
     fn slot_address(&self, slot: usize) -> Answer<u64> {
@@ -118,6 +135,11 @@ impl CudaBackend {
 
     fn check_output(&self, output: usize) -> Answer<()> {
         if output < self.outputs { Ok(()) } else { Err(BackendError::Invalid(format!("no output {output}"))) }
+    }
+
+    fn read_logits(&self, logits: scratch::Buffer<f32>, row: usize) -> Answer<Vec<f32>> {
+        let offset = size_of::<f32>() * row * self.model.vocabulary.next_multiple_of(32);
+        Ok(self.gpu.read(self.memory.address(logits.region()) + offset as u64, self.model.vocabulary)?)
     }
 
     fn add_to_profile(&mut self, programs: &[usize], step: &Step, decode_keys: usize) -> Result<()> {
@@ -140,6 +162,8 @@ impl Backend for CudaBackend {
         let mut abilities = Abilities::default();
         abilities.draft_tokens = self.blueprint.draft_tokens;
         abilities.overlap = true;
+        abilities.draft_depth = self.blueprint.draft_depth;
+        abilities.proposals = self.blueprint.proposals;
         abilities
     }
 
@@ -165,13 +189,16 @@ impl Backend for CudaBackend {
             key_splits: &key_splits,
             log_steps: &log_steps,
             pending_parts: self.blueprint.programs[programs[0]].pending_parts,
-            first_sample: flight_index * self.limits.batch_outputs,
+            first_sample: flight_index * self.blueprint.samples_per_step(&self.limits),
+            streams: self.model.streams,
         };
         self.descriptor.write(step, &plan);
 
         let (flight, bytes) = (&mut self.flights[flight_index], self.descriptor.bytes());
         flight.ended.wait()?;
         flight.logprobs = step.outputs.iter().map(|output| output.logprobs).collect();
+        flight.proposals = step.proposals.len();
+        flight.draft_depth = step.draft_depth;
         flight.outbox.bytes()[..bytes.len()].copy_from_slice(bytes);
         self.gpu.send(self.memory.address(Region::Step), &flight.outbox, bytes.len())?;
         for piece in step.pieces.iter().filter(|piece| piece.position == 0 && self.snapshot_bytes() > 0) {
@@ -181,6 +208,7 @@ impl Backend for CudaBackend {
         self.gpu.mark(&self.flights[flight_index].ended)?;
         self.submitted += 1;
         self.outputs = step.outputs.len();
+        self.proposals = step.proposals.len();
         self.add_to_profile(&programs, step, key_splits.decode_keys)?;
         Ok(Ticket::pending(number))
     }
@@ -194,13 +222,24 @@ impl Backend for CudaBackend {
         let flight = &self.flights[flight_index];
         flight.ended.wait()?;
         let mut samples = Vec::with_capacity(flight.logprobs.len());
-        for (index, &logprobs) in (flight_index * self.limits.batch_outputs..).zip(&flight.logprobs) {
-            let sampled: Sampled = self.memory.on_host[&Region::Samples].read(index);
+        let first = flight_index * self.blueprint.samples_per_step(&self.limits);
+        let read = |index: usize| -> Sampled { self.memory.on_host[&Region::Samples].read(first + index) };
+        for (index, &logprobs) in flight.logprobs.iter().enumerate() {
+            let sampled = read(index);
             // The card's count wraps, and an earlier step may be collected after a later one.
             let more = sampled.saturations.wrapping_sub(self.saturations.total() as u32).cast_signed();
             self.saturations.add(more.try_into().unwrap_or(0));
             let top = sampled.top_tokens.into_iter().zip(sampled.top_logprobs).take(logprobs.unwrap_or(0)).collect();
             samples.push(Draw { token: sampled.token, logprob: logprobs.map_or(0.0, |_| sampled.logprob), top });
+        }
+        // The drafts follow the outputs, pass by pass.
+        let guess = |proposal: usize, pass: usize| read(samples.len() + pass * flight.proposals + proposal);
+        let draft = |proposal| (0..flight.draft_depth).map(|pass| guess(proposal, pass).token).collect();
+        self.drafts = Drafts::default();
+        if let Some(last_pass) = flight.draft_depth.checked_sub(1) {
+            self.drafts.tokens = (0..flight.proposals).map(draft).collect();
+            self.drafts.time =
+                Duration::from_nanos(guess(0, last_pass).nanoseconds.wrapping_sub(read(0).nanoseconds).into());
         }
         Ok(samples)
     }
@@ -212,8 +251,18 @@ impl Backend for CudaBackend {
 
     fn logits(&mut self, output: usize) -> Answer<Vec<f32>> {
         self.check_output(output)?;
-        let offset = size_of::<f32>() * output * self.model.vocabulary.next_multiple_of(32);
-        Ok(self.gpu.read(self.memory.address(scratch::LOGITS.region()) + offset as u64, self.model.vocabulary)?)
+        self.read_logits(scratch::LOGITS, output)
+    }
+
+    fn take_drafts(&mut self) -> Drafts {
+        std::mem::take(&mut self.drafts)
+    }
+
+    fn draft_logits(&mut self, proposal: usize) -> Answer<Vec<f32>> {
+        if proposal >= self.proposals {
+            return Err(BackendError::Invalid(format!("no proposal {proposal}")));
+        }
+        self.read_logits(scratch::DRAFT_LOGITS, proposal)
     }
 
     fn snapshot(&mut self, slot: usize) -> Answer<Snapshot> {

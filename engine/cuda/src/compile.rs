@@ -18,6 +18,7 @@ macro_rules! files {
 }
 
 pub const FILES: &[(&str, &str)] = &files![
+    "accept_drafts.cu",
     "add_norm.cu",
     "attention.cu",
     "attention_output.cuh",
@@ -29,7 +30,9 @@ pub const FILES: &[(&str, &str)] = &files![
     "delta_gate.cu",
     "delta_prepare.cu",
     "delta_scan.cu",
+    "draft_input.cu",
     "embed.cu",
+    "embedding.cuh",
     "epilogue.cuh",
     "formats/bits.cuh",
     "formats/codebooks.cuh",

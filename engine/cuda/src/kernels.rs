@@ -20,13 +20,12 @@ impl Kernels {
         Ok(Self(functions))
     }
 
-    /// If `early`, the kernel may start before the one before it has ended.
-    pub fn launch(&self, gpu: &Gpu, launch: &Launch, address: &dyn Fn(Region) -> u64, early: bool) -> Result<()> {
+    pub fn launch(&self, gpu: &Gpu, launch: &Launch, address: &dyn Fn(Region) -> u64) -> Result<()> {
         let resolve = |argument: &Argument| match *argument {
             Argument::Bits(bits) => bits,
             Argument::Address(region, offset) => address(region) + offset as u64,
         };
         let arguments: Vec<u64> = launch.arguments.iter().map(resolve).collect();
-        gpu.launch(&self.0[&launch.variant], launch.geometry, &arguments, early)
+        gpu.launch(&self.0[&launch.variant], launch.geometry, &arguments, launch.starts_early)
     }
 }

@@ -115,6 +115,8 @@ pub struct Launch {
     pub geometry: Geometry,
     pub arguments: Vec<Argument>,
     pub traffic: Traffic,
+    /// Whether it may start before the launch before it has ended.
+    pub starts_early: bool,
 }
 
 impl Launch {
@@ -125,6 +127,7 @@ impl Launch {
             geometry: Geometry { blocks, threads, shared_bytes: 0 },
             arguments: Vec::new(),
             traffic: Traffic::default(),
+            starts_early: false,
         }
     }
 

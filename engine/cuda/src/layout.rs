@@ -60,6 +60,8 @@ pub enum SlotSection {
     DeltaNet(usize),
     IndexKeys(usize),
     Ngram,
+    /// For the draft block.
+    HiddenStates,
 }
 
 #[derive(Default)]

@@ -19,7 +19,9 @@ mod snapshots;
 mod tests;
 mod upload;
 
-use pronghorn_model::{BackendError, Limits, MemoryPlan, Model};
+use std::sync::Arc;
+
+use pronghorn_model::{BackendError, DraftBlock, Limits, MemoryPlan, Model};
 
 pub use backend::CudaBackend;
 pub use driver::Gpu;
@@ -82,17 +84,20 @@ pub enum TablePlace {
     Host,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct CudaOptions {
     pub table_place: TablePlace,
     /// The most draft tokens in a piece. Each takes room in every slot of a recurrent model, which can have 15.
     pub draft_tokens: usize,
+    pub draft_block: Option<Arc<DraftBlock>>,
+    /// The most tokens that the block drafts in a step.
+    pub draft_depth: usize,
 }
 
 impl Default for CudaOptions {
     fn default() -> Self {
-        Self { table_place: TablePlace::Device, draft_tokens: 0 }
+        Self { table_place: TablePlace::Device, draft_tokens: 0, draft_block: None, draft_depth: 0 }
     }
 }
 
@@ -104,7 +109,7 @@ pub fn plan(card: &Card, model: &Model, limits: &Limits, table_place: TablePlace
 /// The memory on the card that [`CudaBackend::with_options`] allocates.
 pub fn plan_with_options(card: &Card, model: &Model, limits: &Limits, options: CudaOptions) -> Result<MemoryPlan> {
     let mut plan = MemoryPlan::default();
-    let sizes = program::Blueprint::new(model, limits, card, options.draft_tokens)?.layout.sizes;
+    let sizes = program::Blueprint::new(model, limits, card, &options)?.layout.sizes;
     for (region, bytes) in sizes.into_iter().filter(|&(region, _)| !options.table_place.keeps_on_host(region)) {
         *match region {
             Region::Weights => &mut plan.weights,

@@ -39,6 +39,8 @@ macro_rules! buffers {
 buffers! {
     /// `[token][stream][width]`
     RESIDUAL: f32,
+    /// The draft block's, which is filled before the head has read the trunk's.
+    DRAFT_RESIDUAL: f32,
     /// `[token][stream]`: how much of a block's result each residual stream takes.
     SHARES: f32,
     /// `[token][part][width]`, divided by `F16_HEADROOM`: a block's result, until it is added to the residual.
@@ -78,6 +80,10 @@ buffers! {
 
     /// `[output][vocabulary, padded to 32]`
     LOGITS: f32,
+    /// `[proposal][vocabulary, padded to 32]`
+    DRAFT_LOGITS: f32,
+    /// `[proposal]`: the input of the next pass through the draft block.
+    DRAFT_TOKENS: u32,
     /// `[output][edit]`
     UNEDITED_LOGITS: f32,
     /// `[output]`, kept for the next step.

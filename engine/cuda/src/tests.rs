@@ -4,18 +4,20 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use pronghorn_gguf::{Format, Gguf};
-use pronghorn_model::{Backend, Batch, Limits, Model, Output, PAGE_TOKENS, Sequence};
+use pronghorn_model::{Backend, Batch, DraftBlock, Limits, Model, Output, PAGE_TOKENS, Sequence};
 use pronghorn_synth::{Recipe, Shape};
 
 use crate::compile::{Compiler, FILES};
 use crate::launch::{Region, Variant};
 use crate::layout::Order;
 use crate::program::Blueprint;
-use crate::{Card, CudaBackend, Gpu, TablePlace, plan};
+use crate::{Card, CudaBackend, CudaOptions, Gpu, TablePlace, plan};
 
 const LIMITS: Limits = Limits { slots: 1, pages: 3, batch_tokens: 256, batch_outputs: 4, context: 192 };
 
-const DRAFT_TOKENS: usize = 3;
+fn options() -> CudaOptions {
+    CudaOptions { draft_tokens: 3, ..CudaOptions::default() }
+}
 
 fn card(capability: usize) -> Card {
     let shared_bytes = if capability == 90 { 227 << 10 } else { Card::PORTABLE_SHARED_BYTES };
@@ -59,8 +61,10 @@ fn one_of_each(blueprint: &Blueprint) -> Vec<Variant> {
 
 #[test]
 fn every_kernel_compiles_for_every_supported_architecture() {
+    let block = DraftBlock::load(&Gguf::open("../cli/tests/fixtures/mtp-qwen4exp.gguf").unwrap(), &fixture()).unwrap();
+    let options = CudaOptions { draft_block: block.map(Arc::new), draft_depth: 2, ..options() };
     for card in [80, 90, 120].map(card) {
-        let variants = one_of_each(&Blueprint::new(&fixture(), &LIMITS, &card, DRAFT_TOKENS).unwrap());
+        let variants = one_of_each(&Blueprint::new(&fixture(), &LIMITS, &card, &options).unwrap());
         for kernel in FILES.iter().filter_map(|file| file.0.strip_suffix(".cu")) {
             let launched = variants.iter().any(|variant| variant.kernel == kernel);
             assert_eq!(launched, card.hopper || kernel != "gemm", "{kernel}");
@@ -72,7 +76,7 @@ fn every_kernel_compiles_for_every_supported_architecture() {
 #[test]
 fn every_format_compiles() {
     let variants = Format::ALL.iter().flat_map(|&format| {
-        let blueprint = Blueprint::new(&small_model(format), &LIMITS, &card(90), DRAFT_TOKENS).unwrap();
+        let blueprint = Blueprint::new(&small_model(format), &LIMITS, &card(90), &options()).unwrap();
         let matmul = blueprint.programs[0].launches.iter().find(|launch| launch.variant.kernel == "matmul").unwrap();
         [matmul.variant.clone(), crate::upload::pack(format, [0; 3], Order::Natural, 0, 0).variant]
     });
@@ -83,7 +87,7 @@ fn every_format_compiles() {
 fn every_launch_fits_the_smallest_card() {
     let limits = Limits { slots: 256, batch_tokens: 2048, batch_outputs: 256, ..LIMITS };
     for model in Format::ALL.iter().map(|&format| small_model(format)).chain([fixture()]) {
-        let blueprint = Blueprint::new(&model, &limits, &card(86), DRAFT_TOKENS).unwrap();
+        let blueprint = Blueprint::new(&model, &limits, &card(86), &options()).unwrap();
         for launch in blueprint.programs.iter().flat_map(|program| &program.launches) {
             assert!(
                 launch.geometry.shared_bytes <= Card::PORTABLE_SHARED_BYTES && launch.geometry.threads <= 1024,

@@ -96,7 +96,7 @@ impl<'a> Uploader<'a> {
             self.send(self.staging.address, &transfer)?;
             self.done_with(matrix, &transfer);
             let launch = pack(format, [columns, rows, transfer.len()], order, self.staging.address, to);
-            kernels.launch(self.gpu, &launch, &|_| 0, false)?;
+            kernels.launch(self.gpu, &launch, &|_| 0)?;
             to += (transfer.len() * order.packed_bytes(format, rows, columns)) as u64;
         }
         Ok(())

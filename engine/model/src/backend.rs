@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 
-use crate::{Abilities, Batch, Draw, Step, Ticket};
+use crate::{Abilities, Batch, Drafts, Draw, Step, Ticket};
 
 /// The tokens in one page of the attention cache.
 pub const PAGE_TOKENS: usize = 64;
@@ -139,6 +139,16 @@ pub trait Backend {
 
     /// The model's logits, before any edits, for an output of the last step submitted.
     fn logits(&mut self, output: usize) -> Result<Vec<f32>, BackendError>;
+
+    /// Hands over the drafts of the last step collected.
+    fn take_drafts(&mut self) -> Drafts {
+        Drafts::default()
+    }
+
+    /// The draft block's logits for the last guess of a proposal, in the last step submitted.
+    fn draft_logits(&mut self, proposal: usize) -> Result<Vec<f32>, BackendError> {
+        Err(BackendError::Invalid(format!("no proposal {proposal}")))
+    }
 
     /// Everything that a sequence carries beside its pages. Only this backend can restore it.
     fn snapshot(&mut self, slot: usize) -> Result<Snapshot, BackendError>;

@@ -2,6 +2,7 @@
 
 mod backend;
 mod batch;
+mod draft;
 mod forward;
 mod layers;
 mod load;
@@ -13,7 +14,8 @@ mod traffic;
 
 pub use backend::{Backend, BackendError, KernelTime, Limits, MemoryPlan, PAGE_TOKENS, Size, Snapshot};
 pub use batch::{Batch, Choice, Draw, MAX_EDITS, MAX_TOP_LOGPROBS, Output, Sequence};
-pub use forward::{Blocks, forward};
+pub use draft::{DraftBlock, Drafts, MAX_DRAFT_DEPTH, Proposal};
+pub use forward::{Blocks, forward, forward_layer};
 pub use layers::{
     Attention, DeltaNet, Entry, Experts, FeedForward, GatedEntry, Indexer, Layer, Mixer, Mlp, Model, Ngram, OutputGate,
     Rotation, SharedExpert,

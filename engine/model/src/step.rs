@@ -2,7 +2,9 @@
 
 use std::collections::HashSet;
 
-use crate::{BackendError, Batch, Choice, Draw, Limits, MAX_EDITS, MAX_TOP_LOGPROBS, Output, PAGE_TOKENS, Sequence};
+use crate::{
+    BackendError, Batch, Choice, Draw, Limits, MAX_EDITS, MAX_TOP_LOGPROBS, Output, PAGE_TOKENS, Proposal, Sequence,
+};
 
 /// What a backend can do beyond running a [`Batch`]. The default is nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -12,6 +14,10 @@ pub struct Abilities {
     pub draft_tokens: usize,
     /// Whether a step may be submitted before the one before it is collected, with [`Input::Sampled`].
     pub overlap: bool,
+    /// The most tokens that the model's draft block gives a proposal: 0 if the backend has no block.
+    pub draft_depth: usize,
+    /// The most proposals in a step.
+    pub proposals: usize,
 }
 
 #[derive(Clone, Default)]
@@ -20,6 +26,10 @@ pub struct Step<'a> {
     pub pieces: Vec<Piece<'a>>,
     /// An output's `sequence` is an index into `pieces`.
     pub outputs: Vec<Output>,
+    /// In the order of their outputs.
+    pub proposals: Vec<Proposal>,
+    /// The tokens that the draft block gives each proposal. Its piece must have pages for that many more.
+    pub draft_depth: usize,
 }
 
 /// The new tokens of one sequence.
@@ -125,13 +135,13 @@ impl<'a> From<&Batch<'a>> for Step<'a> {
         let piece = |&Sequence { tokens, position, slot, pages }: &Sequence<'a>| {
             Piece::new(Input::Tokens(tokens), position, slot, pages)
         };
-        Self { pieces: batch.sequences.iter().map(piece).collect(), outputs: batch.outputs.clone() }
+        Self::new(batch.sequences.iter().map(piece).collect(), batch.outputs.clone())
     }
 }
 
 impl<'a> Step<'a> {
     pub fn new(pieces: Vec<Piece<'a>>, outputs: Vec<Output>) -> Self {
-        Self { pieces, outputs }
+        Self { pieces, outputs, proposals: Vec::new(), draft_depth: 0 }
     }
 
     pub fn tokens(&self) -> usize {
@@ -157,6 +167,7 @@ impl<'a> Step<'a> {
             }
             _ => Err(BackendError::Invalid("this backend takes only known tokens, and none provisionally".into())),
         };
+        require(self.proposals.is_empty(), "this backend has no draft block")?;
         let sequences = self.pieces.iter().map(sequence).collect::<Result<_, _>>()?;
         Ok(Batch { sequences, outputs: self.outputs.clone() })
     }
@@ -175,7 +186,39 @@ impl<'a> Step<'a> {
             require(piece.is_some_and(|piece| output.offset < piece.token_count()), "an output has no token")?;
             check_output(output, vocabulary)?;
         }
+        require(self.proposals.is_empty() == (self.draft_depth == 0), "proposals and a draft depth go together")?;
+        let can_draft = self.draft_depth <= abilities.draft_depth && self.proposals.len() <= abilities.proposals;
+        require(can_draft, "the drafts are too deep or too many")?;
+        let mut pieces = HashSet::new();
+        for proposal in &self.proposals {
+            require(pieces.insert(self.check_proposal(proposal, limits)?), "a piece has two proposals")?;
+        }
         Ok(())
+    }
+
+    /// Returns the index of its piece.
+    fn check_proposal(&self, proposal: &Proposal, limits: &Limits) -> Result<usize, BackendError> {
+        require(proposal.output < self.outputs.len(), "a proposal has no output")?;
+        let outputs = &self.outputs[proposal.output..];
+        let index = outputs[0].sequence;
+        let piece = &self.pieces[index];
+        let is_known = matches!(piece.input, Input::Tokens(_));
+        require(
+            is_known && piece.token_count() == piece.provisional + 1,
+            "a proposal is not for a token and its draft",
+        )?;
+        let has_output = |offset| {
+            outputs.get(offset).is_some_and(|output: &Output| (output.sequence, output.offset) == (index, offset))
+        };
+        require((0..piece.token_count()).all(has_output), "a proposal's piece lacks an output for some token")?;
+        require(proposal.seeds.len() >= piece.provisional + self.draft_depth, "a proposal has too few seeds")?;
+        require(proposal.accepted.unwrap_or(0) <= piece.provisional, "a proposal accepts more than its draft")?;
+        let end = piece.end() + self.draft_depth;
+        require(
+            end <= limits.context && end <= piece.pages.len() * PAGE_TOKENS,
+            "a proposal has no room for its draft",
+        )?;
+        Ok(index)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The bytes that a model holds, and that a plain step moves.
 
-use crate::{Entry, FeedForward, Matrix, Mixer, Mlp, Model};
+use crate::{Entry, FeedForward, Layer, Matrix, Mixer, Mlp, Model};
 
 impl Mlp {
     pub fn matrices(&self) -> [&Matrix; 3] {
@@ -9,11 +9,38 @@ impl Mlp {
 }
 
 impl Entry {
-    fn matrices(&self) -> Vec<&Matrix> {
+    pub(crate) fn matrices(&self) -> Vec<&Matrix> {
         match self {
             Self::Norm(_) => Vec::new(),
             Self::Gated(gated) => [&gated.down, &gated.up].into_iter().chain(&gated.inject).collect(),
         }
+    }
+}
+
+impl Layer {
+    pub(crate) fn matrices(&self) -> Vec<&Matrix> {
+        let mut all = Vec::new();
+        all.extend(self.ngram.iter().flat_map(|ngram| [&ngram.key, &ngram.value]));
+        all.extend([self.mixer_entry.matrices(), self.feed_entry.matrices()].concat());
+        match &self.mixer {
+            Mixer::Attention(attention) => {
+                all.extend([&attention.query, &attention.key, &attention.value, &attention.output]);
+                all.extend(attention.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]));
+            }
+            Mixer::DeltaNet(net) => all.extend([&net.qkv, &net.gate, &net.beta, &net.alpha, &net.output]),
+        }
+        match &self.feed {
+            FeedForward::Dense(mlp) => all.extend(mlp.matrices()),
+            FeedForward::Experts(experts) => {
+                all.push(&experts.router);
+                all.extend(experts.routed.matrices());
+                if let Some(shared) = &experts.shared {
+                    all.push(&shared.gate);
+                    all.extend(shared.mlp.matrices());
+                }
+            }
+        }
+        all
     }
 }
 
@@ -23,26 +50,7 @@ impl Model {
         let mut all = self.output_entry.matrices();
         all.push(&self.output);
         for layer in &self.layers {
-            all.extend(layer.ngram.iter().flat_map(|ngram| [&ngram.key, &ngram.value]));
-            all.extend([layer.mixer_entry.matrices(), layer.feed_entry.matrices()].concat());
-            match &layer.mixer {
-                Mixer::Attention(attention) => {
-                    all.extend([&attention.query, &attention.key, &attention.value, &attention.output]);
-                    all.extend(attention.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]));
-                }
-                Mixer::DeltaNet(net) => all.extend([&net.qkv, &net.gate, &net.beta, &net.alpha, &net.output]),
-            }
-            match &layer.feed {
-                FeedForward::Dense(mlp) => all.extend(mlp.matrices()),
-                FeedForward::Experts(experts) => {
-                    all.push(&experts.router);
-                    all.extend(experts.routed.matrices());
-                    if let Some(shared) = &experts.shared {
-                        all.push(&shared.gate);
-                        all.extend(shared.mlp.matrices());
-                    }
-                }
-            }
+            all.extend(layer.matrices());
         }
         all
     }

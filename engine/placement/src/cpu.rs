@@ -15,12 +15,14 @@ const UNIFIED_HIERARCHY: u32 = 0;
 
 pub fn place(demand: &Demand) -> Result<Placement, Error> {
     let model = demand.model;
+    let block = demand.workload.draft_block.clone();
+    let plan = |limits: &Limits| pronghorn_cpu::plan_with_draft_block(model, block.as_deref(), limits);
     // Mapped weights can be paged in and out, so only the rest has to fit.
-    let unmapped = |limits: &Limits| MemoryPlan { weights: 0, ..pronghorn_cpu::plan(model, limits) };
+    let unmapped = |limits: &Limits| MemoryPlan { weights: 0, ..plan(limits) };
     let free = [available_memory(), memory_quota()].into_iter().flatten().min().unwrap_or(usize::MAX);
     let limits = demand.fit(&demand.sizes(&DEFAULTS), free, unmapped);
     let limits = limits.map_err(|shortfall| Error::TooLittleMemory { device: "the host".into(), shortfall })?;
-    let plan = pronghorn_cpu::plan(model, &limits);
+    let plan = plan(&limits);
     if plan.weights > free {
         tracing::warn!(
             "the weights ({}) exceed free memory, so they will be read from disk again and again",
@@ -30,7 +32,7 @@ pub fn place(demand: &Demand) -> Result<Placement, Error> {
     let mut options = CpuOptions::default();
     options.threads = demand.preferences.threads.unwrap_or(options.threads);
     options.weight_bytes = (free - unmapped(&limits).total()).saturating_sub(demand.preferences.reserved_bytes);
-    Ok(Placement { model: model.clone(), target: Target::Cpu(options), limits, plan })
+    Ok(Placement { model: model.clone(), target: Target::Cpu(options, block), limits, plan })
 }
 
 fn available_memory() -> Option<usize> {

@@ -23,6 +23,8 @@ pub fn place(gpu: Gpu, demand: &Demand) -> Result<Placement, Error> {
         let mut options = CudaOptions::default();
         options.table_place = table_place;
         options.draft_tokens = demand.workload.draft_tokens;
+        options.draft_block = demand.workload.draft_block.clone();
+        options.draft_depth = demand.workload.draft_depth;
         options
     };
     let plan = |limits: &Limits, table_place| plan_with_options(gpu.card(), model, limits, options_for(table_place));

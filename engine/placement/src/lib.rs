@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use pronghorn_cpu::{CpuBackend, CpuOptions};
 use pronghorn_cuda::{CudaBackend, CudaOptions, Gpu};
-use pronghorn_model::{Backend, BackendError, Limits, MemoryPlan, Model, PAGE_TOKENS, Size};
+use pronghorn_model::{Backend, BackendError, DraftBlock, Limits, MemoryPlan, Model, PAGE_TOKENS, Size};
 use pronghorn_runtime::{DoesNotFit, RequestedSizes, fit};
 
 pub use gpu::open_gpu;
@@ -44,7 +44,7 @@ pub struct Preferences {
 }
 
 /// What a command needs room for. Unset sizes are fitted.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct Workload {
     /// The tokens that all sequences together may hold.
@@ -54,12 +54,15 @@ pub struct Workload {
     pub context: Option<usize>,
     /// The longest draft.
     pub draft_tokens: usize,
+    pub draft_block: Option<Arc<DraftBlock>>,
+    /// The longest draft from that block.
+    pub draft_depth: usize,
 }
 
 impl Workload {
     /// With no drafts.
     pub fn new(pool: Option<usize>, slots: Option<usize>, context: Option<usize>) -> Self {
-        Self { pool, slots, context, draft_tokens: 0 }
+        Self { pool, slots, context, ..Self::default() }
     }
 }
 
@@ -82,7 +85,7 @@ pub struct Placement {
 }
 
 enum Target {
-    Cpu(CpuOptions),
+    Cpu(CpuOptions, Option<Arc<DraftBlock>>),
     Cuda(Gpu, CudaOptions),
 }
 
@@ -150,7 +153,7 @@ impl Placement {
     pub fn describe(&self) -> Vec<String> {
         let Limits { slots, pages, batch_tokens, context, .. } = self.limits;
         let (device, table_place) = match &self.target {
-            Target::Cpu(options) => (format!("CPU, {} threads", options.threads), "mapped from the file"),
+            Target::Cpu(options, _) => (format!("CPU, {} threads", options.threads), "mapped from the file"),
             Target::Cuda(gpu, options) => match options.table_place {
                 TablePlace::Device => (gpu.card().name.clone(), "on the card"),
                 TablePlace::Host => (gpu.card().name.clone(), "in pinned host memory"),
@@ -171,7 +174,7 @@ impl Placement {
     /// The device's highest bytes a second, where that is known.
     pub fn bandwidth(&self) -> Option<f64> {
         match &self.target {
-            Target::Cpu(_) => None,
+            Target::Cpu(..) => None,
             Target::Cuda(gpu, _) => Some(gpu.card().bandwidth),
         }
     }
@@ -179,9 +182,9 @@ impl Placement {
     pub fn start(self) -> Result<Box<dyn Backend>, Error> {
         self.describe().iter().for_each(|line| tracing::info!("{line}"));
         let backend: Box<dyn Backend> = match self.target {
-            Target::Cpu(options) => {
+            Target::Cpu(options, block) => {
                 cpu::keep_freed_memory();
-                Box::new(CpuBackend::new(self.model, self.limits, options)?)
+                Box::new(CpuBackend::with_draft_block(self.model, block, self.limits, options)?)
             }
             Target::Cuda(gpu, options) => Box::new(CudaBackend::with_options(gpu, self.model, self.limits, options)?),
         };

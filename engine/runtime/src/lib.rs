@@ -9,7 +9,7 @@ mod request;
 mod sampler;
 mod scheduler;
 
-pub use draft::{DraftCounts, Drafter, Drafting, Guess};
+pub use draft::{DraftCounts, Drafter, Drafting, Guess, SyntheticRates};
 /// The earlier name of [`RequestedSizes`].
 pub use fit::RequestedSizes as Wishes;
 pub use fit::{DoesNotFit, Remedy, RequestedSizes, fit};

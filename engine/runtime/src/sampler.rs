@@ -104,10 +104,12 @@ impl Sampler {
             edits.push(LogitEdit { token, bias, repeat: self.repeat_penalty, penalty });
         }
         edits.extend(biases.into_iter().map(|(token, bias)| LogitEdit { token, bias, repeat: 1.0, penalty: 0.0 }));
-        // A draw's seed depends on its position alone, so pausing and batching cannot change it.
-        let position = tokens.len() + draft.len();
-        let seed = Random::new(Random::new(self.seed).bits() ^ position as u64).bits();
-        Choice::Sample { sampling: self.sampling, seed, edits, allowed }
+        Choice::Sample { sampling: self.sampling, seed: self.seed_at(tokens.len() + draft.len()), edits, allowed }
+    }
+
+    /// A sample's seed depends on its position alone, so pausing, batching and drafting cannot change it.
+    pub(crate) fn seed_at(&self, position: usize) -> u64 {
+        Random::new(Random::new(self.seed).bits() ^ position as u64).bits()
     }
 }
 

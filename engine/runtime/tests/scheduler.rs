@@ -9,11 +9,12 @@ use pronghorn_runtime::{Event, Guidance, Request, RequestId, Scheduler};
 
 #[test]
 fn thousands_of_requests_on_a_tiny_pool_all_end_with_the_right_answer() {
-    let plain = [(false, 0), (true, 6), (true, 0), (true, 1000)].map(|cache| (cache, 0, false));
-    let able = [((true, 6), 0, true), ((true, 6), 5, true), ((false, 0), 7, false)];
-    for (seed, ((recurrent, snapshots), draft_tokens, overlap)) in (1..).zip(plain.into_iter().chain(able)) {
+    let plain = [(false, 0), (true, 6), (true, 0), (true, 1000)].map(|cache| (cache, 0, false, 0));
+    let able = [((true, 6), 0, true, 0), ((true, 6), 5, true, 0), ((false, 0), 7, false, 0), ((true, 6), 5, false, 3)];
+    for (seed, ((recurrent, snapshots), draft_tokens, overlap, depth)) in (1..).zip(plain.into_iter().chain(able)) {
         let mut random = Random::new(seed);
-        let mut backend = Pretend::new(5, 9, 48, recurrent).with_abilities(draft_tokens, overlap);
+        let mut backend =
+            Pretend::new(5, 9, 48, recurrent).with_abilities(draft_tokens, overlap).with_draft_block(depth);
         let context = backend.limits.context;
         let mut scheduler =
             backend.drafting_scheduler(snapshots, |position| (position % 64 > 40).then_some(position % 7));

@@ -2,9 +2,11 @@
 
 mod common;
 
+use std::collections::BTreeSet;
+
 use common::{Log, Pretend, VOCABULARY, answer, request, text};
 use pronghorn_model::Mask;
-use pronghorn_runtime::Guidance;
+use pronghorn_runtime::{Drafting, Guidance, Scheduler, Settings, SyntheticRates};
 
 #[test]
 fn each_step_gives_the_right_guesses_and_one_token_more() {
@@ -94,5 +96,39 @@ fn only_streams_whose_samples_need_no_history_run_ahead() {
         Log::default().drain(&mut scheduler);
         drop(scheduler);
         assert_eq!(backend.pieces_ahead, pieces_ahead);
+    }
+}
+
+#[test]
+fn the_block_drafts_with_the_seeds_that_will_verify_its_guesses() {
+    let mut backend = Pretend::new(2, 20, 64, true).with_abilities(3, true).with_draft_block(3);
+    let (mut scheduler, mut log) = (backend.drafting_scheduler(0, |_| None), Log::default());
+    let id = scheduler.submit(request(text(10, 1), 1000)).unwrap();
+    log.drain(&mut scheduler);
+    drop(scheduler);
+    assert_eq!(log.requests[&id].tokens, answer(&text(10, 1), 1000));
+    // None to three guesses are right, equally often.
+    assert!((380..420).contains(&log.steps), "{}", log.steps);
+    let positions: BTreeSet<_> = backend.seeds.iter().map(|&(position, _)| position).collect();
+    assert_eq!(positions.len(), backend.seeds.len());
+}
+
+#[test]
+fn synthetic_rates_decide_what_is_accepted() {
+    for (rates, tokens_a_step) in [([0.84, 0.7, 0.58], 3.12), ([0.0; 3], 1.0), ([1.0; 3], 4.0)] {
+        let mut backend = Pretend::new(2, 60, 64, true).with_abilities(3, true).with_draft_block(3);
+        let mut drafting = Drafting::new(3, 0);
+        drafting.adaptive = false;
+        drafting.synthetic_rates = Some(SyntheticRates::new(&rates).unwrap());
+        let mut settings = Settings::new(VOCABULARY, true, 0);
+        settings.drafting = Some(drafting);
+        let (mut scheduler, mut log) = (Scheduler::new(&mut backend, settings), Log::default());
+        let id = scheduler.submit(request(text(10, 1), 3000)).unwrap();
+        log.drain(&mut scheduler);
+        assert_eq!(log.requests[&id].tokens.len(), 3000);
+        assert!((3000.0 / log.steps as f32 - tokens_a_step).abs() < 0.1, "{}", log.steps);
+    }
+    for rates in [&[][..], &[0.5, 0.6], &[1.1], &[f32::NAN], &[0.5; 8]] {
+        assert!(SyntheticRates::new(rates).is_err());
     }
 }

@@ -7,10 +7,11 @@ use std::time::Instant;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use pronghorn_gguf::Random;
-use pronghorn_model::{Backend, Batch, KernelTime, Output, PAGE_TOKENS, Sequence};
+use pronghorn_model::{Backend, Batch, Input, KernelTime, Output, PAGE_TOKENS, Piece, Proposal, Sequence, Step};
 use serde::Serialize;
 
 use crate::device::{DeviceFlags, Workload};
+use crate::drafts::DraftFlags;
 use crate::flags::{ModelFlags, count};
 
 #[derive(Args)]
@@ -31,11 +32,16 @@ pub struct Bench {
     /// Make the first sequence's prompt longer by this many tokens, which are read before the timing starts
     #[arg(long, value_name = "N", default_value = "0", value_parser = clap::value_parser!(u32).range(..=1 << 22))]
     first_longer_by: u32,
+    /// At every decode step, also verify this many wrong guesses and draft as many: the cost of a round of speculation
+    #[arg(long, value_name = "N", default_value = "0")]
+    guesses: usize,
     #[arg(long, value_enum, default_value = "md")]
     output_format: OutputFormat,
     /// Add each kernel's time, bytes and share of the memory's bandwidth
     #[arg(long)]
     profile: bool,
+    #[command(flatten)]
+    drafts: DraftFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -84,12 +90,15 @@ struct Driver {
 
 impl Bench {
     pub fn run(self) -> Result<()> {
-        let model = self.model.load()?.model;
+        let loaded = self.model.load()?;
+        let model = loaded.model.clone();
         let most = |list: &[usize]| list.iter().copied().max().unwrap_or(1);
-        let (slots, context) = (most(&self.npl), (most(&self.npp) + most(&self.ntg)).next_multiple_of(PAGE_TOKENS));
+        let (slots, context) =
+            (most(&self.npl), (most(&self.npp) + most(&self.ntg) + 2 * self.guesses).next_multiple_of(PAGE_TOKENS));
         let head_start = self.first_longer_by as usize;
         let extra = head_start.next_multiple_of(PAGE_TOKENS);
-        let workload = Workload::new(Some(slots * context + extra), Some(slots), Some(context + extra));
+        let mut workload = Workload::new(Some(slots * context + extra), Some(slots), Some(context + extra));
+        self.drafts.plan(&loaded, self.model.hf_repo.as_deref())?.make_room(&mut workload);
         let placement = self.device.place(&model, workload)?;
         let (planned_bytes, bandwidth) = (placement.plan.total(), placement.bandwidth());
         let each = (context / PAGE_TOKENS) as u32;
@@ -126,7 +135,9 @@ impl Bench {
                 Ok(seconds)
             };
             let t_pp = timed("prefill", &|driver| driver.feed(pl, 0, pp))?;
-            let t_tg = timed("decode", &|driver| (pp..pp + tg).try_for_each(|position| driver.feed(pl, position, 1)))?;
+            let t_tg = timed("decode", &|driver| {
+                (pp..pp + tg).try_for_each(|position| driver.decode(pl, position, self.guesses))
+            })?;
             let moved = model.decode_bytes(pl, pp + tg / 2 + head_start / pl) * tg as f64;
             let row = Row {
                 pp,
@@ -164,9 +175,37 @@ impl Driver {
         Ok(())
     }
 
+    fn start_of(&self, slot: usize) -> usize {
+        if slot == 0 { self.head_start } else { 0 }
+    }
+
+    fn random_tokens(&mut self, count: usize) -> Vec<u32> {
+        (0..count).map(|_| self.random.below(self.vocabulary) as u32).collect()
+    }
+
+    /// One step, which moves each of the first `sequences` slots on by one token.
+    fn decode(&mut self, sequences: usize, position: usize, guesses: usize) -> Result<()> {
+        let tokens = self.random_tokens(sequences * (1 + guesses));
+        let mut step = Step::default();
+        step.draft_depth = guesses.min(self.backend.abilities().draft_depth);
+        for (slot, tokens) in tokens.chunks(1 + guesses).enumerate() {
+            if step.draft_depth > 0 {
+                let mut proposal = Proposal::new(step.outputs.len(), vec![0; 2 * guesses]);
+                proposal.accepted = Some(0);
+                step.proposals.push(proposal);
+            }
+            let piece = Piece::new(Input::Tokens(tokens), self.start_of(slot) + position, slot, &self.pages[slot]);
+            step.pieces.push(piece.with_provisional(guesses));
+            step.outputs.extend((0..=guesses).map(|offset| Output::greedy(slot, offset)));
+        }
+        let ticket = self.backend.submit(&step)?;
+        self.backend.collect(ticket)?;
+        Ok((0..sequences).try_for_each(|slot| self.backend.take_back(slot, guesses))?)
+    }
+
     /// Gives each of the first `sequences` slots `length` random tokens, and draws a token after them.
     fn feed(&mut self, sequences: usize, position: usize, length: usize) -> Result<()> {
-        let tokens: Vec<u32> = (0..sequences * length).map(|_| self.random.below(self.vocabulary) as u32).collect();
+        let tokens = self.random_tokens(sequences * length);
         let mut next = 0;
         while next < tokens.len() {
             let (end, mut batch) = (tokens.len().min(next + self.backend.limits().batch_tokens), Batch::default());
@@ -177,7 +216,7 @@ impl Driver {
                 if next % length == 0 {
                     batch.outputs.push(Output::greedy(batch.sequences.len(), tokens.len() - 1));
                 }
-                let position = position + done + if slot == 0 { self.head_start } else { 0 };
+                let position = self.start_of(slot) + position + done;
                 batch.sequences.push(Sequence { tokens, position, slot, pages: &self.pages[slot] });
             }
             self.backend.step(&batch)?;

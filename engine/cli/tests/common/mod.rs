@@ -22,6 +22,11 @@ pub fn path(name: &str) -> String {
     format!("tests/fixtures/{name}.gguf")
 }
 
+pub fn relative_error(got: &[f32], expected: &[f32]) -> f32 {
+    let off: f32 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    if off.is_nan() { f32::INFINITY } else { (off / expected.iter().map(|b| b * b).sum::<f32>()).sqrt() }
+}
+
 pub struct Fixture {
     pub model: Model,
     pub tokens: Vec<u32>,
@@ -40,9 +45,7 @@ impl Fixture {
 
     /// How far the logits after a position are from those of transformers, relative to their size.
     pub fn error(&self, position: usize, got: &[f32]) -> f32 {
-        let expected = &self.logits[position * got.len()..][..got.len()];
-        let off: f32 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
-        if off.is_nan() { f32::INFINITY } else { (off / expected.iter().map(|b| b * b).sum::<f32>()).sqrt() }
+        relative_error(got, &self.logits[position * got.len()..][..got.len()])
     }
 
     /// Runs one batch of (slot, pages, positions), and returns the worst position's relative error.

@@ -1,15 +1,16 @@
 //! The step descriptor: the one block of memory from which the kernels learn a step's tokens, pages and outputs.
 
+mod drafts;
 mod key_splits;
 pub mod structs;
 
 use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
-use pronghorn_model::{Choice, Input, Limits, MAX_EDITS, Mask, PAGE_TOKENS, Sampling, Step};
+use pronghorn_model::{Choice, Input, Limits, MAX_DRAFT_DEPTH, MAX_EDITS, Mask, PAGE_TOKENS, Sampling, Step};
 
 pub use key_splits::{AttentionShape, DECODE_TILE_ROWS, KeySplits};
-use structs::{Chunk, Header, KeySplit, List, LogitEdit, NONE, Output, Piece, SplitToken, Token};
+use structs::{Chunk, Header, KeySplit, List, LogitEdit, NONE, Output, Piece, Proposal, Seed, SplitToken, Token};
 
 use crate::slots::LogStep;
 
@@ -23,6 +24,13 @@ const HEADER_WORDS: usize = size_of::<Header>() / size_of::<u32>();
 pub const TOKEN_COUNT: usize = offset_of!(Header, tokens) + List::<Token>::COUNT_OFFSET;
 pub const OUTPUT_COUNT: usize = offset_of!(Header, outputs) + List::<Output>::COUNT_OFFSET;
 
+pub const STREAM_COUNT: usize = offset_of!(Header, stream_count);
+
+/// Where the header of a pass through the draft block lies, in bytes.
+pub fn pass_offset(pass: usize) -> usize {
+    (1 + pass) * size_of::<Header>()
+}
+
 /// A bound on the chunks of the prompts in a step.
 pub fn max_chunks(tokens: usize, pieces: usize) -> usize {
     (tokens / CHUNK_TOKENS + pieces).min(tokens / 2).max(1)
@@ -33,8 +41,13 @@ pub fn max_bytes(shape: &AttentionShape, limits: &Limits, piece_tokens: usize, v
     let bounds = shape.bounds(limits.batch_tokens, limits.slots, piece_tokens, true);
     let piece = size_of::<Piece>() + size_of::<u32>() * limits.context.div_ceil(PAGE_TOKENS);
     let output = size_of::<Output>() + size_of::<LogitEdit>() * MAX_EDITS + size_of::<u32>() * vocabulary.div_ceil(32);
-    size_of::<Header>()
-        + limits.slots * piece
+    let splits = shape.bounds(limits.slots, limits.slots, 1, false).decode_splits * size_of::<KeySplit>();
+    let passes = MAX_DRAFT_DEPTH * (size_of::<Token>() + size_of::<Piece>() + size_of::<Output>());
+    let seeds = (piece_tokens + MAX_DRAFT_DEPTH) * size_of::<Seed>();
+    let proposal = size_of::<Proposal>() + size_of::<SplitToken>() + seeds + piece + passes;
+    pass_offset(MAX_DRAFT_DEPTH)
+        + splits
+        + limits.slots * (piece + proposal)
         + limits.batch_tokens * (size_of::<Token>() + size_of::<SplitToken>())
         + (bounds.decode_splits + bounds.prompt_splits) * size_of::<KeySplit>()
         + max_chunks(limits.batch_tokens, limits.slots) * size_of::<Chunk>()
@@ -50,6 +63,8 @@ pub struct StepPlan<'a> {
     pub log_steps: &'a [LogStep],
     pub pending_parts: usize,
     pub first_sample: usize,
+    /// Of the residual.
+    pub streams: usize,
 }
 
 /// Keeps its memory from step to step.
@@ -65,18 +80,27 @@ impl Descriptor {
 
     pub fn write(&mut self, step: &Step, plan: &StepPlan) {
         self.words.clear();
-        self.words.resize(HEADER_WORDS, 0);
+        self.words.resize((1 + step.draft_depth) * HEADER_WORDS, 0);
+        let outputs = self.outputs(step);
         let mut header = Header {
             decode_splits: self.list(&plan.key_splits.decode),
             prompt_splits: self.list(&plan.key_splits.prompt),
             split_tokens: self.list(&plan.key_splits.split_tokens),
-            outputs: self.outputs(step),
+            outputs: self.list(&outputs),
+            stream_count: (step.tokens() * plan.streams) as i32,
             pending_parts: plan.pending_parts as i32,
             first_sample: plan.first_sample as i32,
             ..Header::zeroed()
         };
         self.pieces(step, plan, &mut header);
-        self.words[..HEADER_WORDS].copy_from_slice(bytemuck::cast_slice(&[header]));
+        if step.draft_depth > 0 {
+            self.drafts(step, plan, &outputs, &mut header);
+        }
+        self.set_header(0, header);
+    }
+
+    fn set_header(&mut self, index: usize, header: Header) {
+        self.words[index * HEADER_WORDS..][..HEADER_WORDS].copy_from_slice(bytemuck::cast_slice(&[header]));
     }
 
     fn pieces(&mut self, step: &Step, plan: &StepPlan, header: &mut Header) {
@@ -121,10 +145,8 @@ impl Descriptor {
         header.first_pages = self.list(&first_pages);
     }
 
-    fn outputs(&mut self, step: &Step) -> List<Output> {
-        let rows = step.output_rows();
-        let outputs: Vec<_> = step.outputs.iter().zip(rows).map(|(output, row)| self.output(output, row)).collect();
-        self.list(&outputs)
+    fn outputs(&mut self, step: &Step) -> Vec<Output> {
+        step.outputs.iter().zip(step.output_rows()).map(|(output, row)| self.output(output, row)).collect()
     }
 
     /// Writes the output's edits and mask.
@@ -143,7 +165,7 @@ impl Descriptor {
             temperature: sampling.temperature,
             top_p: sampling.top_p,
             min_p: sampling.min_p,
-            seed: [seed as u32, (seed >> 32) as u32],
+            seed: Seed::new(seed),
             edits: self.list(&edits.iter().map(edit).collect::<Vec<_>>()),
             allowed: self.list(allowed.map_or(&[][..], Mask::words)),
         }

@@ -52,6 +52,11 @@ impl<T> List<T> {
         Self([start as i32, count as i32], PhantomData)
     }
 
+    /// The same items, for a header that lies `origin` words into the descriptor.
+    pub fn seen_from(self, origin: i32) -> Self {
+        Self([self.0[0] - origin, self.0[1]], PhantomData)
+    }
+
     pub fn start(&self) -> i32 {
         self.0[0]
     }
@@ -155,6 +160,11 @@ device_structs! {
         penalty: f32,
     }
 
+    struct Seed {
+        low: u32,
+        high: u32,
+    }
+
     struct Output {
         /// An index into the step's tokens.
         row: i32,
@@ -166,11 +176,22 @@ device_structs! {
         temperature: f32,
         top_p: f32,
         min_p: f32,
-        /// The low word first.
-        seed: [u32; 2],
+seed: Seed,
         edits: List<LogitEdit>,
         /// A bit for each token, or empty.
         allowed: List<u32>,
+    }
+
+    /// A piece for which the draft block drafts.
+    struct Proposal {
+        /// The piece's first output, and its first token.
+        output: i32,
+        token: i32,
+        /// The tokens after the first.
+        guesses: i32,
+        /// How many of them count as right, or `NONE` to compare them with the samples.
+        accepted: i32,
+        seeds: List<Seed>,
     }
 
     /// The start of the descriptor. The lists' items follow it.
@@ -184,6 +205,9 @@ device_structs! {
         chunks: List<Chunk>,
         /// Pages that attention will read whole, for prefetching.
         first_pages: List<u32>,
+        proposals: List<Proposal>,
+        /// The tokens times the residual's streams.
+        stream_count: i32,
         /// Of the last block's result, which the head adds to the residual.
         pending_parts: i32,
         /// Where this step's samples go. Steps alternate between two halves of the buffer.
@@ -198,5 +222,13 @@ device_structs! {
         top_logprobs: [f32; MAX_TOP_LOGPROBS],
         /// The card's count of saturations so far, which may wrap.
         saturations: u32,
+        /// The card's clock, which wraps too.
+        nanoseconds: u32,
+    }
+}
+
+impl Seed {
+    pub fn new(seed: u64) -> Self {
+        Self { low: seed as u32, high: (seed >> u32::BITS) as u32 }
     }
 }

@@ -1,6 +1,6 @@
 //! Attention: projections, rotation and the cache, the indexer's selection, the prompt and decode kernels, the output.
 
-use pronghorn_model::{Attention, Indexer, PAGE_TOKENS};
+use pronghorn_model::{Attention, Indexer, MAX_DRAFT_DEPTH, PAGE_TOKENS};
 
 use super::ProgramKind;
 use super::builder::Builder;
@@ -47,6 +47,25 @@ impl Layer<'_> {
 
 impl Builder<'_> {
     pub fn add_attention(&mut self, index: usize, attention: &Attention, input: Activations) {
+        let layer = self.project_attention(index, attention, input);
+        if !self.fuses_rope(attention) {
+            self.rope_cache(index, &layer);
+        }
+        let selects = |indexer: &&Indexer| self.limits.context / indexer.block_tokens > indexer.budget;
+        if let Some(indexer) = attention.indexer.as_ref().filter(selects) {
+            self.select_blocks(indexer, &layer);
+        }
+        self.attend(&layer);
+        self.end_mixer("attention out", &attention.output, layer.attended);
+    }
+
+    /// Only what later tokens need of the layer.
+    pub fn add_cache_rows(&mut self, index: usize, attention: &Attention, input: Activations) {
+        let layer = self.project_attention(index, attention, input);
+        self.rope_cache(index, &layer);
+    }
+
+    fn project_attention<'a>(&mut self, index: usize, attention: &'a Attention, input: Activations) -> Layer<'a> {
         let Attention { heads, kv_heads, head_size, .. } = *attention;
         let indexer = attention.indexer.as_ref();
         let mut matrices = vec![&attention.query, &attention.key, &attention.value];
@@ -56,7 +75,7 @@ impl Builder<'_> {
         let cache = self.layout.cache(index, self.limits.pages * page_bytes);
         let prefetch = Some(Prefetch { what: "PAGES", start: cache, size: page_bytes });
         let projections = Matmul { prefetch, ..Matmul::of(&matrices, input) };
-        let layer = Layer {
+        Layer {
             attention,
             projected: self.project("attention in", projections, scratch::PROJECTIONS),
             cache,
@@ -64,15 +83,7 @@ impl Builder<'_> {
             index_queries: self.per_row(scratch::INDEX_QUERIES, indexer.map_or(0, |indexer| indexer.query.rows())),
             selected: self.per_row(scratch::SELECTED, indexer.map_or(0, |indexer| indexer.budget + 1)),
             attended: self.activations(scratch::ATTENDED, heads * head_size),
-        };
-        if !self.fuses_rope(attention) {
-            self.rope_cache(index, &layer);
         }
-        if let Some(indexer) = indexer.filter(|indexer| self.limits.context / indexer.block_tokens > indexer.budget) {
-            self.select_blocks(indexer, &layer);
-        }
-        self.attend(&layer);
-        self.end_mixer("attention out", &attention.output, layer.attended);
     }
 
     /// Whether kernels/fused_rope.cuh serves.
@@ -105,7 +116,9 @@ impl Builder<'_> {
         let (attention, indexer) = (layer.attention, layer.attention.indexer.as_ref());
         let heads = attention.heads + 2 * attention.kv_heads + indexer.map_or(0, |indexer| indexer.heads + 1);
         let column = |index: usize| layer.projected.columns.get(index).copied().unwrap_or(0);
-        let ring = indexer.map_or(0, |indexer| indexer.block_tokens + self.max_provisional());
+        // The draft block also writes the positions of its draft.
+        let ahead = self.max_provisional() + if index == self.model.layers.len() { MAX_DRAFT_DEPTH } else { 0 };
+        let ring = indexer.map_or(0, |indexer| indexer.block_tokens + ahead);
         let state = indexer.map_or(Argument::NULL, |indexer| {
             self.layout.state(SlotSection::IndexKeys(index), size_of::<f32>() * ring * indexer.head_size)
         });

@@ -28,6 +28,13 @@ pub struct Builder<'a> {
     pub rows: usize,
     /// The last block's result, while it has not been added to the residual.
     pub pending: Option<PendingResult>,
+    /// The trunk's, or the draft block's.
+    pub residual: Buffer<f32>,
+    /// The header that the next launches read.
+    pub descriptor: Argument,
+    /// Where that header has the true number of rows, in bytes.
+    count_offset: usize,
+    next_starts_early: bool,
     draft_tokens: usize,
     launches: Vec<Launch>,
     first_stamp: usize,
@@ -45,9 +52,9 @@ impl<'a> Builder<'a> {
         kind: ProgramKind,
         rows: usize,
     ) -> Self {
-        // A head's stamps follow those of the longest body.
-        let bodies = blueprint.programs.iter().filter(|program| program.kind != ProgramKind::Head);
-        let longest_body = bodies.map(|body| body.launches.len()).max().unwrap_or(0);
+        // A program's stamps follow those of all that may run before it in a step.
+        let earlier = blueprint.programs.iter().filter(|program| program.kind.phase() < kind.phase());
+        let first_stamp = earlier.map(|program| program.first_stamp + program.launches.len()).max().unwrap_or(0);
         Self {
             model,
             limits,
@@ -58,9 +65,13 @@ impl<'a> Builder<'a> {
             kind,
             rows,
             pending: None,
+            residual: scratch::RESIDUAL,
+            descriptor: Region::Step.into(),
+            count_offset: if kind == ProgramKind::Head { OUTPUT_COUNT } else { TOKEN_COUNT },
+            next_starts_early: false,
             draft_tokens: blueprint.draft_tokens,
             launches: Vec::new(),
-            first_stamp: if kind == ProgramKind::Head { longest_body } else { 0 },
+            first_stamp,
             counters: 0,
         }
     }
@@ -71,7 +82,10 @@ impl<'a> Builder<'a> {
 
     /// The most tokens in a decode piece of this program.
     pub fn piece_tokens(&self) -> usize {
-        if self.kind == ProgramKind::Decode { 1 } else { self.rows.min(self.draft_tokens + 1) }
+        match self.kind {
+            ProgramKind::Decode | ProgramKind::Draft { .. } => 1,
+            _ => self.rows.min(self.draft_tokens + 1),
+        }
     }
 
     /// The most tokens that a slot may have to take back: drafts, or the one that an overlapped step adds.
@@ -85,7 +99,29 @@ impl<'a> Builder<'a> {
 
     /// Where the descriptor has the true number of rows.
     pub fn row_count(&self) -> Argument {
-        Argument::Address(Region::Step, if self.is_head() { OUTPUT_COUNT } else { TOKEN_COUNT })
+        self.descriptor.offset_by(self.count_offset)
+    }
+
+    /// Writes launches for another number of rows, whose true count is at `count_offset` in the header.
+    pub fn with_rows(&mut self, rows: usize, count_offset: usize, write: impl FnOnce(&mut Self)) {
+        let rows = std::mem::replace(&mut self.rows, rows);
+        let count_offset = std::mem::replace(&mut self.count_offset, count_offset);
+        write(self);
+        self.rows = rows;
+        self.count_offset = count_offset;
+    }
+
+    /// Keeps the next launch from starting before the last has ended.
+    pub fn finish_earlier_launches(&mut self) {
+        self.next_starts_early = false;
+    }
+
+    /// Adds what kernels/embedding.cuh needs.
+    pub fn with_embedding(&mut self, launch: Launch, embedding: &Matrix) -> Launch {
+        launch
+            .define("Format", as_packed(embedding.format()).name())
+            .argument("tiles", self.layout.tiles(embedding, Order::Natural))
+            .argument("table", self.layout.table(embedding.format()))
     }
 
     /// Scratch memory with this many elements for each row.
@@ -112,17 +148,18 @@ impl<'a> Builder<'a> {
         let stamp = self.first_stamp + self.launches.len();
         let stamps = self.layout.scratch(scratch::STAMPS, stamp + 2);
         let launch = launch
-            .argument("step", Region::Step)
+            .argument("step", self.descriptor)
             .argument("stamp", stamps.offset_by(stamp * size_of::<u64>()))
             .argument("saturations", self.layout.scratch(scratch::SATURATIONS, 1));
-        self.launches.push(launch);
+        self.launches.push(Launch { starts_early: self.next_starts_early, ..launch });
+        self.next_starts_early = true;
     }
 
     pub fn finish(mut self) -> Program {
         if !self.is_head() {
             let counters = self.layout.scratch(scratch::COUNTERS, 0);
-            let embed = &mut self.launches[0];
-            *embed = embed.clone().argument("counters", counters).argument("counter_count", self.counters);
+            let first = &mut self.launches[0];
+            *first = first.clone().argument("counters", counters).argument("counter_count", self.counters);
         }
         Program {
             kind: self.kind,
@@ -142,11 +179,9 @@ impl Blocks for Builder<'_> {
     fn embed(&mut self, embedding: &Matrix) -> Written {
         let launch = Launch::new("embed", [self.rows, 1], 128)
             .constants([("WIDTH", self.model.width), ("STREAMS", self.model.streams)])
-            .define("Format", as_packed(embedding.format()).name())
-            .argument("tiles", self.layout.tiles(embedding, Order::Natural))
-            .argument("table", self.layout.table(embedding.format()))
             .argument("sampled_tokens", self.layout.scratch(scratch::SAMPLED_TOKENS, 0))
             .argument("residual", self.residual());
+        let launch = self.with_embedding(launch, embedding);
         self.push(launch);
         Ok(())
     }

@@ -1,13 +1,12 @@
 //! The head: logits for the step's outputs, and the sampler.
 
-use pronghorn_model::{FeedForward, MAX_EDITS};
+use pronghorn_model::{FeedForward, MAX_EDITS, Matrix};
 
 use super::builder::Builder;
-use super::matmul::Matmul;
+use super::matmul::{Activations, Matmul};
 use super::residual::PendingResult;
-use crate::descriptor::structs::Sampled;
 use crate::launch::{Launch, Region};
-use crate::{STEPS_IN_FLIGHT, scratch};
+use crate::scratch::{self, Buffer};
 
 impl Builder<'_> {
     pub fn add_head(&mut self) {
@@ -16,14 +15,25 @@ impl Builder<'_> {
         let weighted = model.layers.last().is_some_and(|layer| matches!(layer.feed, FeedForward::Experts(_)));
         self.pending = Some(PendingResult { parts: 0, weighted });
         let input = self.block_input(&model.output_entry);
-        let logits = self.project("head", Matmul::of(&[&model.output], input), scratch::LOGITS);
-        let sample_bytes = STEPS_IN_FLIGHT * self.limits.batch_outputs * size_of::<Sampled>();
+        self.add_sampler("head", &model.output, input, scratch::LOGITS, scratch::SAMPLED_TOKENS);
+    }
+
+    /// Besides telling the host, the sampler leaves its `tokens` on the card.
+    pub fn add_sampler(
+        &mut self,
+        label: &'static str,
+        output: &Matrix,
+        input: Activations,
+        logits: Buffer<f32>,
+        tokens: Buffer<u32>,
+    ) {
+        let logits = self.project(label, Matmul::of(&[output], input), logits);
         let launch = Launch::new("sample", [self.rows, 1], 1024)
-            .constants([("VOCABULARY", model.vocabulary), ("STRIDE", logits.stride), ("MAX_EDITS", MAX_EDITS)])
+            .constants([("VOCABULARY", self.model.vocabulary), ("STRIDE", logits.stride), ("MAX_EDITS", MAX_EDITS)])
             .argument("logits", logits.values)
             .argument("unedited", self.per_row(scratch::UNEDITED_LOGITS, MAX_EDITS))
-            .argument("sampled_tokens", self.per_row(scratch::SAMPLED_TOKENS, 1))
-            .argument("samples", self.layout.reserve(Region::Samples, sample_bytes));
+            .argument("sampled_tokens", self.per_row(tokens, 1))
+            .argument("samples", Region::Samples);
         self.push(launch);
     }
 }

@@ -6,6 +6,7 @@
 mod attention;
 mod builder;
 mod delta_net;
+mod draft;
 mod feed_forward;
 mod head;
 mod matmul;
@@ -15,17 +16,20 @@ mod support;
 
 use std::collections::{HashMap, HashSet};
 
-use pronghorn_model::{Limits, Model, forward};
+use pronghorn_model::{Limits, MAX_DRAFT_DEPTH, Model, forward};
 
+use crate::descriptor::structs::Sampled;
 use crate::descriptor::{self, AttentionShape};
 use crate::launch::{Argument, Launch, Region, Variant};
 use crate::layout::{Layout, Upload};
-use crate::{Card, Result, upload};
+use crate::{Card, CudaOptions, Result, STEPS_IN_FLIGHT, upload};
 use builder::Builder;
 
 /// Each draft token lengthens every ring and log in a slot, and takes shared memory in kernels/delta_decode.cu.
 const MAX_RECURRENT_DRAFT_TOKENS: usize = 15;
 const MAX_DRAFT_TOKENS: usize = 63;
+/// With more streams than this, a draft costs about as much as the step that it might save.
+const MAX_PROPOSALS: usize = 64;
 /// The smallest program for prompts, and two sizes whose kernels are not worth compiling.
 const SMALLEST_MIXED: usize = 16;
 const SKIPPED_MIXED: [usize; 2] = [32, 128];
@@ -39,6 +43,21 @@ pub enum ProgramKind {
     /// Any pieces.
     Mixed,
     Head,
+    /// Accepts the drafts that were verified, and passes this often through the draft block. A row is a proposal.
+    Draft {
+        depth: usize,
+    },
+}
+
+impl ProgramKind {
+    /// A step replays at most one program of each phase, in this order.
+    fn phase(self) -> usize {
+        match self {
+            Self::Decode | Self::Verify | Self::Mixed => 0,
+            Self::Head => 1,
+            Self::Draft { .. } => 2,
+        }
+    }
 }
 
 pub struct Program {
@@ -60,6 +79,9 @@ pub struct Blueprint {
     pub attention: AttentionShape,
     /// The most in a piece.
     pub draft_tokens: usize,
+    /// Both are 0 if there is no draft block.
+    pub draft_depth: usize,
+    pub proposals: usize,
 }
 
 /// `first` and its doubles while they are below `last`, and then `last`.
@@ -82,26 +104,38 @@ fn program_sizes(limits: &Limits, draft_tokens: usize) -> Vec<(ProgramKind, usiz
 }
 
 impl Blueprint {
-    /// `draft_tokens` is lowered to what the kernels can do for the model.
-    pub fn new(model: &Model, limits: &Limits, card: &Card, draft_tokens: usize) -> Result<Self> {
+    /// The options' sizes are lowered to what the kernels can do for the model.
+    pub fn new(model: &Model, limits: &Limits, card: &Card, options: &CudaOptions) -> Result<Self> {
+        let block = options.draft_block.as_deref();
         support::check(model, limits)?;
-        let draft_tokens =
-            draft_tokens.min(if model.is_recurrent() { MAX_RECURRENT_DRAFT_TOKENS } else { MAX_DRAFT_TOKENS });
+        block.map(|block| support::check_draft_block(block, model, limits)).transpose()?;
+        let most = if model.is_recurrent() { MAX_RECURRENT_DRAFT_TOKENS } else { MAX_DRAFT_TOKENS };
+        let draft_depth = block.map_or(0, |_| options.draft_depth.min(MAX_DRAFT_DEPTH));
+        let draft_tokens = options.draft_tokens.max(draft_depth).min(most);
+        let proposals = block.map_or(0, |_| limits.slots.min(limits.batch_tokens).min(MAX_PROPOSALS));
         let attention = AttentionShape::new(model, card);
-        let mut blueprint = Self { programs: Vec::new(), layout: Layout::default(), attention, draft_tokens };
+        let mut blueprint =
+            Self { programs: Vec::new(), layout: Layout::default(), attention, draft_tokens, draft_depth, proposals };
         let mut shapes = HashMap::new();
-        for (kind, rows) in program_sizes(limits, draft_tokens) {
+        let drafts = (1..=draft_depth)
+            .flat_map(|depth| doubling(1, proposals).map(move |rows| (ProgramKind::Draft { depth }, rows)));
+        for (kind, rows) in program_sizes(limits, draft_tokens).into_iter().chain(drafts) {
             let mut builder = Builder::new(model, limits, card, &mut blueprint, &mut shapes, kind, rows);
-            if kind == ProgramKind::Head {
-                builder.add_head();
-            } else {
-                let Ok(()) = forward(model, &mut builder);
+            match kind {
+                ProgramKind::Head => builder.add_head(),
+                ProgramKind::Draft { depth } => block.into_iter().for_each(|block| builder.add_drafting(block, depth)),
+                _ => {
+                    let Ok(()) = forward(model, &mut builder);
+                    block.into_iter().for_each(|block| builder.add_fill(block));
+                }
             }
             let program = builder.finish();
             blueprint.programs.push(program);
         }
 
+        let samples = blueprint.samples_per_step(limits);
         let layout = &mut blueprint.layout;
+        layout.reserve(Region::Samples, STEPS_IN_FLIGHT * samples * size_of::<Sampled>());
         layout.reserve(Region::State, limits.slots * layout.slot_bytes);
         layout.reserve(Region::Step, descriptor::max_bytes(&attention, limits, draft_tokens + 1, model.vocabulary));
         // Only now is the size of a slot known.
@@ -111,6 +145,11 @@ impl Blueprint {
             }
         }
         Ok(blueprint)
+    }
+
+    /// Of the outputs and of the drafts.
+    pub fn samples_per_step(&self, limits: &Limits) -> usize {
+        limits.batch_outputs + self.draft_depth * self.proposals
     }
 
     /// Every kernel that it needs, the slow ones to compile first.

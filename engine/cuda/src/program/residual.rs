@@ -17,7 +17,7 @@ pub struct PendingResult {
 
 impl Builder<'_> {
     pub fn residual(&mut self) -> Argument {
-        self.per_row(scratch::RESIDUAL, self.model.streams * self.model.width)
+        self.per_row(self.residual, self.model.streams * self.model.width)
     }
 
     fn shares(&mut self) -> Argument {

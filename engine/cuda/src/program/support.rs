@@ -1,7 +1,8 @@
 //! The sizes that the kernels are written for. The CPU takes any.
 
-use pronghorn_model::{FeedForward, Limits, Model};
+use pronghorn_model::{DraftBlock, FeedForward, Limits, Model};
 
+use crate::layout::padded;
 use crate::{Error, Result};
 
 pub fn check(model: &Model, limits: &Limits) -> Result<()> {
@@ -50,4 +51,11 @@ pub fn check(model: &Model, limits: &Limits) -> Result<()> {
         ngram.taps > 1 && ngram.size() <= super::ngram::MAX_NGRAM_SIZE && ngram.head_ranges.len() <= 64
     };
     require(model.ngram().is_none_or(ngram_fits), &|| "an n-gram embedding of these sizes".into())
+}
+
+pub fn check_draft_block(block: &DraftBlock, trunk: &Model, limits: &Limits) -> Result<()> {
+    if padded(trunk.width) != trunk.width {
+        return Err(Error::Unsupported(format!("a draft block of width {}", trunk.width)));
+    }
+    check(&block.after(trunk), limits)
 }

@@ -1,6 +1,7 @@
 //! From a GGUF file to a [`Model`].
 
 mod blocks;
+mod draft;
 mod source;
 
 use pronghorn_gguf::Gguf;
@@ -60,19 +61,28 @@ const UNSUPPORTED_KEYS: [(&str, &[f32]); 13] = [
     ("expert_group_count", &[0.0, 1.0]),
 ];
 
+impl Architecture {
+    fn named(name: &str) -> Result<&'static Self> {
+        ARCHITECTURES.iter().find(|known| known.name == name).ok_or_else(|| {
+            let known = ARCHITECTURES.map(|known| known.name).join(", ");
+            LoadError::Unsupported(format!("architecture {name} (not one of {known})"))
+        })
+    }
+}
+
 impl Model {
     pub fn load(file: &Gguf) -> Result<Self> {
         let name: String = file.metadata().required("general.architecture")?;
-        let architecture = ARCHITECTURES.iter().find(|known| known.name == name).ok_or_else(|| {
-            let known = ARCHITECTURES.map(|known| known.name).join(", ");
-            LoadError::Unsupported(format!("architecture {name} (not one of {known})"))
-        })?;
+        let architecture = Architecture::named(&name)?;
         let source = &Source::new(file, architecture.name)?;
         refuse_features(source, architecture)?;
 
         let drafts = source.optional::<usize>("nextn_predict_layers")?.unwrap_or(0);
         let trunk = source.size("block_count")?.saturating_sub(drafts);
-        let layers = (0..trunk).map(|index| layer(source, architecture, index)).collect::<Result<Vec<_>>>()?;
+        let is_sidecar = drafts > 0 && !file.tensors().iter().any(|tensor| tensor.name().starts_with("blk.0."));
+        source.require(trunk > 0 && !is_sidecar, "the file holds only draft blocks")?;
+        let trunk_layer = |index| layer(source, architecture, index, is_recurrent(source, index)?);
+        let layers = (0..trunk).map(trunk_layer).collect::<Result<Vec<_>>>()?;
         let vocabulary = source.tensor("token_embd.weight")?.dims().get(1).copied().unwrap_or(1);
         let embedding = source.matrix("token_embd", source.width, vocabulary)?;
         let model = Self {
@@ -94,8 +104,7 @@ impl Model {
             },
             embedding,
         };
-        source.refuse_unread(trunk..trunk + drafts)?;
-        source.require(trunk > 0, "the file holds only draft blocks")?;
+        source.refuse_unread(|block| block.is_none_or(|block| !(trunk..trunk + drafts).contains(&block)))?;
         Ok(model)
     }
 }
@@ -116,12 +125,16 @@ fn refuse_features(source: &Source, architecture: &Architecture) -> Result<()> {
     Ok(())
 }
 
-fn layer(source: &Source, architecture: &Architecture, index: usize) -> Result<Layer> {
+/// Whether a trunk layer of a hybrid is DeltaNet.
+fn is_recurrent(source: &Source, index: usize) -> Result<bool> {
+    match source.optional::<Vec<bool>>("attention.recurrent_layers")? {
+        Some(flags) => source.item("attention.recurrent_layers", &flags, index),
+        None => Ok(!(index + 1).is_multiple_of(source.optional("full_attention_interval")?.unwrap_or(4))),
+    }
+}
+
+fn layer(source: &Source, architecture: &Architecture, index: usize, recurrent: bool) -> Result<Layer> {
     let block = &format!("blk.{index}");
-    let recurrent = match source.optional::<Vec<bool>>("attention.recurrent_layers")? {
-        Some(flags) => source.item("attention.recurrent_layers", &flags, index)?,
-        None => !(index + 1).is_multiple_of(source.optional("full_attention_interval")?.unwrap_or(4)),
-    };
     let entry = |norm: &str, gated: &str| match architecture.feed_norm {
         Some(_) => source.vector(&format!("{block}.{norm}.weight"), &[source.width]).map(Entry::Norm),
         None => blocks::gated_entry(source, &format!("{block}.{gated}"), true),

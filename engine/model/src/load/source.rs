@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
-use std::ops::Range;
 
 use pronghorn_gguf::{FromValue, Gguf, Tensor};
 
@@ -125,12 +124,12 @@ impl<'a> Source<'a> {
         Ok(std::array::from_fn(|index| found[index].clone()))
     }
 
-    pub fn refuse_unread(&self, draft_blocks: Range<usize>) -> Result<()> {
+    /// `should_be_read` is given the number of a tensor's block, if it is in one.
+    pub fn refuse_unread(&self, should_be_read: impl Fn(Option<usize>) -> bool) -> Result<()> {
         let read = self.read.borrow();
         let block = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
-        let is_draft =
-            |name: &str| name.starts_with("nextn.") || block(name).is_some_and(|n| draft_blocks.contains(&n));
-        let unread = self.file.tensors().iter().map(Tensor::name).find(|name| !read.contains(name) && !is_draft(name));
+        let is_wanted = |name: &str| !name.starts_with("nextn.") && should_be_read(block(name));
+        let unread = self.file.tensors().iter().map(Tensor::name).find(|name| !read.contains(name) && is_wanted(name));
         unread.map_or(Ok(()), |name| {
             Err(LoadError::Unsupported(format!("tensor {name} in a {} model", self.architecture)))
         })

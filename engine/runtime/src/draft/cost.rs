@@ -11,8 +11,9 @@ const FORGOTTEN_AFTER: u64 = 512;
 const SMOOTHING: f32 = 0.125;
 /// One slow step counts as at most this multiple of the mean.
 const MAX_OUTLIER: f32 = 2.0;
-/// A draft row of an untried size is hoped to cost this share of a stream's row. Hope makes the scheduler try it.
-const HOPED_ROW_SHARE: f32 = 0.05;
+/// Until it is tried, a draft row is hoped to cost this share of a stream's row, and a pass through the draft block this
+/// share of a step. Hope makes the scheduler try them.
+const HOPED_SHARE: f32 = 0.05;
 /// Drafts must promise this multiple of the plain rate, as a step with drafts cannot be prepared ahead.
 const REQUIRED_GAIN: f32 = 1.05;
 
@@ -23,10 +24,17 @@ struct Timing {
     last_step: u64,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Work {
+    /// With the [size class](size_class) of its rows.
+    Verify(usize),
+    DraftPass,
+}
+
 #[derive(Default)]
 pub struct StepCosts {
-    /// By the number of streams, and the [size class](size_class) of the rows.
-    timings: BTreeMap<(usize, usize), Timing>,
+    /// By the number of streams.
+    timings: BTreeMap<(usize, Work), Timing>,
     steps: u64,
 }
 
@@ -44,11 +52,20 @@ fn size_class(streams: usize, rows: usize) -> usize {
 }
 
 impl StepCosts {
+    /// `time` leaves out that of the draft block's passes.
     pub fn record(&mut self, streams: usize, rows: usize, time: Duration) {
         self.steps += 1;
+        self.add(streams, Work::Verify(size_class(streams, rows)), time);
+    }
+
+    pub fn record_passes(&mut self, streams: usize, depth: usize, time: Duration) {
+        self.add(streams, Work::DraftPass, time / depth as u32);
+    }
+
+    fn add(&mut self, streams: usize, work: Work, time: Duration) {
         let seconds = time.as_secs_f32();
         let first = Timing { seconds, steps: 0, last_step: self.steps };
-        let timing = self.timings.entry((streams, size_class(streams, rows))).or_insert(first);
+        let timing = self.timings.entry((streams, work)).or_insert(first);
         if self.steps - timing.last_step > FORGOTTEN_AFTER {
             *timing = first;
         }
@@ -61,40 +78,66 @@ impl StepCosts {
         timing.last_step = self.steps;
     }
 
-    fn known_seconds(&self, streams: usize, class: usize) -> Option<f32> {
-        let timing = self.timings.get(&(streams, class))?;
+    fn known_seconds(&self, streams: usize, work: Work) -> Option<f32> {
+        let timing = self.timings.get(&(streams, work))?;
         let is_trusted = timing.steps >= TRUSTED_AFTER && self.steps - timing.last_step <= FORGOTTEN_AFTER;
         is_trusted.then_some(timing.seconds)
     }
 
-    /// How many of the guesses to verify for the most tokens a second. Their `chances` are in falling order.
-    pub fn best_count(&self, streams: usize, chances: &[f32]) -> usize {
-        let Some(plain_seconds) = self.known_seconds(streams, streams) else { return 0 };
-        let mut best_count = 0;
-        let mut best_rate = REQUIRED_GAIN * streams as f32 / plain_seconds;
-        let mut tokens = streams as f32;
-        // An untried class is priced from the largest known one below it.
-        let (mut known_rows, mut known_seconds) = (streams, plain_seconds);
-        let mut row_seconds = HOPED_ROW_SHARE * plain_seconds / streams as f32;
-        for (count, chance) in (1..).zip(chances) {
-            let rows = streams + count;
+    /// The seconds of a step with none to `most` draft rows, or None until a plain one has been timed.
+    fn verify_seconds(&self, streams: usize, most: usize) -> Option<Vec<f32>> {
+        let plain_seconds = self.known_seconds(streams, Work::Verify(streams))?;
+        // An untried class is priced from the largest known one below it, with half the slope that led there.
+        let mut known_rows = streams;
+        let mut known_seconds = plain_seconds;
+        let mut row_seconds = HOPED_SHARE * plain_seconds / streams as f32;
+        let mut all = vec![plain_seconds];
+        for rows in streams + 1..=streams + most {
             let class = size_class(streams, rows);
-            tokens += chance;
-            let seconds = match self.known_seconds(streams, class) {
-                Some(seconds) => {
-                    (known_rows, known_seconds) = (class, seconds);
-                    row_seconds = (seconds - plain_seconds).max(0.0) / (class - streams) as f32 / 2.0;
-                    seconds
-                }
-                None => known_seconds + row_seconds * (rows - known_rows) as f32,
-            };
-            if tokens / seconds > best_rate {
-                best_count = count;
-                best_rate = tokens / seconds;
+            if let Some(seconds) = self.known_seconds(streams, Work::Verify(class)) {
+                known_rows = class;
+                known_seconds = seconds;
+                row_seconds = (seconds - plain_seconds).max(0.0) / (class - streams) as f32 / 2.0;
             }
+            all.push(known_seconds + row_seconds * rows.saturating_sub(known_rows) as f32);
         }
-        best_count
+        Some(all)
     }
+
+    fn pass_seconds(&self, streams: usize, plain_seconds: f32) -> f32 {
+        self.known_seconds(streams, Work::DraftPass).unwrap_or(HOPED_SHARE * plain_seconds)
+    }
+
+    /// How many of the guesses to verify for the most tokens a second, in a step that also drafts to `depth`. Their
+    /// `chances` are in falling order.
+    pub fn best_count(&self, streams: usize, chances: &[f32], depth: usize) -> usize {
+        let Some(seconds) = self.verify_seconds(streams, chances.len()) else { return 0 };
+        let drafting = depth as f32 * self.pass_seconds(streams, seconds[0]);
+        let required_gain = if depth == 0 { REQUIRED_GAIN } else { 1.0 };
+        best(streams, chances, required_gain, |count| seconds[count] + drafting)
+    }
+
+    /// How deep to draft for `proposals` of the streams. Each further depth adds one of `gains` to a step's tokens.
+    pub fn best_depth(&self, streams: usize, proposals: usize, gains: &[f32]) -> usize {
+        let Some(seconds) = self.verify_seconds(streams, proposals * gains.len()) else { return 0 };
+        let pass = self.pass_seconds(streams, seconds[0]);
+        best(streams, gains, REQUIRED_GAIN, |depth| seconds[proposals * depth] + pass * depth as f32)
+    }
+}
+
+/// How many of `gains` to add to a step's tokens, if a step with that many takes `seconds`.
+fn best(streams: usize, gains: &[f32], required_gain: f32, seconds: impl Fn(usize) -> f32) -> usize {
+    let mut tokens = streams as f32;
+    let mut best_count = 0;
+    let mut best_rate = required_gain * tokens / seconds(0);
+    for (count, gain) in (1..).zip(gains) {
+        tokens += gain;
+        if tokens / seconds(count) > best_rate {
+            best_count = count;
+            best_rate = tokens / seconds(count);
+        }
+    }
+    best_count
 }
 
 #[cfg(test)]
@@ -105,7 +148,7 @@ mod tests {
     fn choices(costs: &mut StepCosts, row_share: f32, acceptance: f32) -> Vec<usize> {
         let chances: Vec<_> = (1..=31).map(|depth| acceptance.powi(depth)).collect();
         let step = |_| {
-            let count = costs.best_count(1, &chances);
+            let count = costs.best_count(1, &chances, 0);
             costs.record(1, 1 + count, Duration::from_secs_f32(0.001 * (1.0 + row_share * count as f32)));
             count
         };
@@ -119,6 +162,24 @@ mod tests {
         {
             let chosen = choices(&mut StepCosts::default(), row_share, acceptance);
             assert_eq!(chosen[40..], [best; 160], "{row_share} {acceptance}");
+        }
+    }
+
+    #[test]
+    fn the_depth_counts_the_draft_blocks_own_time() {
+        let gains = [0.84, 0.70, 0.58].map(|chance| 8.0 * chance);
+        for (row_share, pass_share, best) in [(0.1, 0.1, 3), (0.5, 0.1, 2), (0.1, 0.6, 1), (0.3, 0.6, 0), (0.9, 0.0, 0)]
+        {
+            let mut costs = StepCosts::default();
+            let step = |_| {
+                let depth = costs.best_depth(8, 8, &gains);
+                costs.record(8, 8 + 8 * depth, Duration::from_secs_f32(1.0 + row_share * depth as f32));
+                if depth > 0 {
+                    costs.record_passes(8, depth, Duration::from_secs_f32(pass_share * depth as f32));
+                }
+                depth
+            };
+            assert_eq!((0..50).map(step).last(), Some(best), "{row_share} {pass_share}");
         }
     }
 

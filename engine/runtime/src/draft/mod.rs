@@ -3,27 +3,34 @@
 //! A draft is kept only where the sampler draws the same token, and a draw's seed depends on its position alone. So
 //! drafts change how soon a text comes, and never which text.
 
+mod acceptance;
 mod cost;
 mod lookup;
+mod synthetic;
 
+pub(crate) use acceptance::{Acceptance, Outcome};
 pub(crate) use cost::StepCosts;
 pub(crate) use lookup::Lookup;
+pub use synthetic::SyntheticRates;
 
 /// How the scheduler drafts. The backend's abilities and limits may make drafts shorter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Drafting {
-    /// The longest draft.
-    pub draft_tokens: usize,
+    /// The longest draft from the model's draft block: 0 for none.
+    pub block_depth: usize,
+    /// The longest draft from a lookup: 0 for none.
+    pub lookup_tokens: usize,
     /// A lookup needs at least this many of the last tokens to have occurred before.
     pub match_tokens: usize,
     /// Whether a draft is cut to the length that gives most tokens a second, down to none.
     pub adaptive: bool,
+    pub synthetic_rates: Option<SyntheticRates>,
 }
 
 impl Drafting {
-    pub fn new(draft_tokens: usize) -> Self {
-        Self { draft_tokens, match_tokens: lookup::KEY_TOKENS, adaptive: true }
+    pub fn new(block_depth: usize, lookup_tokens: usize) -> Self {
+        Self { block_depth, lookup_tokens, match_tokens: lookup::KEY_TOKENS, adaptive: true, synthetic_rates: None }
     }
 }
 

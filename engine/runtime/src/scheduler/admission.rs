@@ -78,7 +78,7 @@ impl Scheduler<'_> {
         self.pages.release(&partial, Holder::Sequence);
         self.plan_checkpoints(&mut task, found.common);
         if !task.started {
-            task.start();
+            task.start(self.acceptance);
             report.events.push((task.id, Event::Started { cached }));
         }
         self.running.push(task);

@@ -8,6 +8,7 @@ use std::time::Instant;
 use pronghorn_model::{BackendError, Input, Piece, Step, Ticket};
 
 use super::plan::Share;
+use super::task::Draft;
 use super::{Scheduler, StepReport};
 use crate::RequestId;
 
@@ -16,6 +17,7 @@ pub struct Flight {
     members: Vec<Member>,
     /// Whether every member is decoding, rather than reading a prompt.
     decodes: bool,
+    draft_depth: usize,
     submitted: Instant,
 }
 
@@ -24,8 +26,10 @@ struct Member {
     id: Option<RequestId>,
     /// Of the task's own tokens.
     count: usize,
-    draft: Vec<u32>,
+    draft: Draft,
     outputs: usize,
+    /// Whether the draft block drafts for it.
+    proposes: bool,
 }
 
 impl Scheduler<'_> {
@@ -38,21 +42,29 @@ impl Scheduler<'_> {
         let decodes = shares.iter().all(|share| self.running[share.index].is_decoding());
         let mut step = Step::default();
         let mut members = Vec::new();
-        for (Share { index, count, draft }, input) in shares.into_iter().zip(&inputs) {
+        let rates = self.settings.drafting.and_then(|drafting| drafting.synthetic_rates);
+        for (Share { index, count, draft, depth }, input) in shares.into_iter().zip(&inputs) {
             let task = &self.running[index];
             let outputs = task.outputs(step.pieces.len(), count, &draft);
             let piece = Piece::new(Input::Tokens(input), task.computed, task.slot, &task.pages);
             step.pieces.push(piece.with_provisional(draft.len()));
-            members.push(Member { id: Some(task.id), count, draft, outputs: outputs.len() });
+            let draft = task.draft(draft, rates);
+            if depth > 0 {
+                step.draft_depth = depth;
+                step.proposals.push(task.proposal(step.outputs.len(), &draft, depth));
+            }
+            members.push(Member { id: Some(task.id), count, draft, outputs: outputs.len(), proposes: depth > 0 });
             step.outputs.extend(outputs);
         }
         let submitted = Instant::now();
-        Ok(Flight { ticket: self.backend.submit(&step)?, members, decodes, submitted })
+        Ok(Flight { ticket: self.backend.submit(&step)?, members, decodes, draft_depth: step.draft_depth, submitted })
     }
 
     /// Submits the step after `current`, if nothing about it depends on the tokens that `current` will sample.
     pub(super) fn submit_ahead(&mut self, current: &Flight) -> Result<Option<Flight>, BackendError> {
-        let is_plain = current.decodes && current.members.iter().all(|member| member.draft.is_empty());
+        let is_plain = current.decodes
+            && current.draft_depth == 0
+            && current.members.iter().all(|member| member.draft.tokens.is_empty());
         let may_start_a_task = self.may_admit && !self.waiting.is_empty();
         if !self.abilities.overlap || !is_plain || may_start_a_task {
             return Ok(None);
@@ -64,8 +76,7 @@ impl Scheduler<'_> {
         }
         // Drafts for the tokens known so far are the sign that the next step will want some too.
         let streams: Vec<_> = (0..self.running.len()).collect();
-        let wants_drafts = self.choose_drafts(&streams).iter().any(|draft| !draft.is_empty());
-        if wants_drafts || !streams.iter().all(|&index| self.grow_ahead(index, 1) == 1) {
+        if !self.speculate(&streams).is_none() || !streams.iter().all(|&index| self.grow_ahead(index, 1) == 1) {
             return Ok(None);
         }
 
@@ -75,10 +86,10 @@ impl Scheduler<'_> {
             step.outputs.push(task.output_ahead(step.pieces.len()));
             let piece = Piece::new(Input::Sampled(output), task.tokens.len(), task.slot, &task.pages);
             step.pieces.push(piece.with_provisional(1));
-            members.push(Member { id: Some(task.id), count: 1, draft: Vec::new(), outputs: 1 });
+            members.push(Member { id: Some(task.id), count: 1, draft: Draft::default(), outputs: 1, proposes: false });
         }
         let submitted = Instant::now();
-        Ok(Some(Flight { ticket: self.backend.submit(&step)?, members, decodes: true, submitted }))
+        Ok(Some(Flight { ticket: self.backend.submit(&step)?, members, decodes: true, draft_depth: 0, submitted }))
     }
 
     /// Takes a running task out of the step that was submitted ahead, if it is in one.
@@ -98,19 +109,27 @@ impl Scheduler<'_> {
         let mut samples = self.backend.collect(flight.ticket)?;
         let began = flight.submitted.max(self.last_collected);
         self.last_collected = Instant::now();
+        let mut block_drafts = self.backend.take_drafts();
         if flight.decodes {
-            self.costs.record(flight.members.len(), samples.len(), self.last_collected - began);
+            let time = (self.last_collected - began).saturating_sub(block_drafts.time);
+            self.costs.record(flight.members.len(), samples.len(), time);
+        }
+        if flight.draft_depth > 0 {
+            self.costs.record_passes(flight.members.len(), flight.draft_depth, block_drafts.time);
         }
 
         // From the youngest, so that retiring a task does not move those still to be seen.
         let mut index = self.running.len();
-        for Member { id, count, draft, outputs } in flight.members.into_iter().rev() {
+        for Member { id, count, draft, outputs, proposes } in flight.members.into_iter().rev() {
             let samples = samples.split_off(samples.len().saturating_sub(outputs));
             let Some(found) = self.running[..index].iter().rposition(|task| Some(task.id) == id) else { continue };
             index = found;
             let task = &mut self.running[index];
             let was_decoding = task.is_decoding();
             let progress = task.advance(count, &draft, samples, &mut report.events);
+            // A task that is held may have stopped short of where the new draft starts.
+            let block_draft = if proposes { block_drafts.tokens.pop() } else { None };
+            task.block_draft = block_draft.filter(|_| !task.held).unwrap_or_default();
             report.sequences += 1;
             report.longest = report.longest.max(task.computed);
             if was_decoding {
@@ -118,9 +137,9 @@ impl Scheduler<'_> {
             } else {
                 report.prompt_tokens += count;
             }
-            if !draft.is_empty() {
+            if !draft.tokens.is_empty() {
                 report.drafts.push((task.id, progress.drafts));
-                self.backend.take_back(task.slot, draft.len() - progress.drafts.accepted)?;
+                self.backend.take_back(task.slot, draft.tokens.len() - progress.drafts.accepted)?;
             }
             self.settle(index, progress.finished)?;
         }

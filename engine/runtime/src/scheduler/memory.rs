@@ -33,6 +33,7 @@ impl Scheduler<'_> {
     /// That must pause no task, so a spare page is left for each.
     pub(super) fn grow_ahead(&mut self, index: usize, extra: usize) -> usize {
         let length = self.running[index].tokens.len();
+        let extra = extra.min(self.limits.context - length);
         while self.running[index].pages.len() * PAGE_TOKENS < length + extra
             && self.pages.available() >= self.running.len()
         {
@@ -63,7 +64,7 @@ impl Scheduler<'_> {
         if !(self.settings.recurrent && has_forked) {
             self.remember(index)?;
         }
-        self.release(index);
+        self.acceptance = self.release(index).acceptance;
         Ok(())
     }
 

@@ -5,6 +5,7 @@
 //! oldest always moves and any one request may use the whole pool.
 
 mod admission;
+mod drafts;
 mod flight;
 mod memory;
 mod plan;
@@ -15,7 +16,7 @@ use std::time::Instant;
 
 use pronghorn_model::{Abilities, Backend, BackendError, Limits, Model};
 
-use crate::draft::{Lookup, StepCosts};
+use crate::draft::{Acceptance, Lookup, StepCosts};
 use crate::pages::Pages;
 use crate::prefix::PrefixCache;
 use crate::{DraftCounts, Drafter, Drafting, Event, Guidance, Refusal, Request, RequestId};
@@ -94,6 +95,8 @@ pub struct Scheduler<'a> {
     newly_guided: Vec<RequestId>,
     last_collected: Instant,
     costs: StepCosts,
+    /// Of the task that ended last. New tasks start from it.
+    acceptance: Acceptance,
     new_drafter: Option<NewDrafter<'a>>,
 }
 
@@ -118,6 +121,7 @@ impl<'a> Scheduler<'a> {
             newly_guided: Vec::new(),
             last_collected: Instant::now(),
             costs: StepCosts::default(),
+            acceptance: Acceptance::default(),
             new_drafter: settings.drafting.map(lookups),
         }
     }

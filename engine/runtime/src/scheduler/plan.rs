@@ -1,7 +1,7 @@
 //! What each running task computes in the next step.
 
 use super::Scheduler;
-use crate::draft::Guess;
+use super::drafts::Speculation;
 
 /// One task's part of a step.
 pub struct Share {
@@ -10,17 +10,24 @@ pub struct Share {
     /// Of the task's own tokens.
     pub count: usize,
     pub draft: Vec<u32>,
+    /// How deep the draft block drafts for it: 0, or the same as for the others.
+    pub depth: usize,
 }
 
 impl Scheduler<'_> {
     /// In the order of `running`.
     pub(super) fn plan(&mut self) -> Vec<Share> {
         let counts = self.share_out().into_iter().enumerate().filter(|&(_, count)| count > 0);
-        let mut shares: Vec<_> = counts.map(|(index, count)| Share { index, count, draft: Vec::new() }).collect();
+        let mut shares: Vec<_> =
+            counts.map(|(index, count)| Share { index, count, draft: Vec::new(), depth: 0 }).collect();
         if shares.iter().all(|share| self.running[share.index].is_decoding()) {
             let streams: Vec<_> = shares.iter().map(|share| share.index).collect();
-            for (share, mut draft) in shares.iter_mut().zip(self.choose_drafts(&streams)) {
-                draft.truncate(self.grow_ahead(share.index, draft.len()));
+            let Speculation { drafts, depth } = self.speculate(&streams);
+            for (share, mut draft) in shares.iter_mut().zip(drafts) {
+                let depth = if self.running[share.index].wants_block_draft() { depth } else { 0 };
+                let room = self.grow_ahead(share.index, draft.len() + depth);
+                draft.truncate(room);
+                share.depth = if room == draft.len() + depth { depth } else { 0 };
                 share.draft = draft;
             }
         }
@@ -52,29 +59,5 @@ impl Scheduler<'_> {
             outputs -= task.wanted_positions(done..done + more).count();
         }
         counts
-    }
-
-    /// A draft, perhaps empty, for each of the running tasks that make up a step of `streams` alone. The likeliest
-    /// guesses of all streams are taken first.
-    pub(super) fn choose_drafts(&mut self, streams: &[usize]) -> Vec<Vec<u32>> {
-        let mut drafts = vec![Vec::new(); streams.len()];
-        let Some(drafting) = self.settings.drafting else { return drafts };
-        let spare_rows = self.limits.batch_tokens.min(self.limits.batch_outputs).saturating_sub(streams.len());
-        let longest = drafting.draft_tokens.min(self.abilities.draft_tokens).min(spare_rows);
-        let mut guesses: Vec<(usize, Guess)> = Vec::new();
-        for (stream, &index) in streams.iter().enumerate() {
-            guesses.extend(self.running[index].guess(longest).into_iter().map(|guess| (stream, guess)));
-        }
-        // The sort is stable and a stream's chances never rise, so each stream's guesses keep their order.
-        guesses.sort_by(|(_, a), (_, b)| b.chance.total_cmp(&a.chance));
-        guesses.truncate(spare_rows);
-        if drafting.adaptive {
-            let chances: Vec<_> = guesses.iter().map(|(_, guess)| guess.chance).collect();
-            guesses.truncate(self.costs.best_count(streams.len(), &chances));
-        }
-        for (stream, guess) in guesses {
-            drafts[stream].push(guess.token);
-        }
-        drafts
     }
 }

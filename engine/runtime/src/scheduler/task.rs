@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use pronghorn_model::{Choice, Draw, Output};
+use pronghorn_model::{Choice, Draw, Output, Proposal};
 
 use crate::counts::TokenCounts;
-use crate::{DraftCounts, Drafter, Event, Finish, Guess, Guidance, Request, RequestId};
+use crate::draft::{Acceptance, Outcome};
+use crate::{DraftCounts, Drafter, Event, Finish, Guess, Guidance, Request, RequestId, SyntheticRates};
 
 pub struct Task {
     pub id: RequestId,
@@ -31,6 +32,17 @@ pub struct Task {
     pub slot: usize,
     pub pages: Vec<u32>,
     drafter: Option<Box<dyn Drafter>>,
+    /// What the draft block guesses will follow `tokens`.
+    pub block_draft: Vec<u32>,
+    pub acceptance: Acceptance,
+}
+
+/// The guesses that a step verifies for a task.
+#[derive(Default)]
+pub struct Draft {
+    pub tokens: Vec<u32>,
+    /// How many are accepted whatever is sampled, under synthetic acceptance.
+    forced: Option<usize>,
 }
 
 /// What a step did for a task.
@@ -57,10 +69,13 @@ impl Task {
             tokens,
             request,
             drafter,
+            block_draft: Vec::new(),
+            acceptance: Acceptance::default(),
         }
     }
 
-    pub fn start(&mut self) {
+    pub fn start(&mut self, acceptance: Acceptance) {
+        self.acceptance = acceptance;
         self.started = true;
         self.counts.update(&self.tokens);
     }
@@ -119,13 +134,44 @@ impl Task {
         self.wanted_positions(done..end).nth(outputs).unwrap_or(end) - done
     }
 
-    /// At most `most` guesses. The mask of a guided task is known for one token only, so it gets none.
-    pub fn guess(&mut self, most: usize) -> Vec<Guess> {
+    /// The mask of a guided task is known for one token only, so it gets no drafts.
+    fn may_draft(&self) -> bool {
+        self.request.guidance == Guidance::Free && self.checkpoints.is_empty()
+    }
+
+    /// Whether a draft made in the next step could be verified in the one after it.
+    pub fn wants_block_draft(&self) -> bool {
+        self.may_draft() && self.tokens.len() + 2 < self.limit
+    }
+
+    /// The draft block's guesses or a lookup's, whichever promise more tokens.
+    pub fn guess(&mut self, most: usize, most_looked_up: usize) -> Vec<Guess> {
         // The token after the last guess is sampled too.
-        let most = most.min(self.limit.saturating_sub(self.tokens.len() + 1));
-        let may_draft = most > 0 && self.request.guidance == Guidance::Free && self.checkpoints.is_empty();
-        let Some(drafter) = self.drafter.as_mut().filter(|_| may_draft) else { return Vec::new() };
-        drafter.guess(&self.tokens, most).into_iter().take(most).collect()
+        let most = if self.may_draft() { most.min(self.limit.saturating_sub(self.tokens.len() + 1)) } else { 0 };
+        let from_block = self.block_draft.iter().zip(self.acceptance.chances()).take(most);
+        let from_block: Vec<_> = from_block.map(|(&token, chance)| Guess { token, chance }).collect();
+        let most_looked_up = most_looked_up.min(most);
+        let Some(drafter) = self.drafter.as_mut().filter(|_| most_looked_up > 0) else { return from_block };
+        let mut looked_up = drafter.guess(&self.tokens, most_looked_up);
+        looked_up.truncate(most_looked_up);
+        let promise = |guesses: &[Guess]| guesses.iter().map(|guess| guess.chance).sum::<f32>();
+        if promise(&looked_up) > promise(&from_block) { looked_up } else { from_block }
+    }
+
+    /// For a piece whose first output is `output`.
+    pub fn proposal(&self, output: usize, draft: &Draft, depth: usize) -> Proposal {
+        let positions = (self.tokens.len() + 1..).take(draft.tokens.len() + depth);
+        let mut proposal =
+            Proposal::new(output, positions.map(|position| self.request.sampler.seed_at(position)).collect());
+        proposal.accepted = draft.forced;
+        proposal
+    }
+
+    /// Under synthetic acceptance, decides how much of a draft passes. A guess never ends the text.
+    pub fn draft(&self, tokens: Vec<u32>, rates: Option<SyntheticRates>) -> Draft {
+        let harmless = tokens.iter().take_while(|token| !self.request.endings.contains(token)).count();
+        let forced = rates.map(|rates| rates.accepted(!self.request.sampler.seed_at(self.tokens.len()), harmless));
+        Draft { tokens, forced }
     }
 
     /// Whether the token after the next is wanted, and can be sampled before the host knows the next.
@@ -171,35 +217,54 @@ impl Task {
     pub fn advance(
         &mut self,
         count: usize,
-        draft: &[u32],
+        draft: &Draft,
         samples: Vec<Draw>,
         events: &mut Vec<(RequestId, Event)>,
     ) -> Progress {
         self.computed += count;
         let read_all = self.remaining() == 0;
-        let mut drafts = DraftCounts { drafted: draft.len(), accepted: 0 };
+        let mut drafts = DraftCounts { drafted: draft.tokens.len(), accepted: 0 };
         let mut ended = false;
-        for sample in samples {
+        let known = self.tokens.len();
+        for mut sample in samples {
             if self.unscored.next().is_some() {
                 events.push((self.id, Event::PromptToken(sample)));
                 continue;
             }
-            let token = sample.token;
+            let guess = draft.tokens.get(drafts.accepted).copied();
+            let is_right = draft.forced.map_or(guess == Some(sample.token), |forced| drafts.accepted < forced);
+            let token = guess.filter(|_| is_right).unwrap_or(sample.token);
+            sample.token = token;
             ended = self.request.endings.contains(&token);
             self.held = self.request.guidance != Guidance::Free || self.request.triggers.contains(&token);
             self.tokens.push(token);
             events.push((self.id, Event::Token(sample)));
-            if ended || self.held || draft.get(drafts.accepted) != Some(&token) {
+            if ended || self.held || !is_right {
                 break;
             }
             drafts.accepted += 1;
         }
         self.computed += drafts.accepted;
+        let outcome = self.judge_block_draft(known, draft);
+        self.acceptance.observe(outcome);
+        self.block_draft.clear();
         self.counts.update(&self.tokens);
         let finished = ended || read_all && self.tokens.len() >= self.limit;
         if finished {
             events.push((self.id, Event::Finished(if ended { Finish::Ending } else { Finish::Length })));
         }
         Progress { finished, drafts }
+    }
+
+    /// The tokens from `known` on are new. They judge the block's guesses whether or not those were verified.
+    fn judge_block_draft(&self, known: usize, verified: &Draft) -> Outcome {
+        let new = &self.tokens[known..];
+        match verified.forced {
+            Some(right) => Outcome { right, then_wrong: right < verified.tokens.len() },
+            None => {
+                let right = self.block_draft.iter().zip(new).take_while(|(guess, token)| guess == token).count();
+                Outcome { right, then_wrong: right < self.block_draft.len().min(new.len()) }
+            }
+        }
     }
 }

@@ -7,8 +7,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use pronghorn_gguf::Random;
 use pronghorn_model::{
-    Abilities, Backend, BackendError, Batch, Choice, Draw, Input, KernelTime, Limits, PAGE_TOKENS, Snapshot, Step,
-    Ticket,
+    Abilities, Backend, BackendError, Batch, Choice, Drafts, Draw, Input, KernelTime, Limits, PAGE_TOKENS, Snapshot,
+    Step, Ticket,
 };
 use pronghorn_runtime::{
     DraftCounts, Drafter, Drafting, Event, Guess, Request, RequestId, Sampler, Scheduler, Settings,
@@ -39,6 +39,7 @@ pub struct Pretend {
     slots: Vec<Vec<u64>>,
     /// Of the last step.
     sampled: Vec<u32>,
+    drafts: Drafts,
     /// The pieces whose token the scheduler had not seen.
     pub pieces_ahead: usize,
     /// Each sample's position and seed.
@@ -54,6 +55,7 @@ impl Pretend {
             cells: vec![0; pages * PAGE_TOKENS],
             slots: vec![vec![0]; slots],
             sampled: Vec::new(),
+            drafts: Drafts::default(),
             pieces_ahead: 0,
             seeds: BTreeSet::new(),
         }
@@ -66,6 +68,13 @@ impl Pretend {
         self
     }
 
+    /// Its draft block errs at a depth that depends on the text, or else is right.
+    pub fn with_draft_block(mut self, depth: usize) -> Self {
+        self.abilities.draft_depth = depth;
+        self.abilities.proposals = self.limits.slots - 1;
+        self
+    }
+
     pub fn scheduler(&mut self, snapshots: usize) -> Scheduler<'_> {
         let settings = Settings::new(VOCABULARY, self.recurrent, 8 * snapshots);
         Scheduler::new(self, settings)
@@ -73,7 +82,7 @@ impl Pretend {
 
     /// Verifies whole every draft of up to 9 tokens from a drafter that is right for `right(position)` of them.
     pub fn drafting_scheduler(&mut self, snapshots: usize, right: fn(usize) -> Option<usize>) -> Scheduler<'_> {
-        let mut drafting = Drafting::new(9);
+        let mut drafting = Drafting::new(self.abilities.draft_depth, 9);
         drafting.adaptive = false;
         let mut settings = Settings::new(VOCABULARY, self.recurrent, 8 * snapshots);
         settings.drafting = Some(drafting);
@@ -144,7 +153,29 @@ impl Backend for Pretend {
                 }
             });
         }
+        for proposal in &step.proposals {
+            let piece = &step.pieces[step.outputs[proposal.output].sequence];
+            let Input::Tokens(tokens) = piece.input else { unreachable!() };
+            let right = tokens[1..].iter().zip(&self.sampled[proposal.output..]).take_while(|(a, b)| a == b).count();
+            let accepted = proposal.accepted.unwrap_or(right);
+            let mut hash = hashes[step.output_rows()[proposal.output + accepted]];
+            let wrong = (hash >> 32) as usize % (step.draft_depth + 1);
+            let mut draft = Vec::new();
+            for depth in 0..step.draft_depth {
+                let position = piece.position + accepted + 1 + depth;
+                // The block writes its own rows, which no other sequence may be using.
+                self.cells[cell(piece.pages, position)] = u32::MAX;
+                self.seeds.insert((position, proposal.seeds[accepted + depth]));
+                hash = absorb(hash, (hash % VOCABULARY as u64) as u32);
+                draft.push((hash % VOCABULARY as u64) as u32 ^ u32::from(depth == wrong));
+            }
+            self.drafts.tokens.push(draft);
+        }
         Ok(Ticket::ready(self.sampled.iter().map(|&token| Draw { token, ..Draw::default() }).collect()))
+    }
+
+    fn take_drafts(&mut self) -> Drafts {
+        std::mem::take(&mut self.drafts)
     }
 
     fn take_back(&mut self, slot: usize, tokens: usize) -> Result<(), BackendError> {

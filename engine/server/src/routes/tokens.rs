@@ -99,11 +99,14 @@ pub fn prompts(tokenizer: &Tokenizer, fields: &Fields) -> Result<Vec<(Vec<u32>, 
                 .map(|text| tokenizer.encode_prompt(text))
                 .ok_or_else(malformed);
         };
-        let parts = items.iter().map(|item| match item {
-            Value::String(text) => Some(tokenizer.encode(text, true)),
-            _ => Some(vec![item.as_u64()?.try_into().ok()?]),
-        });
-        parts.collect::<Option<Vec<_>>>().map(|parts| parts.concat()).ok_or_else(malformed)
+        let mut tokens = Vec::with_capacity(items.len());
+        for item in items {
+            match item {
+                Value::String(text) => tokens.extend(tokenizer.encode(text, true)),
+                _ => tokens.push(item.as_u64().and_then(|id| id.try_into().ok()).ok_or_else(malformed)?),
+            }
+        }
+        Ok(tokens)
     };
     let prompts = match fields.raw("prompt").ok_or_else(|| fields.wrong("prompt", "this field is required"))? {
         Value::Array(items) if !items.is_empty() && !items.iter().any(Value::is_number) => items,

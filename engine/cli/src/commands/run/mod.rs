@@ -51,16 +51,17 @@ pub struct Run {
 impl Run {
     pub fn run(self) -> Result<()> {
         let loaded = self.model.load()?;
+        let drafts = self.drafts.plan(&loaded, self.model.hf_repo.as_deref())?;
         let (tokenizer, sampler) = (loaded.tokenizer()?, self.sampling.sampler(loaded.file.metadata())?);
         let stored = || Chat::stored(loaded.file.metadata())?.context("the file has no chat template; use --raw");
         let chat = (!self.raw).then(stored).transpose()?;
         let mut workload = Workload::new(self.ctx_size, Some(1), None);
-        workload.draft_tokens = self.drafts.draft_tokens();
+        drafts.make_room(&mut workload);
         let mut backend = self.device.place(&loaded.model, workload)?.start()?;
         let context = backend.limits().context;
         let mut settings =
             Settings::of(&loaded.model, if self.prompt.is_some() { 0 } else { 3 * backend.snapshot_bytes() });
-        settings.drafting = self.drafts.drafting(&*backend);
+        settings.drafting = drafts.drafting(&*backend);
         let scheduler = Scheduler::new(&mut *backend, settings);
         let max_tokens = self.n_predict.try_into().unwrap_or(usize::MAX);
         let mut speaker = Speaker { scheduler, tokenizer: &tokenizer, sampler, max_tokens, context, stop: None };

@@ -35,9 +35,7 @@ const WITHOUT_EFFECT: [&str; 24] = [
     "no-perf",
     "log-verbosity lv verbosity =",
 ];
-const REFUSED: [&str; 20] = [
-    "spec-draft-n-max =",
-    "model-draft md spec-draft-model =",
+const REFUSED: [&str; 18] = [
     "n-cpu-moe ncmoe =",
     "cpu-moe cmoe",
     "shard =",

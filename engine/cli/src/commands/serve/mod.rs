@@ -82,6 +82,7 @@ impl Serve {
         let server = Server::bind(http).with_context(|| format!("cannot listen on {place}"))?;
 
         let loaded = self.model.load()?;
+        let drafts = self.drafts.plan(&loaded, self.model.hf_repo.as_deref())?;
         let (model, metadata) = (&loaded.model, loaded.file.metadata());
         self.compatible.apply(&mut self.device, model)?;
         let mut offer = Offer::new(
@@ -102,7 +103,7 @@ impl Serve {
         workload.pool = pool.or((!self.fit).then_some(model.context_length));
         workload.slots = usize::try_from(self.parallel).ok().filter(|&slots| slots > 0);
         workload.context = self.kv_unified_per_slot.map(|tokens| tokens.min(model.context_length));
-        workload.draft_tokens = self.drafts.draft_tokens();
+        drafts.make_room(&mut workload);
         let placement = self.device.place(model, workload)?;
         offer.placement = placement.describe();
         offer.memory_plan = Some(placement.plan);
@@ -112,7 +113,7 @@ impl Serve {
             tracing::info!("--cache-ram holds no snapshot of this model, so every prompt is computed whole");
         }
         let mut settings = Settings::of(model, snapshot_budget);
-        settings.drafting = self.drafts.drafting(&*backend);
+        settings.drafting = drafts.drafting(&*backend);
         Ok(server.serve(offer, &mut *backend, settings)?)
     }
 }

@@ -33,7 +33,7 @@ impl Builder<'_> {
             .constants([("MAX_STAGES", MAX_STAGES), ("ONCE", (self.rows <= shape.tokens || shape.tokens <= 16).into())])
             .array("first_block", first_blocks)
             .argument("token_groups", token_groups);
-        let is_decoding = matches!(self.kind, ProgramKind::Decode | ProgramKind::Verify);
+        let is_decoding = !matches!(self.kind, ProgramKind::Mixed | ProgramKind::Head);
         let launch = match matmul.prefetch.filter(|_| self.card.hopper && is_decoding) {
             Some(Prefetch { what, start, size }) => {
                 launch.define("PREFETCH_NEXT", what).argument("prefetch", start).argument("prefetch_size", size)
