@@ -69,7 +69,7 @@ step_given "nvidia-smi -L" "GPU tests" cargo test --workspace --locked --no-fail
 
 # The kernels that most cards run, on the CPU.
 step_given "g++ --version" "emulated kernels" engine/cuda/emulator/run.sh \
-    cargo test --workspace --locked --test fixtures --test take_back -- --ignored portable
+    cargo test --workspace --locked --test fixtures --test embeddings --test take_back -- --ignored portable
 
 # The tests have just built these.
 check() { "${CARGO_TARGET_DIR:-target}/debug/$1"; }

@@ -82,6 +82,7 @@ FLASH = {
     "indexer_budget": 32,
     "indexer_compress_ratio": 4,
 }
+NEXT = {"rope_parameters": {**COMMON["rope_parameters"], "partial_rotary_factor": 0.25}}
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("llama", DENSE | {"num_attention_heads": 8, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", DENSE),
@@ -89,6 +90,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen35": ("qwen3_5_text", HYBRID | DENSE),
     "qwen35moe": ("qwen3_5_moe_text", HYBRID | EXPERTS | SHARED),
     "qwen4exp": ("qwen4_exp_text", HYBRID | EXPERTS | SHARED | FLASH),
+    "qwen3next": ("qwen3_next", HYBRID | DENSE | EXPERTS | SHARED | NEXT),
 }
 
 
@@ -106,10 +108,12 @@ def redraw(name: str, weight: torch.Tensor) -> torch.Tensor:
     return torch.randn_like(weight) * gain / weight.shape[-1] ** 0.5
 
 
-def save_tokenizer(folder: Path) -> None:
+def save_tokenizer(folder: Path, words: tuple[str, ...] = ()) -> None:
+    """`words` take the places of the last merges. No text is encoded to them."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    merges = [(first, second) for first in "\u0120tea" for second in "ethanoirsld"][: END_OF_TEXT - len(alphabet)]
-    vocabulary = {token: index for index, token in enumerate(alphabet + ["".join(merge) for merge in merges])}
+    merges = [(first, second) for first in "\u0120tea" for second in "ethanoirsld"]
+    merges = merges[: END_OF_TEXT - len(alphabet) - len(words)]
+    vocabulary = {token: index for index, token in enumerate([*alphabet, *map("".join, merges), *words])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
@@ -148,6 +152,10 @@ def choose_tokens(model: Any) -> list[int]:
         tokens.append(token)
         cache = result.past_key_values
     return tokens
+
+
+def read_key(path: Path, key: str) -> Any:
+    return gguf.GGUFReader(path).fields[key].contents()
 
 
 def read_expected(path: Path, array: str) -> tuple[list[int], torch.Tensor]:

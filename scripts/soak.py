@@ -24,7 +24,7 @@ from typing import Any
 Json = dict[str, Any]
 
 MODEL = Path(__file__).resolve().parent.parent / "engine/cli/tests/fixtures/qwen35.gguf"
-FLAGS = "--port 0 --metrics -t 1 -np 32 -c 2048 -cram 8"
+FLAGS = "--port 0 --metrics -t 1 -np 32 -c 1024 -cram 8"
 ROUTE = "/v1/completions"
 HONEST_REQUESTS = 48
 # The median of the last third of the run may exceed that of the middle third by this much.
@@ -42,7 +42,7 @@ def honest_request(seed: int) -> Json:
         {"n": 2},
         {"json_schema": {"type": "array", "items": {"type": "integer"}, "minItems": 4}},
     ]
-    return {"prompt": prompt, "seed": seed, "max_tokens": 40, **kinds[seed // 4 % len(kinds)]}
+    return {"prompt": prompt, "seed": seed, "max_tokens": 70, **kinds[seed // 4 % len(kinds)]}
 
 
 def hostile_schemas() -> list[Json]:

@@ -9,14 +9,14 @@ use pronghorn_chat::{Chat, Tokenizer};
 use pronghorn_cpu::{CpuBackend, CpuOptions};
 use pronghorn_gguf::Gguf;
 use pronghorn_model::{Limits, Model};
-use pronghorn_runtime::{Sampler, Settings};
+use pronghorn_runtime::{Pooling, Sampler, Settings};
 use pronghorn_server::{HttpSettings, Offer, Server};
 
 const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../engine/cli/tests/fixtures/llama.gguf");
 const TEMPLATE: &str =
     concat!(env!("CARGO_MANIFEST_DIR"), "/../target/oracles/llama.cpp/models/templates/Qwen3.5-4B.jinja");
 const LIMITS: Limits = Limits { slots: 2, pages: 64, batch_tokens: 256, batch_outputs: 256, context: 2048 };
-const ROUTES: [&str; 8] = [
+const ROUTES: [&str; 12] = [
     "/v1/chat/completions",
     "/v1/messages",
     "/v1/responses",
@@ -25,6 +25,10 @@ const ROUTES: [&str; 8] = [
     "/tokenize",
     "/detokenize",
     "/infill",
+    "/v1/embeddings",
+    "/embeddings",
+    "/apply-template",
+    "/v1/messages/count_tokens",
 ];
 
 static CLIENT: LazyLock<(ureq::Agent, String)> = LazyLock::new(|| {
@@ -39,6 +43,8 @@ static CLIENT: LazyLock<(ureq::Agent, String)> = LazyLock::new(|| {
             Offer::new("tiny".into(), LIMITS.context, Tokenizer::new(file.metadata()).unwrap(), Sampler::default());
         offer.chat = Some(Chat::new(&std::fs::read_to_string(TEMPLATE).unwrap()).unwrap());
         (offer.max_tokens, offer.queue) = (4, 2);
+        offer.pooling = Some(Pooling::Mean);
+        offer.width = model.width;
         let settings = Settings::of(&model, 0);
         let mut options = CpuOptions::default();
         options.threads = 1;

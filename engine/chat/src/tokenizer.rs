@@ -7,6 +7,7 @@ use regex::Regex;
 
 use crate::Error;
 use crate::conversation::Frames;
+use crate::infill::InfillTokens;
 use crate::merge::Merges;
 use crate::split::Splitter;
 
@@ -33,11 +34,13 @@ pub struct Tokenizer {
     /// Finds control and added tokens, the longest first.
     pub(crate) special: Regex,
     pub(crate) frames: Frames,
+    pub(crate) infill: InfillTokens,
     merges: Merges,
     splitter: Splitter,
     pub(crate) begin: Option<u32>,
     pub(crate) end: Option<u32>,
     adds_begin: bool,
+    adds_end: bool,
     endings: Vec<u32>,
 }
 
@@ -95,12 +98,16 @@ impl Tokenizer {
         let (begin, end) = (named("bos")?, named("eos")?);
         let mut endings: Vec<u32> = [end, named("eot")?, named("eom")?].into_iter().flatten().collect();
         endings.extend(ENDINGS.iter().filter_map(|&text| special_ids.get(text)));
+        let infill = InfillTokens::find(metadata, pieces.len(), |text| special_ids.get(text).copied())?;
+        endings.extend(infill.endings());
         endings.sort_unstable();
         endings.dedup();
         Ok(Self {
             special: any_of(special_ids.keys())?,
             frames: Frames::new(special_ids.keys()),
             adds_begin: metadata.optional(&key("add_bos_token"))?.unwrap_or(splitter.whole_words),
+            adds_end: metadata.optional(&key("add_eos_token"))?.unwrap_or(false),
+            infill,
             pieces,
             kinds,
             text_ids,
@@ -135,6 +142,11 @@ impl Tokenizer {
     /// The token that the model wants before every prompt, if any.
     pub fn prefix(&self) -> Option<u32> {
         self.begin.filter(|_| self.adds_begin)
+    }
+
+    /// The token that the model wants after a text that it embeds, if any.
+    pub fn suffix(&self) -> Option<u32> {
+        self.end.filter(|_| self.adds_end)
     }
 
     pub fn is_control(&self, token: u32) -> bool {

@@ -12,6 +12,7 @@ use pronghorn_runtime::{Drafting, SyntheticRates};
 
 use crate::device::Workload;
 use crate::flags::{Loaded, count};
+use crate::hub::{Wishes, fetch_sidecar};
 
 const DEFAULT_LOOKUP_TOKENS: usize = 48;
 const MAX_SIZE: u64 = 1024;
@@ -76,8 +77,8 @@ pub struct DraftPlan {
 
 impl DraftFlags {
     /// `repository` is where the model came from, if from the hub.
-    pub fn plan(&self, loaded: &Loaded, repository: Option<&str>) -> Result<DraftPlan> {
-        let block = self.block(loaded, repository)?.map(Arc::new);
+    pub fn plan(&self, loaded: &Loaded, repository: Option<&str>, wishes: Wishes) -> Result<DraftPlan> {
+        let block = self.block(loaded, repository, wishes)?.map(Arc::new);
         let is_lookup = |&kind: &SpecType| kind != SpecType::None && kind != SpecType::DraftMtp;
         let looks_up = self.spec_default || self.spec_type.iter().any(is_lookup);
         let lookup_tokens = self.spec_ngram_mod_n_max.map_or(DEFAULT_LOOKUP_TOKENS, usize::from);
@@ -92,7 +93,7 @@ impl DraftFlags {
         Ok(DraftPlan { block, drafting })
     }
 
-    fn block(&self, loaded: &Loaded, repository: Option<&str>) -> Result<Option<DraftBlock>> {
+    fn block(&self, loaded: &Loaded, repository: Option<&str>, wishes: Wishes) -> Result<Option<DraftBlock>> {
         let is_required = self.spec_type.contains(&SpecType::DraftMtp);
         if !(is_required || self.spec_type.is_empty()) || self.spec_draft_n_max == 0 {
             self.spec_draft_model
@@ -110,7 +111,7 @@ impl DraftFlags {
         }
         // Only the hybrids have a block.
         let repository = repository.filter(|_| loaded.model.is_recurrent());
-        match repository.map(crate::hub::fetch_sidecar).transpose()?.flatten() {
+        match repository.map(|name| fetch_sidecar(name, wishes)).transpose()?.flatten() {
             Some(sidecar) => load_sidecar(&sidecar, loaded).map(Some),
             None if is_required => bail!("{path} has no draft block for draft-mtp; name a file that has one with -md"),
             None => Ok(None),

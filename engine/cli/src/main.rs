@@ -9,6 +9,9 @@ mod device;
 mod drafts;
 mod flags;
 mod hub;
+mod llama;
+mod logging;
+mod source;
 mod spelling;
 mod terminal;
 
@@ -24,23 +27,14 @@ const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " ", env!("IDENTITY"));
 #[derive(Parser)]
 #[command(name = "pronghorn", version = VERSION, propagate_version = true, args_override_self = true)]
 struct Cli {
-    /// Log more detail
-    #[arg(short, long, global = true)]
-    verbose: bool,
+    #[command(flatten)]
+    log: logging::LogFlags,
     #[command(subcommand)]
     command: commands::Command,
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse_from(spelling::normalise(Cli::command(), with_command(std::env::args_os().collect())));
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_max_level(if cli.verbose { tracing::Level::DEBUG } else { tracing::Level::INFO })
-        .with_target(false)
-        .with_timer(tracing_subscriber::fmt::time::uptime())
-        .log_internal_errors(false)
-        .init();
-    match cli.command.run() {
+    match run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if reader_left(&error) => ExitCode::SUCCESS,
         Err(error) => {
@@ -50,6 +44,38 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn run() -> anyhow::Result<()> {
+    let variables = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value))).collect();
+    let translation = llama::translate(Cli::command(), with_command(std::env::args_os().collect()), &variables);
+    let mut refusals = translation.refusals();
+    let cli = match Cli::try_parse_from(spelling::normalise(Cli::command(), translation.words)) {
+        Ok(cli) => cli,
+        Err(error) if refusals.is_empty() || !error.use_stderr() => error.exit(),
+        Err(error) => {
+            refusals.extend(error.to_string().lines().next().map(|line| line.trim_start_matches("error: ").into()));
+            return Err(not_supported(&refusals));
+        }
+    };
+    cli.log.start()?;
+    if let Err(error) = cli.command.check() {
+        refusals.push(format!("{error:#}"));
+    }
+    if !refusals.is_empty() {
+        return Err(not_supported(&refusals));
+    }
+    if !translation.ignored.is_empty() {
+        tracing::info!("not needed here, and ignored: {}", translation.ignored.join(", "));
+    }
+    if !translation.unknown_variables.is_empty() {
+        tracing::warn!("not a variable of llama-server's: {}", translation.unknown_variables.join(", "));
+    }
+    cli.command.run()
+}
+
+fn not_supported(refusals: &[String]) -> anyhow::Error {
+    anyhow::anyhow!("not supported:\n{}", refusals.join("\n"))
 }
 
 /// A command line written for llama-server names no command, and may be empty if its variables say everything.

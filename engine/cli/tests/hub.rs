@@ -99,6 +99,65 @@ fn a_broken_download_never_looks_whole_and_is_resumed() {
     assert!(fs::read(model).unwrap() == fs::read(common::path("llama")).unwrap());
 }
 
+/// Fails the first request for each path, and lists its files on two pages. Returns its address and the requests' heads.
+fn unsteady_hub() -> (String, mpsc::Receiver<String>) {
+    let (listener, (report, heads)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+    let address = format!("http://{}", listener.local_addr().unwrap());
+    let link = format!("Link: <{address}/api/models/owner/model/tree/main?cursor=2>; rel=\"next\"\r\n");
+    let model = fs::read(common::path("llama")).unwrap();
+    std::thread::spawn(move || {
+        let mut asked = std::collections::HashSet::new();
+        for mut connection in listener.incoming().flatten() {
+            let head: Vec<_> =
+                BufReader::new(&connection).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+            let listing =
+                |name: &str, oid: &str| json!([{"path": name, "oid": oid, "size": model.len()}]).to_string().into();
+            let (status, more, body): (_, &str, Vec<u8>) = match &head[0] {
+                line if asked.insert(line.clone()) => (503, "", Vec::new()),
+                line if line.contains("cursor=2") => (200, "", listing("m-Q4_K_M.gguf", "a")),
+                line if line.contains("/tree/") => (200, &link, listing("m-F16.gguf", "b")),
+                line if line.contains("/resolve/") => (200, "", model.clone()),
+                _ => (200, "", json!({"sha": "abc"}).to_string().into()),
+            };
+            report.send(head.join(" ")).unwrap();
+            write!(
+                connection,
+                "HTTP/1.1 {status} X\r\n{more}Connection: close\r\nContent-Length: {}\r\n\r\n",
+                body.len()
+            )
+            .unwrap();
+            connection.write_all(&body).unwrap();
+        }
+    });
+    (address, heads)
+}
+
+#[test]
+fn a_hub_that_fails_once_and_has_pages_is_used_as_llama_cpps_flags_and_variables_say() {
+    let ((endpoint, heads), home) = (unsteady_hub(), tempfile::tempdir().unwrap());
+    let path = |name: &str| home.path().join(name);
+    fs::write(path("secret"), "from-file\n").unwrap();
+    let run = |cache: &str, flags: &str| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_pronghorn"));
+        command.args(format!("run -hf owner/model -ngl 0 -p a -n 1{flags}").split(' ')).env_clear();
+        command.env("MODEL_ENDPOINT", format!("{endpoint}/")).env("HF_ENDPOINT", "not an address");
+        command.env("HF_HOME", path("unused")).env("HF_TOKEN_PATH", path("secret")).env(cache, path(cache));
+        (command.output().unwrap().status.success(), heads.try_iter().collect::<Vec<_>>())
+    };
+    let has = |cache: &str, file: &str| path(cache).join("models--owner--model/snapshots/abc").join(file).exists();
+
+    assert_eq!(run("LLAMA_CACHE", " --offline"), (false, Vec::new()));
+    let (succeeded, asked) = run("LLAMA_CACHE", "");
+    assert!(
+        succeeded && has("LLAMA_CACHE", "m-Q4_K_M.gguf") && asked.iter().all(|head| head.contains("Bearer from-file"))
+    );
+    assert_eq!(run("LLAMA_CACHE", " --offline"), (true, Vec::new()));
+
+    let (succeeded, asked) = run("HUGGINGFACE_HUB_CACHE", " -hff m-F16.gguf -hft from-flag");
+    assert!(succeeded && has("HUGGINGFACE_HUB_CACHE", "m-F16.gguf") && asked[0].contains("Bearer from-flag"));
+    assert!(!has("HUGGINGFACE_HUB_CACHE", "m-Q4_K_M.gguf") && !path("unused").exists());
+}
+
 #[test]
 fn a_pulled_model_is_listed_run_by_its_name_and_removed() {
     let ((endpoint, _starts), home) = (hub(vec![Transfer::BreaksOff, Transfer::Whole]), tempfile::tempdir().unwrap());

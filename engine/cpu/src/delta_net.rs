@@ -22,12 +22,15 @@ pub struct Update<Values> {
     /// One of each for every value head.
     alphas: Values,
     betas: Values,
+    /// Whether the value heads that share a key head are neighbours.
+    is_grouped: bool,
 }
 
 impl<Values: AsRef<[f32]>> Update<Values> {
     fn apply(&self, net: &DeltaNet, head: usize, state: &mut [f32], result: &mut [f32]) {
         let DeltaNet { key_heads, head_size: size, .. } = *net;
-        let heads = [head % key_heads, key_heads + head % key_heads, 2 * key_heads + head];
+        let key_head = if self.is_grouped { head / (net.value_heads / key_heads) } else { head % key_heads };
+        let heads = [key_head, key_heads + key_head, 2 * key_heads + head];
         let inputs = heads.map(|index| &self.channels.as_ref()[index * size..][..size]);
         let decay = exp(net.decay[head] * softplus(self.alphas.as_ref()[head] + net.step_bias[head]));
         update(state, inputs, decay, sigmoid(self.betas.as_ref()[head]), result);
@@ -62,13 +65,16 @@ impl Pass<'_> {
         self.convolve_pieces(layer, net, &mut channels);
 
         let rows = channels.chunks(net.channels()).zip(alphas.chunks(value_heads).zip(betas.chunks(value_heads)));
-        let updates: Vec<_> = rows.map(|(channels, (alphas, betas))| Update { channels, alphas, betas }).collect();
+        let is_grouped = self.model.groups_value_heads();
+        let updates: Vec<_> =
+            rows.map(|(channels, (alphas, betas))| Update { channels, alphas, betas, is_grouped }).collect();
         for (token, update) in self.tokens.iter().zip(&updates) {
             if let Some(draft) = token.draft {
                 let kept = Update {
                     channels: update.channels.into(),
                     alphas: update.alphas.into(),
                     betas: update.betas.into(),
+                    is_grouped,
                 };
                 self.state.slots[token.piece.slot].defer(draft, layer, kept);
             }

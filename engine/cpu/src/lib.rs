@@ -63,6 +63,8 @@ pub struct CpuBackend {
     limits: Limits,
     multiplier: Multiplier,
     state: State,
+    /// `[outputs][width]` of the last step.
+    head_inputs: Vec<f32>,
     /// `[outputs][vocabulary]` of the last step.
     logits: Vec<f32>,
     /// `[proposals][vocabulary]` of the last pass through the draft block.
@@ -121,6 +123,7 @@ impl CpuBackend {
             model,
             limits,
             multiplier,
+            head_inputs: Vec::new(),
             logits: Vec::new(),
             draft_logits: Vec::new(),
             drafts: Drafts::default(),
@@ -159,6 +162,7 @@ impl CpuBackend {
         if let Some(block) = &self.draft_block {
             pass.fill_block(block, &hidden);
         }
+        self.head_inputs = pass.head_inputs;
         self.logits = pass.logits;
         self.margins = pass.margins.into_values();
         let rows = self.logits.chunks(self.model.vocabulary).zip(&step.outputs);
@@ -182,6 +186,7 @@ impl Backend for CpuBackend {
     fn abilities(&self) -> Abilities {
         let mut abilities = Abilities::default();
         abilities.draft_tokens = MAX_DRAFT_TOKENS;
+        abilities.hidden_states = true;
         if self.draft_block.is_some() {
             abilities.draft_depth = MAX_DRAFT_DEPTH;
             abilities.proposals = self.limits.slots;
@@ -206,6 +211,11 @@ impl Backend for CpuBackend {
 
     fn logits(&mut self, output: usize) -> Result<Vec<f32>, BackendError> {
         let row = self.logits.chunks(self.model.vocabulary).nth(output);
+        row.map(<[f32]>::to_vec).ok_or_else(|| BackendError::Invalid(format!("no output {output}")))
+    }
+
+    fn hidden_state(&mut self, output: usize) -> Result<Vec<f32>, BackendError> {
+        let row = self.head_inputs.chunks(self.model.width).nth(output);
         row.map(<[f32]>::to_vec).ok_or_else(|| BackendError::Invalid(format!("no output {output}")))
     }
 

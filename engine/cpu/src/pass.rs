@@ -33,6 +33,8 @@ pub struct Pass<'a> {
     pub multiplier: &'a Multiplier,
     pub state: &'a mut State,
     pub residual: Residual<'a>,
+    /// `[outputs][width]`
+    pub head_inputs: Vec<f32>,
     pub logits: Vec<f32>,
     /// `[tokens][streams][width]`, if there is a draft block to use them.
     pub hidden: Vec<f32>,
@@ -88,6 +90,7 @@ impl<'a> Pass<'a> {
             multiplier,
             state,
             residual: Residual { model, multiplier, values: Vec::new() },
+            head_inputs: Vec::new(),
             logits: Vec::new(),
             hidden: Vec::new(),
             margins: Margins::default(),
@@ -216,7 +219,8 @@ impl Blocks for Pass<'_> {
             return Ok(());
         }
         self.timed("head", |pass| {
-            pass.logits = pass.multiplier.one(output, &pass.residual.read(entry).0);
+            pass.head_inputs = pass.residual.read(entry).0;
+            pass.logits = pass.multiplier.one(output, &pass.head_inputs);
         })
     }
 }

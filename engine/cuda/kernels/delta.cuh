@@ -41,12 +41,21 @@ DEVICE int state_index(int thread, int column, int held) {
     return (2 * held + column) * 2 * SIZE + thread;
 }
 
+// The value heads that share a key head are neighbours if GROUPED, and otherwise KEY_HEADS apart.
+constexpr int SHARERS = VALUE_HEADS / KEY_HEADS;
+DEVICE int key_head_of(int head) {
+    return GROUPED ? head / SHARERS : head % KEY_HEADS;
+}
+DEVICE int value_head_of(int key_head, int sharer) {
+    return GROUPED ? key_head * SHARERS + sharer : key_head + sharer * KEY_HEADS;
+}
+
 // `qkv` is 0 for the query, 1 for the key and 2 for the value. Positions before 0 find zeros.
 DEVICE int history_index(int position, int qkv, int quad) {
     return SIZE * QUADS + ((u32)(position + HISTORY) % HISTORY * 3 + qkv) * QUADS + quad;
 }
 DEVICE int channel_of(int head, int qkv, int quad) {
-    return (qkv * KEY_HEADS + (qkv == 2 ? head : head % KEY_HEADS)) * SIZE + 4 * quad;
+    return (qkv * KEY_HEADS + (qkv == 2 ? head : key_head_of(head))) * SIZE + 4 * quad;
 }
 
 DEVICE const float* projections_of(const Args& args, int token) {

@@ -2,14 +2,13 @@
 // four channels through the chunk, and then a warp solves for each value head.
 #include "delta_chunk.cuh"
 
-constexpr int SHARERS = VALUE_HEADS / KEY_HEADS;
 constexpr int WARPS = THREADS / 32;
 
 DEVICE void convolve(const Args& args, const Piece& piece, int offset, int count, Keys& keys, Values* values) {
     const int quad = threadIdx.x % QUADS;
     const int index = min(threadIdx.x / QUADS, 1 + SHARERS);
     const int qkv = min(index, 2);
-    const int head = blockIdx.y + (index - qkv) * KEY_HEADS;
+    const int head = value_head_of(blockIdx.y, index - qkv);
     const int channel = channel_of(head, qkv, quad);
     auto input = [&](int token) { return quad_at(args, piece.first + offset + token, QKV_COLUMN + channel); };
     Convolution convolution(args, channel);
@@ -123,7 +122,7 @@ KERNEL(delta_prepare) {
         out[i] = ((const uint4*)&keys)[i];
     }
     for (int sharer = threadIdx.x / 32; sharer < SHARERS; sharer += WARPS) {
-        const int head = blockIdx.y + sharer * KEY_HEADS;
+        const int head = value_head_of(blockIdx.y, sharer);
         solve(args, piece.first + chunk.offset, chunk.count, head, keys, values[head]);
     }
 }

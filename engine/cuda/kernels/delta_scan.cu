@@ -100,7 +100,7 @@ KERNEL(delta_scan) {
     begin(args.stamp);
 
     const int chunks = divide_up(piece.count, CHUNK);
-    const Keys* keys = (const Keys*)args.keys + piece.first_chunk * KEY_HEADS + head % KEY_HEADS;
+    const Keys* keys = (const Keys*)args.keys + piece.first_chunk * KEY_HEADS + key_head_of(head);
     Values* values = (Values*)args.values + piece.first_chunk * VALUE_HEADS + head;
     auto load = [&](int chunk) {
         if (chunk < chunks) {

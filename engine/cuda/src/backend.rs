@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use pronghorn_gguf::Format;
 use pronghorn_model::{
     Abilities, Backend, BackendError, Batch, Drafts, Draw, Input, KernelTime, Limits, Model, PAGE_TOKENS, Saturations,
     Snapshot, Step, Ticket,
@@ -13,8 +14,9 @@ use crate::descriptor::{Descriptor, KeySplits, StepPlan};
 use crate::driver::{Event, Gpu, Graph, Pinned};
 use crate::kernels::Kernels;
 use crate::launch::Region;
+use crate::layout::{input_index, padded};
 use crate::memory::Memory;
-use crate::program::{Blueprint, Program, ProgramKind};
+use crate::program::{Blueprint, Program, ProgramKind, head_input};
 use crate::slots::SlotLog;
 use crate::snapshots::Snapshots;
 use crate::{CudaOptions, Result, STEPS_IN_FLIGHT, TablePlace, profile, scratch};
@@ -162,6 +164,7 @@ impl Backend for CudaBackend {
         let mut abilities = Abilities::default();
         abilities.draft_tokens = self.blueprint.draft_tokens;
         abilities.overlap = true;
+        abilities.hidden_states = true;
         abilities.draft_depth = self.blueprint.draft_depth;
         abilities.proposals = self.blueprint.proposals;
         abilities
@@ -252,6 +255,18 @@ impl Backend for CudaBackend {
     fn logits(&mut self, output: usize) -> Answer<Vec<f32>> {
         self.check_output(output)?;
         self.read_logits(scratch::LOGITS, output)
+    }
+
+    fn hidden_state(&mut self, output: usize) -> Answer<Vec<f32>> {
+        self.check_output(output)?;
+        if self.proposals > 0 {
+            return Err(BackendError::Invalid("the draft block has overwritten the step's hidden states".into()));
+        }
+        let mut values = vec![0.0; padded(self.model.width)];
+        let bytes = size_of::<scratch::Half>() * values.len();
+        let address = self.memory.address(head_input(&self.model)) + (output * bytes) as u64;
+        Format::F16.decode(&self.gpu.read::<u8>(address, bytes)?, &mut values);
+        Ok((0..self.model.width).map(|column| values[input_index(column)]).collect())
     }
 
     fn take_drafts(&mut self) -> Drafts {

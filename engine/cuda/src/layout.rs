@@ -47,6 +47,12 @@ pub fn padded(columns: usize) -> usize {
     columns.next_multiple_of(128)
 }
 
+/// Where a column lies in a row of a matmul's input, as in kernels/input.cuh.
+pub fn input_index(column: usize) -> usize {
+    let pair = column / 2;
+    2 * (pair / 64 * 64 + pair % 16 * 4 + pair % 64 / 16) + column % 2
+}
+
 /// Tells weights apart. A slice is known by where it lies in the model.
 #[derive(PartialEq, Eq, Hash)]
 enum Source {

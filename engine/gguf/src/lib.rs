@@ -4,6 +4,7 @@ mod alphabet;
 mod blocks;
 pub mod codebooks;
 mod format;
+mod layouts;
 mod metadata;
 mod parse;
 mod partial;

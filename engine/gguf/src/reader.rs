@@ -7,9 +7,9 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use memmap2::{Mmap, UncheckedAdvice};
+use memmap2::{Mmap, MmapMut, UncheckedAdvice};
 
-use crate::{Error, Format, Metadata, TensorEntry, parse};
+use crate::{Error, Format, Metadata, TensorEntry, layouts, parse};
 
 /// A tensor in a mapped file. Clones share the mapping and keep it alive.
 #[derive(Clone)]
@@ -17,11 +17,17 @@ pub struct Tensor {
     entry: Arc<TensorEntry>,
     file: Arc<Mmap>,
     range: Range<usize>,
+    /// Whether the mapping is memory of its own, which nothing could read back.
+    is_copy: bool,
 }
 
 impl Tensor {
     pub fn name(&self) -> &str {
         &self.entry.name
+    }
+
+    pub(crate) fn rename(&mut self, name: String) {
+        Arc::make_mut(&mut self.entry).name = name;
     }
 
     /// The contiguous dimension first.
@@ -40,10 +46,22 @@ impl Tensor {
     /// Takes the bytes at these addresses out of the process's resident memory. They are read again if they are used again.
     pub fn release(&self, addresses: Range<usize>) {
         let start = addresses.start.wrapping_sub(self.file.as_ptr().addr());
-        if self.range.contains(&start) && addresses.len() <= self.range.end - start {
+        if !self.is_copy && self.range.contains(&start) && addresses.len() <= self.range.end - start {
             // SAFETY: the mapping is shared and read-only, so dropping its pages changes nothing that can be seen.
             unsafe { self.file.unchecked_advise_range(UncheckedAdvice::DontNeed, start, addresses.len()) }.ok();
         }
+    }
+
+    /// A copy of some rows of a matrix, in its format. Panics if one is out of range.
+    pub fn select_rows(&self, rows: &[usize]) -> io::Result<Self> {
+        let row_bytes = self.format().bytes(self.dims()[0]);
+        let mut copy = MmapMut::map_anon(rows.len() * row_bytes)?;
+        for (place, row) in copy.chunks_mut(row_bytes).zip(rows) {
+            place.copy_from_slice(&self.bytes()[row * row_bytes..][..row_bytes]);
+        }
+        let entry =
+            TensorEntry { name: self.name().into(), dims: vec![self.dims()[0], rows.len()], format: self.format() };
+        Ok(Self { entry: entry.into(), range: 0..copy.len(), file: copy.make_read_only()?.into(), is_copy: true })
     }
 
     pub fn decode(&self) -> Vec<f32> {
@@ -91,6 +109,7 @@ impl Gguf {
                 return Err(damaged(path, format!("the shards hold {} tensors of {expected}", tensors.len())));
             }
         }
+        layouts::standardise(&mut metadata, &mut tensors).map_err(|problem| damaged(path, problem))?;
         let mut by_name = HashMap::new();
         for (index, tensor) in tensors.iter().enumerate() {
             if by_name.insert(tensor.name().to_owned(), index).is_some() {
@@ -108,12 +127,24 @@ impl Gguf {
         &self.metadata
     }
 
+    /// Changes are not written to the file.
+    pub fn metadata_mut(&mut self) -> &mut Metadata {
+        &mut self.metadata
+    }
+
     pub fn tensors(&self) -> &[Tensor] {
         &self.tensors
     }
 
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         self.by_name.get(name).map(|&index| &self.tensors[index])
+    }
+
+    /// Takes a tensor out of those that are listed, but not out of the file.
+    pub fn take_tensor(&mut self, name: &str) -> Option<Tensor> {
+        let taken = self.by_name.remove(name)?;
+        self.by_name.values_mut().filter(|index| **index > taken).for_each(|index| *index -= 1);
+        Some(self.tensors.remove(taken))
     }
 }
 
@@ -130,6 +161,8 @@ fn read_file(path: &Path) -> Result<(Metadata, Vec<Tensor>), Error> {
     let tensors = header.tensors.into_iter();
     Ok((
         header.metadata,
-        tensors.map(|(entry, range)| Tensor { entry: entry.into(), file: file.clone(), range }).collect(),
+        tensors
+            .map(|(entry, range)| Tensor { entry: entry.into(), file: file.clone(), range, is_copy: false })
+            .collect(),
     ))
 }

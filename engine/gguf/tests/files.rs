@@ -122,3 +122,14 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn selected_rows_are_a_copy_that_outlives_a_release() {
+    let file = Gguf::open("../cli/tests/fixtures/llama.gguf").unwrap();
+    let tensor = file.tensor("token_embd.weight").unwrap();
+    let reversed: Vec<_> = (0..tensor.dims()[1]).rev().collect();
+    let copy = tensor.select_rows(&reversed).unwrap();
+    let addresses = copy.bytes().as_ptr_range();
+    copy.release(addresses.start.addr()..addresses.end.addr());
+    assert!(copy.decode().chunks(copy.dims()[0]).eq(tensor.decode().chunks(tensor.dims()[0]).rev()));
+}

@@ -140,6 +140,12 @@ pub trait Backend {
     /// The model's logits, before any edits, for an output of the last step submitted.
     fn logits(&mut self, output: usize) -> Result<Vec<f32>, BackendError>;
 
+    /// What the head multiplied for an output of the last step submitted, which had no proposals: the last layer's
+    /// result after the final norm.
+    fn hidden_state(&mut self, _output: usize) -> Result<Vec<f32>, BackendError> {
+        Err(BackendError::Invalid("this backend gives no hidden states".into()))
+    }
+
     /// Hands over the drafts of the last step collected.
     fn take_drafts(&mut self) -> Drafts {
         Drafts::default()

@@ -93,7 +93,7 @@ pub struct Indexer {
 #[derive(Clone)]
 pub struct DeltaNet {
     pub key_heads: usize,
-    /// Value head `h` uses key head `h % key_heads`.
+    /// Value head `h` uses key head `h % key_heads`, unless the model [groups them](Model::groups_value_heads).
     pub value_heads: usize,
     pub head_size: usize,
     pub qkv: Matrix,
@@ -184,6 +184,12 @@ impl Model {
 
     pub fn ngram(&self) -> Option<&Ngram> {
         self.layers.iter().find_map(|layer| layer.ngram.as_ref())
+    }
+
+    /// Whether DeltaNet's value heads that share a key head are neighbours, as in transformers. llama.cpp's converter
+    /// reorders those of later models, which cannot be done here without cutting the output matrix's blocks.
+    pub fn groups_value_heads(&self) -> bool {
+        self.architecture == "qwen3next"
     }
 
     /// Whether a sequence has state beside its pages. If so, it can be resumed only from a snapshot.

@@ -35,7 +35,7 @@ pub struct LogitEdit {
 }
 
 impl LogitEdit {
-    fn apply(&self, logit: f32) -> f32 {
+    pub fn apply(&self, logit: f32) -> f32 {
         let biased = logit + self.bias;
         (if biased > 0.0 { biased / self.repeat } else { biased * self.repeat }) - self.penalty
     }

@@ -18,6 +18,8 @@ pub struct Abilities {
     pub draft_depth: usize,
     /// The most proposals in a step.
     pub proposals: usize,
+    /// Whether it gives its outputs' [hidden states](crate::Backend::hidden_state).
+    pub hidden_states: bool,
 }
 
 #[derive(Clone, Default)]

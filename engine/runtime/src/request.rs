@@ -2,7 +2,7 @@
 
 use pronghorn_model::{Draw, Mask};
 
-use crate::Sampler;
+use crate::{Pooling, Sampler};
 
 pub type RequestId = u64;
 
@@ -19,6 +19,8 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Report them for the prompt too, which must then be computed whole.
     pub score_prompt: bool,
+    /// [Report](crate::StepReport::hidden_states) the hidden states that this needs. Such a request generates nothing.
+    pub pooling: Option<Pooling>,
     /// Start from a cached prefix if there is one.
     pub reuse: bool,
     /// Lengths of the prompt at which later prompts are likely to part from it. Recurrent state is saved there.
@@ -53,6 +55,7 @@ impl Request {
             endings,
             logprobs: None,
             score_prompt: false,
+            pooling: None,
             reuse: true,
             checkpoints,
             guidance: Guidance::Free,
@@ -103,6 +106,9 @@ impl Request {
         }
         if self.prompt.is_empty() {
             return Err(Refusal::Invalid("the prompt is empty".into()));
+        }
+        if self.pooling.is_some() && (self.max_tokens > 0 || self.score_prompt) {
+            return Err(Refusal::Invalid("a prompt that is embedded cannot be continued or scored too".into()));
         }
         if self.logprobs > Some(pronghorn_model::MAX_TOP_LOGPROBS) {
             return Err(Refusal::Invalid(format!(

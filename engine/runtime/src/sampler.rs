@@ -6,6 +6,7 @@ use pronghorn_gguf::{Metadata, Random};
 use pronghorn_model::{Choice, LogitEdit, MAX_EDITS, Mask, Sampling};
 
 use crate::counts::TokenCounts;
+use crate::{Dry, Filters};
 
 /// The biased tokens and the penalised ones each get half of a draw's edits.
 const MAX_TOKENS: usize = MAX_EDITS / 2;
@@ -21,6 +22,8 @@ pub struct Sampler {
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
     pub bias: BTreeMap<u32, f32>,
+    pub dry: Dry,
+    pub filters: Filters,
 }
 
 impl Default for Sampler {
@@ -33,6 +36,8 @@ impl Default for Sampler {
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             bias: BTreeMap::new(),
+            dry: Dry::default(),
+            filters: Filters::default(),
         }
     }
 }
@@ -67,6 +72,12 @@ impl Sampler {
             ("repeat_penalty", self.repeat_penalty, 1e-6..=1e6),
             ("presence_penalty", self.presence_penalty, -1e6..=1e6),
             ("frequency_penalty", self.frequency_penalty, -1e6..=1e6),
+            ("dry_multiplier", self.dry.multiplier, 0.0..=1e6),
+            ("dry_base", self.dry.base, 0.0..=1e6),
+            ("top_n_sigma", self.filters.top_n_sigma, -1e6..=1e6),
+            ("typical_p", self.filters.typical_p, 0.0..=1.0),
+            ("xtc_probability", self.filters.xtc_probability, 0.0..=1.0),
+            ("xtc_threshold", self.filters.xtc_threshold, 0.0..=1.0),
         ];
         let biases = self.bias.values().map(|&bias| ("logit_bias", bias, f32::NEG_INFINITY..=1e6));
         if let Some((name, value, range)) =
@@ -86,7 +97,7 @@ impl Sampler {
 
     /// Whether a choice depends on which tokens came before, and not only on how many.
     pub(crate) fn reads_history(&self) -> bool {
-        self.penalises()
+        self.penalises() || self.dry.is_on()
     }
 
     /// Empty counts for the penalties. They stay empty if there is no penalty.
@@ -104,12 +115,23 @@ impl Sampler {
             edits.push(LogitEdit { token, bias, repeat: self.repeat_penalty, penalty });
         }
         edits.extend(biases.into_iter().map(|(token, bias)| LogitEdit { token, bias, repeat: 1.0, penalty: 0.0 }));
+        self.add_dry_penalties(tokens, draft, &mut edits);
         Choice::Sample { sampling: self.sampling, seed: self.seed_at(tokens.len() + draft.len()), edits, allowed }
     }
 
     /// A sample's seed depends on its position alone, so pausing, batching and drafting cannot change it.
     pub(crate) fn seed_at(&self, position: usize) -> u64 {
         Random::new(Random::new(self.seed).bits() ^ position as u64).bits()
+    }
+
+    /// If there is no room for them all, the smallest are left out.
+    fn add_dry_penalties(&self, tokens: &[u32], draft: &[u32], edits: &mut Vec<LogitEdit>) {
+        let largest_first = self.dry.penalties(tokens, draft);
+        let mut unedited: BTreeMap<_, _> = largest_first.iter().copied().collect();
+        edits.iter_mut().for_each(|edit| edit.penalty += unedited.remove(&edit.token).unwrap_or(0.0));
+        let others = largest_first.into_iter().filter(|(token, _)| unedited.contains_key(token));
+        let room = MAX_EDITS - edits.len();
+        edits.extend(others.take(room).map(|(token, penalty)| LogitEdit { token, bias: 0.0, repeat: 1.0, penalty }));
     }
 }
 

@@ -14,6 +14,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use crate::error::ApiError;
 use crate::log::RequestLog;
 use crate::metrics::Metrics;
+use crate::slots::{Claim, Slots};
 
 /// The next step waits for grammars at most this part of the last step's time. One that takes longer sits the step out.
 const PATIENCE: f32 = 1.0 / 8.0;
@@ -31,6 +32,10 @@ pub enum Update {
     Progress(usize),
     /// Of one step, before its events.
     Drafts(DraftCounts),
+    /// Of the next position that the answer's pooling needs.
+    HiddenState(Vec<f32>),
+    /// The number under which `/slots` shows the answer.
+    Slot(usize),
 }
 
 /// The engine never waits for a client: what a slow one has not read is at most its own answer.
@@ -41,6 +46,9 @@ pub struct Client {
     pub guide: Option<Box<Guided>>,
     /// For a client that wants to be told, until its first token.
     pub progress: Option<Progress>,
+    /// The claim is used up when the answer starts, and gives it its slot.
+    pub claim: Claim,
+    pub slot: Option<usize>,
     pub arrived: Instant,
     pub last_token: Option<Instant>,
     pub _place: OwnedSemaphorePermit,
@@ -87,14 +95,16 @@ struct Engine<'a> {
     /// The requests whose guides left for other threads in the last step, and are not back.
     awaited: HashSet<RequestId>,
     metrics: &'a Mutex<Metrics>,
+    slots: &'a Slots,
 }
 
 pub fn run<'a>(
     scheduler: Scheduler<'a>,
     (orders, inbox): (mpsc::Sender<Order>, mpsc::Receiver<Order>),
     metrics: &'a Mutex<Metrics>,
+    slots: &'a Slots,
 ) -> Result<(), BackendError> {
-    let mut engine = Engine { scheduler, orders, clients: HashMap::new(), awaited: HashSet::new(), metrics };
+    let mut engine = Engine { scheduler, orders, clients: HashMap::new(), awaited: HashSet::new(), metrics, slots };
     engine.work(&inbox).inspect_err(|error| {
         engine.clients.values().for_each(|client| drop(client.updates.send(Err(ApiError::internal(error)))));
     })
@@ -125,9 +135,9 @@ impl Engine<'_> {
 
     /// Returns the time taken, if there was any work.
     fn step(&mut self) -> Result<Option<Duration>, BackendError> {
-        let mut gone = self.clients.extract_if(|_, client| client.updates.is_closed());
-        gone.try_for_each(|(id, _)| self.scheduler.cancel(id))?;
-        drop(gone);
+        let gone: Vec<_> =
+            self.clients.iter().filter(|(_, client)| client.updates.is_closed()).map(|(&id, _)| id).collect();
+        gone.into_iter().try_for_each(|id| self.cancel(id))?;
         self.awaited.clear();
 
         let start = Instant::now();
@@ -136,6 +146,11 @@ impl Engine<'_> {
         Metrics::lock(self.metrics).record(&report, time, self.scheduler.load());
         for &(id, counts) in &report.drafts {
             self.clients.get(&id).inspect(|client| drop(client.updates.send(Ok((Update::Drafts(counts), now)))));
+        }
+        for (id, state) in report.hidden_states {
+            if let Some(client) = self.clients.get(&id) {
+                client.updates.send(Ok((Update::HiddenState(state), start))).ok();
+            }
         }
         let finishing: HashSet<_> =
             report.events.iter().filter(|(_, event)| matches!(event, Event::Finished(_))).map(|&(id, _)| id).collect();
@@ -146,6 +161,8 @@ impl Engine<'_> {
             match event {
                 Event::Started { cached } => {
                     tell(event, start);
+                    client.slot = self.slots.take(id, std::mem::take(&mut client.claim));
+                    client.slot.inspect(|&slot| drop(updates.send(Ok((Update::Slot(slot), start)))));
                     client.tell_progress(cached, start);
                 }
                 Event::PromptToken(_) => tell(event, now),
@@ -156,6 +173,7 @@ impl Engine<'_> {
                     }
                     client.tell_progress(usize::MAX, now);
                     client.progress = None;
+                    client.slot.inspect(|&slot| self.slots.add_token(slot, id, token));
                     tell(event, now);
                     if let Some(guide) = client.guide.take().filter(|_| !finishing.contains(&id)) {
                         self.consult(id, guide, token)?;
@@ -164,6 +182,7 @@ impl Engine<'_> {
                 // The place is given up first, so that a client which asks again at once finds it free.
                 Event::Finished(_) => {
                     self.clients.remove(&id);
+                    self.slots.release(id);
                     tell(event, now);
                 }
             }
@@ -172,6 +191,12 @@ impl Engine<'_> {
             self.clients.entry(id).and_modify(|client| client.tell_progress(computed, now));
         }
         Ok((report.sequences > 0).then_some(time))
+    }
+
+    fn cancel(&mut self, id: RequestId) -> Result<(), BackendError> {
+        self.clients.remove(&id);
+        self.slots.release(id);
+        self.scheduler.cancel(id)
     }
 
     /// A grammar runs on another thread, so that it holds up no other stream.
@@ -206,8 +231,7 @@ impl Engine<'_> {
             }
             (Err(error), Some(client)) => {
                 client.updates.send(Err(error)).ok();
-                self.clients.remove(&id);
-                self.scheduler.cancel(id)?;
+                self.cancel(id)?;
             }
         }
         Ok(())
@@ -266,6 +290,8 @@ mod tests {
                 updates,
                 guide: None,
                 progress: None,
+                claim: Claim::default(),
+                slot: None,
                 arrived: Instant::now(),
                 last_token: None,
                 _place: places.clone().try_acquire_owned().unwrap(),
@@ -275,7 +301,13 @@ mod tests {
             receiver
         });
         assert!(
-            run(Scheduler::new(&mut Broken, Settings::new(9, false, 0)), (orders, inbox), &Mutex::default()).is_err()
+            run(
+                Scheduler::new(&mut Broken, Settings::new(9, false, 0)),
+                (orders, inbox),
+                &Mutex::default(),
+                &Slots::new(1)
+            )
+            .is_err()
         );
         for mut receiver in receivers {
             let error = receiver.try_recv().unwrap().err().unwrap().body(crate::error::Style::Plain);

@@ -18,6 +18,7 @@ mod reply;
 mod routes;
 mod settings;
 mod shutdown;
+mod slots;
 mod turn;
 mod web;
 
@@ -37,8 +38,10 @@ use engine::Order;
 use error::ApiError;
 use listen::Listener;
 use metrics::Metrics;
+pub use routes::Reranker;
 pub use settings::{HttpSettings, Offer};
 use shutdown::Shutdown;
+use slots::Slots;
 
 /// How long last replies get to reach their clients.
 const REPLY_GRACE: Duration = Duration::from_millis(200);
@@ -55,6 +58,7 @@ struct Service {
     /// One for each answer that may be running or waiting.
     places: Arc<Semaphore>,
     metrics: Mutex<Metrics>,
+    slots: Slots,
     lanes: Lanes,
     store: routes::Store,
     shutdown: Shutdown,
@@ -123,7 +127,7 @@ impl Server {
     pub fn serve(self, offer: Offer, backend: &mut dyn Backend, settings: Settings) -> Result<(), BackendError> {
         let ((orders, inbox), limits) = (mpsc::channel(), backend.limits());
         let places = Arc::new(Semaphore::new(limits.slots + offer.queue));
-        let guides = Guides::new(offer.tokenizer.clone());
+        let guides = Guides::new(offer.tokenizer.clone()).with_budget_message(&offer.budget_message);
         let service = Service {
             offer,
             guides,
@@ -132,6 +136,7 @@ impl Server {
             orders,
             places,
             metrics: Mutex::default(),
+            slots: Slots::new(limits.slots),
             lanes: Lanes::default(),
             store: routes::Store::default(),
             shutdown: self.shared.shutdown.clone(),
@@ -140,7 +145,12 @@ impl Server {
         self.urls.iter().for_each(|url| tracing::info!("listening on {url}"));
         // Grammars run on the runtime's threads.
         let entered = self.runtime.enter();
-        let outcome = engine::run(Scheduler::new(backend, settings), (service.orders.clone(), inbox), &service.metrics);
+        let outcome = engine::run(
+            Scheduler::new(backend, settings),
+            (service.orders.clone(), inbox),
+            &service.metrics,
+            &service.slots,
+        );
         drop(entered);
         std::thread::sleep(REPLY_GRACE);
         self.runtime.shutdown_background();

@@ -34,17 +34,18 @@ pub async fn listen(http: &HttpSettings) -> io::Result<Vec<Listener>> {
         listeners.push(if host.ends_with(".sock") {
             on_path(host.as_ref()).await?
         } else {
-            on_port(host, port).await?
+            on_port(host, port, http.shares_port).await?
         });
     }
     Ok(listeners)
 }
 
-async fn on_port(host: &str, port: u16) -> io::Result<Listener> {
+async fn on_port(host: &str, port: u16, is_shared: bool) -> io::Result<Listener> {
     let addresses = tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await?;
     let address = addresses.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::AddrNotAvailable)?;
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
+    socket.set_reuseport(is_shared)?;
     socket.bind(address)?;
     socket.listen(BACKLOG).map(Listener::Tcp)
 }

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::admission::{Posted, Reservation};
 use crate::error::{ApiError, Result, Style, require};
 use crate::fields::Fields;
-use crate::generation::{Piece, Pieces, Plan, Usage};
+use crate::generation::{Admitted, Piece, Pieces, Plan, Usage};
 use crate::log::RequestLog;
 use crate::{Service, Shared};
 
@@ -51,6 +51,23 @@ struct Running {
 }
 
 impl Running {
+    async fn start(admitted: Admitted, service: &Arc<Service>, log: RequestLog) -> Result<Self> {
+        let (unfinished, choices) = (admitted.plan().answers(), admitted.plan().choices);
+        let pieces = admitted.start(service.clone(), log.clone()).await?;
+        Ok(Self { pieces, usages: vec![Usage::default(); unfinished], unfinished, choices, log })
+    }
+
+    /// The whole answers. Each piece must pass `check` on the way.
+    async fn finish(&mut self, mut check: impl FnMut(&Piece) -> Result<()>) -> Result<Vec<Piece>> {
+        let mut answers: Vec<_> = (0..self.unfinished).map(|_| Piece::default()).collect();
+        while self.unfinished > 0 {
+            let piece = self.next().await?;
+            check(&piece)?;
+            answers[piece.index].append(piece);
+        }
+        Ok(answers)
+    }
+
     async fn next(&mut self) -> Result<Piece> {
         let piece = self.pieces.next().await.ok_or_else(ApiError::shutting_down)??;
         self.usages[piece.index] = piece.usage;
@@ -75,6 +92,9 @@ impl Drop for Running {
 
 pub async fn answer<D: Dialect>(shared: State<Arc<Shared>>, posted: Posted) -> Result<Response> {
     let (service, log) = (posted.service.clone(), posted.log.clone());
+    if service.offer.reranker.is_some() {
+        return Err(ApiError::unsupported("the model is a reranker, and writes no text"));
+    }
     let read = posted.read(|service, fields, mut reservation| {
         let (dialect, plan) = D::read(service, &fields)?;
         Ok((dialect, plan.admit(service, &mut reservation)?, reservation))
@@ -82,9 +102,7 @@ pub async fn answer<D: Dialect>(shared: State<Arc<Shared>>, posted: Posted) -> R
     let (dialect, admitted, reservation) = read.await?;
     let plan = admitted.plan();
     let (streamed, has_logprobs) = (plan.stream, plan.pattern.logprobs.is_some());
-    let (unfinished, choices) = (plan.answers(), plan.choices);
-    let pieces = admitted.start(service.clone(), log.clone()).await?;
-    let running = Running { pieces, usages: vec![Usage::default(); unfinished], unfinished, choices, log };
+    let running = Running::start(admitted, &service, log).await?;
     if !streamed {
         return whole(&service, dialect, running, has_logprobs, reservation).await;
     }
@@ -102,19 +120,38 @@ async fn whole<D: Dialect>(
     has_logprobs: bool,
     reservation: Reservation,
 ) -> Result<Response> {
-    let mut answers: Vec<_> = (0..running.unfinished).map(|_| Piece::default()).collect();
     let mut logprobs = 0;
-    while running.unfinished > 0 {
-        let piece = running.next().await?;
+    let count = |piece: &Piece| {
         if has_logprobs {
             logprobs += piece.scored.iter().chain(&piece.draws).map(|draw| 1 + draw.top.len()).sum::<usize>();
-            require(logprobs <= MAX_LOGPROBS, format!("logprobs: an unstreamed reply holds at most {MAX_LOGPROBS}"))?;
         }
-        answers[piece.index].append(piece);
-    }
+        require(logprobs <= MAX_LOGPROBS, format_args!("logprobs: an unstreamed reply holds at most {MAX_LOGPROBS}"))
+    };
+    let answers = running.finish(count).await?;
     let usage = running.usage();
     let lane = service.lanes.for_json(logprobs * BYTES_A_LOGPROB + usage.generated);
     lane.run(move || Ok(reservation.into_json(&dialect.whole(answers, &usage)))).await
+}
+
+/// For a route whose reply is made from its prompts' embeddings. `read` says in what form that is to be written.
+pub async fn embed<Form: Send + 'static>(
+    posted: Posted,
+    read: fn(&Service, &Fields) -> Result<(Form, Plan)>,
+    write: impl FnOnce(&Service, Form, Vec<Piece>, &Usage) -> serde_json::Result<Vec<u8>> + Send + 'static,
+) -> Result<Response> {
+    let (service, log) = (posted.service.clone(), posted.log.clone());
+    let read = posted.read(move |service, fields, mut reservation| {
+        let (form, plan) = read(service, &fields)?;
+        Ok((form, plan.admit(service, &mut reservation)?, reservation))
+    });
+    let (form, admitted, reservation) = read.await?;
+    let kept_bytes = admitted.plan().kept_bytes;
+    let mut running = Running::start(admitted, &service, log).await?;
+    let answers = running.finish(|_| Ok(())).await?;
+    let usage = running.usage();
+    let lanes = &service.clone().lanes;
+    let json = move || write(&service, form, answers, &usage).map_err(ApiError::internal);
+    Ok(reservation.into_written_json(lanes.for_json(kept_bytes).run(json).await?))
 }
 
 /// An event is named by its type, in the dialects that have them.

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use pronghorn_chat::{Chat, Shape, Tokenizer};
 use pronghorn_model::MemoryPlan;
-use pronghorn_runtime::Sampler;
+use pronghorn_runtime::{Pooling, Sampler};
 use serde_json::{Map, Value};
+
+use crate::Reranker;
 
 #[non_exhaustive]
 pub struct HttpSettings {
@@ -28,6 +30,10 @@ pub struct HttpSettings {
     pub prefix: String,
     /// The files of the certificates and of their key.
     pub tls: Option<(PathBuf, PathBuf)>,
+    /// Whether other processes may listen on the same port.
+    pub shares_port: bool,
+    /// Whether `GET /slots` is served.
+    pub slots: bool,
     pub metrics: bool,
     /// Whether the chat page is served at `/`.
     pub web_page: bool,
@@ -49,6 +55,8 @@ impl Default for HttpSettings {
             allowed_hosts: Vec::new(),
             prefix: String::new(),
             tls: None,
+            shares_port: false,
+            slots: true,
             metrics: false,
             web_page: true,
             timeout: Duration::from_secs(3600),
@@ -87,6 +95,19 @@ pub struct Offer {
     pub ignores_endings: bool,
     /// The most tokens of thinking.
     pub thinking_budget: Option<usize>,
+    /// Ends thinking whose budget is spent.
+    pub budget_message: String,
+    pub infills_suffix_first: bool,
+    /// Embeddings are served if this is set. They have `width` values, and their norm is numbered as in llama-server.
+    pub pooling: Option<Pooling>,
+    pub width: usize,
+    pub embedding_norm: i64,
+    /// A model that has one writes no text.
+    pub reranker: Option<Reranker>,
+    /// Where slots are saved, if they may be.
+    pub slot_folder: Option<PathBuf>,
+    /// DRY's breakers are the tokens that have one of these in them.
+    pub dry_breakers: Vec<String>,
     pub sampler: Sampler,
     /// Whether the sampler's seed is for every request, rather than a new one for each.
     pub fixed_seed: bool,
@@ -118,6 +139,14 @@ impl Offer {
             shape: Shape::default(),
             ignores_endings: false,
             thinking_budget: None,
+            budget_message: String::new(),
+            infills_suffix_first: false,
+            pooling: None,
+            width: 0,
+            embedding_norm: 2,
+            reranker: None,
+            slot_folder: None,
+            dry_breakers: ["\n", ":", "\"", "*"].map(String::from).into(),
             sampler,
             fixed_seed: false,
             max_tokens: usize::MAX,

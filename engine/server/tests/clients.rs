@@ -161,7 +161,7 @@ fn one_model_can_be_retrieved_and_the_properties_are_complete() {
     let props = get("/props");
     assert!(props["eos_token"] == "<|endoftext|>" && props["bos_token"] == "<|endoftext|>", "{props}");
     assert!(props["chat_template_caps"]["supports_tools"] == true && props["is_sleeping"] == false);
-    assert!(get("/v1/embeddings")["error"]["message"].as_str().unwrap().contains("embeddings"));
+    assert!(get("/lora-adapters")["error"]["message"].as_str().unwrap().contains("LoRA"));
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod generic_tools;
 mod render;
+mod rerank;
 mod shield;
 
 use pronghorn_gguf::Metadata;
@@ -10,6 +11,7 @@ use serde_json::{Map, Value, json};
 
 use crate::template::Template;
 use crate::{CallForm, Error, Place, Tool, replace_lone_surrogates};
+pub use rerank::RerankTemplate;
 pub(crate) use shield::Frames;
 
 const CHATML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\

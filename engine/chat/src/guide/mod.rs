@@ -17,6 +17,8 @@ pub struct Guides {
     compiler: Arc<Compiler>,
     /// The tokens that can complete the tag which opens a call.
     triggers: Arc<[u32]>,
+    /// What is written when the thinking's budget is spent.
+    closing: Arc<[u32]>,
 }
 
 /// Follows one answer. Clones share the compiled grammar, and a lock on it.
@@ -24,6 +26,7 @@ pub struct Guides {
 pub struct Guide {
     compiler: Arc<Compiler>,
     triggers: Arc<[u32]>,
+    closing: Arc<[u32]>,
     place: Place,
     /// The tokens of thinking that are left.
     budget: Option<usize>,
@@ -43,7 +46,12 @@ impl Guides {
             Some(token) => [token].into(),
             None => (0..tokenizer.vocabulary() as u32).filter(may_end_tag).collect(),
         };
-        Self { compiler: Compiler::new(tokenizer).into(), triggers }
+        Self { compiler: Compiler::new(tokenizer).into(), triggers, closing: Arc::default() }.with_budget_message("")
+    }
+
+    /// Thinking whose budget is spent ends with `message`, which may lead the model into its answer.
+    pub fn with_budget_message(self, message: &str) -> Self {
+        Self { closing: self.compiler.tokenizer.encode(&format!("{message}\n{END_THINK}"), false).into(), ..self }
     }
 
     /// None if there is nothing to enforce.
@@ -69,8 +77,18 @@ impl Guides {
     }
 
     fn for_thinking(&self, place: Place, budget: Option<usize>) -> Guide {
-        let (compiler, triggers) = (self.compiler.clone(), self.triggers.clone());
-        Guide { compiler, triggers, place, budget, recent: Vec::new(), forced: Vec::new(), held: None, watcher: None }
+        let (compiler, triggers, closing) = (self.compiler.clone(), self.triggers.clone(), self.closing.clone());
+        Guide {
+            compiler,
+            triggers,
+            closing,
+            place,
+            budget,
+            recent: Vec::new(),
+            forced: Vec::new(),
+            held: None,
+            watcher: None,
+        }
     }
 }
 
@@ -148,7 +166,7 @@ impl Guide {
         // A tag that is spelt out must end with its token, or the answer would begin unchecked.
         let spelt = self.recent.ends_with(END_THINK.trim_end_matches('>').as_bytes());
         if self.forced.is_empty() && (spelt || self.budget == Some(0)) {
-            self.forced = tokenizer.encode(if spelt { ">" } else { "\n</think>" }, false);
+            self.forced = if spelt { tokenizer.encode(">", false) } else { self.closing.to_vec() };
             self.forced.reverse();
         }
         let mut words = vec![u32::MAX; count];

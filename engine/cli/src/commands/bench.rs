@@ -13,6 +13,7 @@ use serde::Serialize;
 use crate::device::{DeviceFlags, Workload};
 use crate::drafts::DraftFlags;
 use crate::flags::{ModelFlags, count};
+use crate::hub::Wishes;
 
 #[derive(Args)]
 pub struct Bench {
@@ -98,7 +99,7 @@ impl Bench {
         let head_start = self.first_longer_by as usize;
         let extra = head_start.next_multiple_of(PAGE_TOKENS);
         let mut workload = Workload::new(Some(slots * context + extra), Some(slots), Some(context + extra));
-        self.drafts.plan(&loaded, self.model.hf_repo.as_deref())?.make_room(&mut workload);
+        self.drafts.plan(&loaded, self.model.hf_repo.as_deref(), Wishes::default())?.make_room(&mut workload);
         let placement = self.device.place(&model, workload)?;
         let (planned_bytes, bandwidth) = (placement.plan.total(), placement.bandwidth());
         let each = (context / PAGE_TOKENS) as u32;

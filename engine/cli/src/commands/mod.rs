@@ -47,6 +47,15 @@ pub enum Command {
 }
 
 impl Command {
+    /// Fails on a value of a llama.cpp flag that cannot be obeyed, so that it is told with the other refusals.
+    pub fn check(&self) -> anyhow::Result<()> {
+        match self {
+            Self::Run(command) => command.compatible.check(),
+            Self::Serve(command) => command.compatible.check(),
+            _ => Ok(()),
+        }
+    }
+
     pub fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Run(command) => command.run(),

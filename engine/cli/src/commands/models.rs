@@ -36,7 +36,7 @@ impl Pull {
     /// Prints the name that `-m` takes.
     pub fn run(self) -> Result<()> {
         let file = hub::fetch(&self.name)?;
-        if let Some(sidecar) = hub::fetch_sidecar(&self.name)? {
+        if let Some(sidecar) = hub::fetch_sidecar(&self.name, hub::Wishes::default())? {
             tracing::info!("its draft block is in {}", printable(&sidecar.display().to_string()));
         }
         let name = cache::name_of(&self.name, &file)?.context("the model is not in the cache after its download")?;

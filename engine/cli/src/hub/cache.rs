@@ -31,7 +31,8 @@ pub struct Repository {
 }
 
 fn root() -> Result<PathBuf> {
-    variable("HF_HUB_CACHE").map_or_else(|| hub_home().map(|home| home.join("hub")), |path| Ok(path.into()))
+    let named = ["LLAMA_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"].into_iter().find_map(variable);
+    named.map_or_else(|| hub_home().map(|home| home.join("hub")), |path| Ok(path.into()))
 }
 
 pub fn folder(repository: &str) -> Result<PathBuf> {
@@ -173,7 +174,9 @@ impl Repository {
         if let Some(listed) = self.models.iter().find(|model| model.name == name) {
             return Ok(listed);
         }
-        let fits = |model: &&Model| tag.is_none_or(|tag| choose::has_tag(&model.stem, tag));
+        let fits = |model: &&Model| {
+            tag.is_none_or(|tag| choose::has_tag(&model.stem, tag) || choose::has_inner_tag(&model.stem, tag))
+        };
         let names: Vec<_> = self.models.iter().map(|model| model.name.escape_debug().to_string()).collect();
         match self.models.iter().filter(fits).collect::<Vec<_>>()[..] {
             [only] => Ok(only),

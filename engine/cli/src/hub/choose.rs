@@ -23,9 +23,18 @@ pub fn stem(name: &str) -> Option<&str> {
 
 /// Whether the file is a model, and not one of the helpers that are published beside it.
 pub fn is_model(stem: &str) -> bool {
-    !["mmproj", "imatrix", "mtp-"].iter().any(|helper| stem.to_lowercase().contains(helper))
+    let name = stem.rsplit('/').next().unwrap_or(stem);
+    // In capitals, these say that the model has its draft inside.
+    let is_draft = ["mtp-", "dflash-", "eagle3-", "dspark-"].iter().any(|kind| name.contains(kind));
+    !is_draft && !["mmproj", "imatrix"].iter().any(|helper| name.to_lowercase().contains(helper))
 }
 
+/// Whether `tag` is a whole word of `stem` before its end.
+pub fn has_inner_tag(stem: &str, tag: &str) -> bool {
+    stem.match_indices(['-', '.']).any(|(at, _)| has_tag(&stem[..at], tag))
+}
+
+/// Whether `stem` ends in `tag`.
 pub fn has_tag(stem: &str, tag: &str) -> bool {
     stem.to_uppercase().strip_suffix(&tag.to_uppercase()).is_some_and(|start| !start.ends_with(char::is_alphanumeric))
 }
@@ -43,12 +52,24 @@ pub fn choose<'a>(names: &[&'a str], quantisation: Option<&str>) -> Result<Choic
             names.iter().copied().filter(|name| weights(name) || CHECKPOINT_FILES.contains(name)).collect(),
         ));
     }
-    let tagged = |tag: &str| stems.iter().copied().find(|stem| has_tag(stem, tag));
+    let tagged = |tag: &str| {
+        let find = |fits: fn(&str, &str) -> bool| stems.iter().copied().find(|stem| fits(stem, tag));
+        find(has_tag).or(find(has_inner_tag))
+    };
     let chosen = match quantisation {
         Some(tag) => tagged(tag),
         None => DEFAULT_QUANTISATIONS.into_iter().find_map(tagged).or((stems.len() == 1).then(|| stems[0])),
     };
     let Some(chosen) = chosen else { bail!("add :QUANT with the end of one of these names: {}", stems.join(", ")) };
+    Ok(Choice::Gguf(shards(names, chosen)))
+}
+
+/// The model that `file` is, or is a shard of.
+pub fn named<'a>(names: &[&'a str], file: &str) -> Result<Choice<'a>> {
+    let Some(chosen) = stem(file).filter(|_| names.contains(&file)) else {
+        let files: Vec<_> = names.iter().copied().filter(|name| stem(name).is_some()).collect();
+        bail!("it has no GGUF file {file}, only these: {}", files.join(", "))
+    };
     Ok(Choice::Gguf(shards(names, chosen)))
 }
 
@@ -62,6 +83,19 @@ pub fn shards<'a>(names: &[&'a str], chosen: &str) -> Vec<&'a str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn drafts_are_passed_over_and_a_tag_may_stand_anywhere() {
+        for (names, chosen) in [
+            (&["M-MTP-Q4_K_M.gguf"][..], 0),
+            (&["mtp-models/M-Q4_K_M.gguf", "mtp-M-Q4_K_M.gguf"], 0),
+            (&["dflash-M-Q4_K_M.gguf", "eagle3-M-Q4_K_M.gguf", "dspark-M-Q4_K_M.gguf", "M-Q8_0.gguf"], 3),
+            (&["M-Q4_K_M-v2.gguf", "M-Q8_0.gguf"], 0),
+            (&["M-Q4_K_MX-v2.gguf", "M-Q8_0.gguf"], 1),
+        ] {
+            assert_eq!(choose(names, None).unwrap(), Choice::Gguf(vec![names[chosen]]));
+        }
+    }
 
     #[test]
     fn a_tag_picks_all_the_shards_of_one_model() {

@@ -11,10 +11,16 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
+use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 
 use super::{cannot_write, create_folder, variable};
 use crate::terminal::printable;
+
+/// The waits before a request's second try and its third.
+const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
+const MAX_PAGES: usize = 1000;
+const MAX_PAGE_BYTES: u64 = 1 << 26;
 
 pub struct Listing {
     pub commit: String,
@@ -56,7 +62,7 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(repository: &str, home: &Path) -> Self {
+    pub fn new(repository: &str, token: Option<String>) -> Self {
         #[allow(deprecated)] // The other provider adds post-quantum key exchange, and minutes to the build.
         rustls::crypto::ring::default_provider().install_default().ok();
         let patience = Duration::from_secs(
@@ -68,43 +74,59 @@ impl Client {
             .timeout_recv_response(Some(patience));
         Self {
             agent: config.build().into(),
-            endpoint: variable("HF_ENDPOINT")
+            endpoint: variable("MODEL_ENDPOINT")
+                .or(variable("HF_ENDPOINT"))
                 .map_or("https://huggingface.co".into(), |url| url.trim_end_matches('/').into()),
             repository: repository.into(),
-            token: variable("HF_TOKEN").or_else(|| fs::read_to_string(home.join("token")).ok()),
+            token,
             patience,
         }
     }
 
-    /// Returns the body, and whether it starts at `from` rather than at 0.
-    fn get(&self, path: &str, from: u64) -> Result<(Patient, bool)> {
-        let mut request = self.agent.get(format!("{}/{path}", self.endpoint));
-        if let Some(token) = &self.token {
-            request = request.header("Authorization", format!("Bearer {}", token.trim()));
-        }
-        if from > 0 {
-            request = request.header("Range", format!("bytes={from}-"));
-        }
-        match request.call() {
-            Err(ureq::Error::StatusCode(code @ (401 | 403 | 404))) => {
-                bail!("the hub answered {code}: check the name, and set HF_TOKEN if the model is private or gated")
+    /// Asks for the bytes that start at `from`, and again if the hub fails in a way that passes.
+    fn get(&self, path: &str, from: u64) -> Result<Response<Patient>> {
+        let mut pauses = RETRY_PAUSES.into_iter();
+        loop {
+            let mut request = self.agent.get(format!("{}/{path}", self.endpoint));
+            if let Some(token) = &self.token {
+                request = request.header("Authorization", format!("Bearer {}", token.trim()));
             }
-            result => {
-                let response = result?;
-                let resumed = response.status() == 206;
-                Ok((Patient::new(response.into_body().into_reader(), self.patience), resumed))
+            if from > 0 {
+                request = request.header("Range", format!("bytes={from}-"));
+            }
+            match request.call() {
+                Ok(response) => return Ok(response.map(|body| Patient::new(body.into_reader(), self.patience))),
+                Err(ureq::Error::StatusCode(code @ (401 | 403 | 404))) => {
+                    bail!("the hub answered {code}: check the name, and set HF_TOKEN if the model is private or gated")
+                }
+                Err(error) => {
+                    let Some(pause) = pauses.next().filter(|_| may_pass(&error)) else { return Err(error.into()) };
+                    tracing::warn!("asking the hub again, after {error}");
+                    std::thread::sleep(pause);
+                }
             }
         }
     }
 
-    fn json<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        let body = self.get(&format!("api/models/{}{path}", self.repository), 0)?.0;
-        serde_json::from_reader(io::BufReader::new(body.take(1 << 26))).context("the hub's answer is not understood")
+    /// One page, and the path of the next.
+    fn json<T: DeserializeOwned>(&self, path: &str) -> Result<(T, Option<String>)> {
+        let response = self.get(path, 0)?;
+        let next = response.headers().get_all("link").iter().find_map(|links| next_page(links.to_str().ok()?));
+        let body = io::BufReader::new(response.into_body().take(MAX_PAGE_BYTES));
+        Ok((serde_json::from_reader(body).context("the hub's answer is not understood")?, next))
     }
 
     pub fn list(&self) -> Result<Listing> {
-        let commit = self.json::<Object>("")?.oid;
-        let files: Vec<File> = self.json("/tree/main?recursive=true")?;
+        let commit = self.json::<Object>(&format!("api/models/{}", self.repository))?.0.oid;
+        let mut files: Vec<File> = Vec::new();
+        let mut next = Some(format!("api/models/{}/tree/main?recursive=true", self.repository));
+        for _ in 0..MAX_PAGES {
+            let Some(path) = next.take() else { break };
+            let (page, after): (Vec<File>, _) = self.json(&path)?;
+            files.extend(page);
+            next = after;
+        }
+        ensure!(next.is_none(), "the hub's list of files has over {MAX_PAGES} pages");
         // These become paths in the cache, so they must not lead out of it.
         let hexadecimal = |id: &str| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_hexdigit());
         let inside = |path: &str| Path::new(path).components().all(|part| matches!(part, Component::Normal(_)));
@@ -137,8 +159,9 @@ impl Client {
 
     fn complete(&self, commit: &str, file: &File, partial: &mut fs::File) -> Result<()> {
         let held = Some(partial.metadata()?.len()).filter(|&length| length < file.size).unwrap_or(0);
-        let (body, resumed) =
+        let response =
             self.get(&format!("{}/resolve/{commit}/{}", self.repository, file.path.replace(' ', "%20")), held)?;
+        let (resumed, body) = (response.status() == 206, response.into_body());
         partial.set_len(if resumed { held } else { 0 })?;
         partial.rewind()?;
         let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}")?;
@@ -169,6 +192,23 @@ impl Client {
         }
         Ok(partial.sync_all()?)
     }
+}
+
+/// With no network at all, the cache is used at once.
+fn may_pass(error: &ureq::Error) -> bool {
+    use io::ErrorKind::{ConnectionAborted, ConnectionReset, UnexpectedEof};
+    match error {
+        ureq::Error::StatusCode(code) => matches!(code, 408 | 429 | 500..),
+        ureq::Error::Io(cause) => matches!(cause.kind(), ConnectionAborted | ConnectionReset | UnexpectedEof),
+        _ => false,
+    }
+}
+
+/// Only the path is taken from a `Link` header, so that the token goes to no other host and a mirror stays in use.
+fn next_page(links: &str) -> Option<String> {
+    let next =
+        links.split('<').filter_map(|link| link.split_once('>')).find(|(_, about)| about.contains(r#"rel="next""#))?;
+    Some(next.0[next.0.find("api/models/")?..].to_owned())
 }
 
 /// Fails when its source goes silent. The HTTP client can only limit a whole transfer, which may rightly take hours.

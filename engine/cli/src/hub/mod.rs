@@ -27,6 +27,11 @@ fn hub_home() -> Result<PathBuf> {
     home.context("there is no home folder for downloads; set HF_HOME")
 }
 
+fn stored_token() -> Option<String> {
+    let path = || variable("HF_TOKEN_PATH").map(PathBuf::from).or_else(|| Some(hub_home().ok()?.join("token")));
+    variable("HF_TOKEN").or_else(|| fs::read_to_string(path()?).ok())
+}
+
 /// `OWNER/MODEL[:QUANT]`
 struct Name<'a> {
     repository: &'a str,
@@ -56,12 +61,16 @@ struct Revision {
 }
 
 impl Revision {
-    fn find(repository: &str) -> Result<Self> {
+    fn find(repository: &str, wishes: Wishes) -> Result<Self> {
         let folder = cache::folder(repository)?;
         let offline = variable("HF_HUB_OFFLINE")
             .is_some_and(|value| !matches!(&*value.to_lowercase(), "0" | "false" | "no" | "off"));
-        let client = Client::new(repository, &hub_home()?);
-        let listing = if offline { Err(anyhow::anyhow!("HF_HUB_OFFLINE is set")) } else { client.list() };
+        let client = Client::new(repository, wishes.token.map(String::from).or_else(stored_token));
+        let listing = match (wishes.offline, offline) {
+            (true, _) => Err(anyhow::anyhow!("--offline was given")),
+            (_, true) => Err(anyhow::anyhow!("HF_HUB_OFFLINE is set")),
+            _ => client.list(),
+        };
         let (listing, online) = match (listing, cached_listing(&folder)) {
             (Ok(listing), _) => (listing, true),
             (Err(error), Some(listing)) => {
@@ -90,12 +99,31 @@ impl Revision {
     }
 }
 
+/// What flags may add to a model's name.
+#[derive(Clone, Copy, Default)]
+pub struct Wishes<'a> {
+    /// One of the repository's GGUF files, or any shard of it.
+    pub file: Option<&'a str>,
+    pub token: Option<&'a str>,
+    pub offline: bool,
+}
+
+impl Wishes<'_> {
+    fn choose<'a>(&self, names: &[&'a str], quantisation: Option<&str>) -> Result<Choice<'a>> {
+        self.file.map_or_else(|| choose::choose(names, quantisation), |file| choose::named(names, file))
+    }
+}
+
 /// Returns the GGUF file for `REPO[:QUANT]`, downloading and converting only what the cache lacks.
 pub fn fetch(name: &str) -> Result<PathBuf> {
+    fetch_with(name, Wishes::default())
+}
+
+pub fn fetch_with(name: &str, wishes: Wishes) -> Result<PathBuf> {
     let Name { repository, tag: quantisation } = Name::parse(name)?;
-    let revision = Revision::find(repository)?;
+    let revision = Revision::find(repository, wishes)?;
     let Revision { listing, folder, snapshot, .. } = &revision;
-    let path = match choose::choose(&revision.names(), quantisation).with_context(|| repository.to_owned())? {
+    let path = match wishes.choose(&revision.names(), quantisation).with_context(|| repository.to_owned())? {
         Choice::Gguf(shards) => revision.download(&shards).map(|()| snapshot.join(shards[0]))?,
         Choice::Checkpoint(files) => {
             let (precision, tag) = match quantisation.map(str::to_lowercase).as_deref() {
@@ -124,11 +152,11 @@ pub fn fetch(name: &str) -> Result<PathBuf> {
 }
 
 /// Returns the `mtp-*.gguf` that holds the draft block of `REPO[:QUANT]`, if it has one, downloading it if need be.
-pub fn fetch_sidecar(name: &str) -> Result<Option<PathBuf>> {
+pub fn fetch_sidecar(name: &str, wishes: Wishes) -> Result<Option<PathBuf>> {
     let Name { repository, tag: quantisation } = Name::parse(name)?;
-    let revision = Revision::find(repository)?;
+    let revision = Revision::find(repository, wishes)?;
     let names = revision.names();
-    let Choice::Gguf(model) = choose::choose(&names, quantisation).with_context(|| repository.to_owned())? else {
+    let Choice::Gguf(model) = wishes.choose(&names, quantisation).with_context(|| repository.to_owned())? else {
         return Ok(None);
     };
     let shards = sidecar::choose(&names, model[0]);

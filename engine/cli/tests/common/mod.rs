@@ -14,7 +14,8 @@ pub const LIMITS: Limits = Limits { slots: 3, pages: 9, batch_tokens: 192, batch
 /// The error that keys and values in f16 leave, with room to spare.
 pub const CPU_TOLERANCE: f32 = 0.004;
 
-pub const NAMES: [&str; 7] = ["llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen4exp", "qwen4exp-joined"];
+pub const NAMES: [&str; 8] =
+    ["llama", "qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe", "qwen4exp", "qwen4exp-joined"];
 /// Activations are rounded to f16 on their way into every matmul.
 pub const GPU_TOLERANCE: f32 = 0.01;
 

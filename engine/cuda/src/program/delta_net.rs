@@ -35,12 +35,14 @@ impl Builder<'_> {
 
         let output = self.activations(scratch::ATTENDED, value_heads * size);
         let epsilon = self.model.epsilon;
+        let is_grouped = self.model.groups_value_heads();
         let [convolution, decay, step_bias, norm] =
             [&net.convolution, &net.decay, &net.step_bias, &net.norm].map(|values| self.layout.vector(values));
         let launch = |kernel, blocks, threads| {
             Launch::new(kernel, blocks, threads)
                 .constants([("SIZE", size), ("KEY_HEADS", key_heads), ("VALUE_HEADS", value_heads), ("TAPS", taps)])
                 .constants([("SILU_GATE", (net.output_gate == OutputGate::Silu).into()), ("STRIDE", projected.stride)])
+                .constants([("GROUPED", is_grouped.into())])
                 .constants([("HISTORY", history), ("LOG_ENTRIES", log_entries), ("HEAD_QUADS", head_floats / 4)])
                 .constants([("BETA_COLUMN", projected.columns[0]), ("ALPHA_COLUMN", projected.columns[1])])
                 .constants([("QKV_COLUMN", projected.columns[2]), ("GATE_COLUMN", projected.columns[3])])

@@ -1,12 +1,22 @@
 //! The head: logits for the step's outputs, and the sampler.
 
-use pronghorn_model::{FeedForward, MAX_EDITS, Matrix};
+use pronghorn_model::{Entry, FeedForward, MAX_EDITS, Matrix, Model};
 
 use super::builder::Builder;
 use super::matmul::{Activations, Matmul};
 use super::residual::PendingResult;
 use crate::launch::{Launch, Region};
+use crate::layout::padded;
 use crate::scratch::{self, Buffer};
+
+/// Where [`Builder::add_head`] leaves the hidden states that it multiplies.
+pub fn head_input(model: &Model) -> Region {
+    match model.output_entry {
+        Entry::Gated(_) => scratch::MIXED.region(),
+        Entry::Norm(_) if padded(model.width) == model.width => scratch::NORMED.region(),
+        Entry::Norm(_) => Region::Padded(scratch::NORMED.0, model.width),
+    }
+}
 
 impl Builder<'_> {
     pub fn add_head(&mut self) {

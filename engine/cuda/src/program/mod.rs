@@ -24,6 +24,7 @@ use crate::launch::{Argument, Launch, Region, Variant};
 use crate::layout::{Layout, Upload};
 use crate::{Card, CudaOptions, Result, STEPS_IN_FLIGHT, upload};
 use builder::Builder;
+pub use head::head_input;
 
 /// Each draft token lengthens every ring and log in a slot, and takes shared memory in kernels/delta_decode.cu.
 const MAX_RECURRENT_DRAFT_TOKENS: usize = 15;

@@ -86,10 +86,21 @@ pub fn delta_net(source: &Source, block: &str, output_gate: OutputGate) -> Resul
     source
         .require(value_heads.is_multiple_of(key_heads), "DeltaNet's value heads do not divide among its key heads")?;
     let (values, channels) = (value_heads * head_size, (2 * key_heads + value_heads) * head_size);
-    let parts = [(".attn_qkv", channels), (".attn_gate", values)];
-    let [qkv, gate] = source.parts((block, ".attn_qkv_gate"), source.width, parts, 1)?;
-    let parts = [(".ssm_beta", value_heads), (".ssm_alpha", value_heads)];
-    let [beta, alpha] = source.parts((block, ".ssm_beta_alpha"), source.width, parts, 1)?;
+    // Qwen3-Next keeps each key head's rows together in `ssm_ba`, and its first files do so in `ssm_in` too.
+    let sharers = value_heads / key_heads;
+    let [inputs, rates] = ["ssm_in", "ssm_ba"].map(|name| format!("{block}.{name}"));
+    let [qkv, gate] = if source.has(&inputs) {
+        let runs = [head_size, head_size, sharers * head_size, sharers * head_size];
+        source.interleaved(&inputs, key_heads, &runs, [0..3, 3..4])?
+    } else {
+        source.parts((block, ".attn_qkv_gate"), source.width, [(".attn_qkv", channels), (".attn_gate", values)], 1)?
+    };
+    let [beta, alpha] = if source.has(&rates) {
+        source.interleaved(&rates, key_heads, &[sharers, sharers], [0..1, 1..2])?
+    } else {
+        let parts = [(".ssm_beta", value_heads), (".ssm_alpha", value_heads)];
+        source.parts((block, ".ssm_beta_alpha"), source.width, parts, 1)?
+    };
     Ok(DeltaNet {
         key_heads,
         value_heads,

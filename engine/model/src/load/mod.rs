@@ -32,12 +32,13 @@ struct Architecture {
     feed_norm: Option<&'static str>,
 }
 
-const ARCHITECTURES: [Architecture; 6] = {
+const ARCHITECTURES: [Architecture; 7] = {
     use OutputGate::{Sigmoid, Silu};
     [
         Architecture { name: "llama", hybrid: None, experts: false, feed_norm: Some("ffn_norm") },
         Architecture { name: "qwen3", hybrid: None, experts: false, feed_norm: Some("ffn_norm") },
         Architecture { name: "qwen3moe", hybrid: None, experts: true, feed_norm: Some("ffn_norm") },
+        Architecture { name: "qwen3next", hybrid: Some(Silu), experts: true, feed_norm: Some("post_attention_norm") },
         Architecture { name: "qwen35", hybrid: Some(Silu), experts: false, feed_norm: Some("post_attention_norm") },
         Architecture { name: "qwen35moe", hybrid: Some(Silu), experts: true, feed_norm: Some("post_attention_norm") },
         Architecture { name: "qwen4exp", hybrid: Some(Sigmoid), experts: true, feed_norm: None },

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::ops::Range;
 
 use pronghorn_gguf::{FromValue, Gguf, Tensor};
 
@@ -121,6 +122,29 @@ impl<'a> Source<'a> {
             }
         });
         let found = found.collect::<Result<Vec<_>>>()?;
+        Ok(std::array::from_fn(|index| found[index].clone()))
+    }
+
+    /// Matrices whose rows are stored in `groups`, each with a run of every one of `runs` rows in turn. A matrix takes
+    /// some of those runs: the first of them from all groups, and then the next.
+    pub fn interleaved<const N: usize>(
+        &self,
+        stem: &str,
+        groups: usize,
+        runs: &[usize],
+        taken: [Range<usize>; N],
+    ) -> Result<[Matrix; N]> {
+        let group_rows: usize = runs.iter().sum();
+        let tensor = self.shaped(&format!("{stem}.weight"), &[self.width, groups * group_rows])?;
+        let rows_of_run = |run: usize| {
+            let start: usize = runs[..run].iter().sum();
+            (0..groups).flat_map(move |group| (group * group_rows + start..).take(runs[run]))
+        };
+        let mut found = Vec::new();
+        for runs in taken {
+            let copy = tensor.select_rows(&runs.flat_map(rows_of_run).collect::<Vec<_>>());
+            found.push(Matrix::new(copy.map_err(|error| LoadError::Inconsistent(format!("tensor {stem}: {error}")))?));
+        }
         Ok(std::array::from_fn(|index| found[index].clone()))
     }
 

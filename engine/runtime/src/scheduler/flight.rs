@@ -5,7 +5,7 @@
 
 use std::time::Instant;
 
-use pronghorn_model::{BackendError, Input, Piece, Step, Ticket};
+use pronghorn_model::{BackendError, Draw, Input, Piece, Step, Ticket};
 
 use super::plan::Share;
 use super::task::Draft;
@@ -107,6 +107,7 @@ impl Scheduler<'_> {
     /// Waits for a step, and moves its tasks on.
     pub(super) fn apply(&mut self, flight: Flight, report: &mut StepReport) -> Result<(), BackendError> {
         let mut samples = self.backend.collect(flight.ticket)?;
+        self.draw_on_host(&flight.members, &mut samples)?;
         let began = flight.submitted.max(self.last_collected);
         self.last_collected = Instant::now();
         let mut block_drafts = self.backend.take_drafts();
@@ -121,10 +122,16 @@ impl Scheduler<'_> {
         // From the youngest, so that retiring a task does not move those still to be seen.
         let mut index = self.running.len();
         for Member { id, count, draft, outputs, proposes } in flight.members.into_iter().rev() {
-            let samples = samples.split_off(samples.len().saturating_sub(outputs));
+            let outputs_before = samples.len().saturating_sub(outputs);
+            let samples = samples.split_off(outputs_before);
             let Some(found) = self.running[..index].iter().rposition(|task| Some(task.id) == id) else { continue };
             index = found;
             let task = &mut self.running[index];
+            if task.request.pooling.is_some() {
+                for output in outputs_before..outputs_before + outputs {
+                    report.hidden_states.push((task.id, self.backend.hidden_state(output)?));
+                }
+            }
             let was_decoding = task.is_decoding();
             let progress = task.advance(count, &draft, samples, &mut report.events);
             // A task that is held may have stopped short of where the new draft starts.
@@ -142,6 +149,19 @@ impl Scheduler<'_> {
                 self.backend.take_back(task.slot, draft.tokens.len() - progress.drafts.accepted)?;
             }
             self.settle(index, progress.finished)?;
+        }
+        Ok(())
+    }
+
+    /// Replaces the samples of tasks whose filters the backend lacks. No step runs ahead beside such a task, so the
+    /// backend still has this step's logits.
+    fn draw_on_host(&mut self, members: &[Member], samples: &mut [Draw]) -> Result<(), BackendError> {
+        for task in self.running.iter().filter(|task| task.request.sampler.filters.are_on()) {
+            let Some(at) = members.iter().position(|member| member.id == Some(task.id)) else { continue };
+            let first: usize = members[..at].iter().map(|member| member.outputs).sum();
+            for (index, output) in (first..).zip(task.outputs(at, members[at].count, &members[at].draft.tokens)) {
+                samples[index] = task.request.sampler.filters.draw(&self.backend.logits(index)?, output);
+            }
         }
         Ok(())
     }

@@ -70,6 +70,8 @@ pub struct StepReport {
     pub lookup_tokens: usize,
     /// For the requests that had drafts.
     pub drafts: Vec<(RequestId, DraftCounts)>,
+    /// For the requests that have a [pooling](Request::pooling), in the order of their positions.
+    pub hidden_states: Vec<(RequestId, Vec<f32>)>,
 }
 
 type NewDrafter<'a> = Box<dyn Fn() -> Box<dyn Drafter> + 'a>;
@@ -133,6 +135,9 @@ impl<'a> Scheduler<'a> {
 
     pub fn submit(&mut self, request: Request) -> Result<RequestId, Refusal> {
         request.check(self.limits.context, self.settings.vocabulary)?;
+        if request.pooling.is_some() && !self.abilities.hidden_states {
+            return Err(Refusal::Invalid("this backend gives no embeddings".into()));
+        }
         self.next_id += 1;
         let drafter = self.new_drafter.as_ref().map(|new_drafter| new_drafter());
         self.waiting.push_new(Task::new(self.next_id, request, self.limits.context, drafter));

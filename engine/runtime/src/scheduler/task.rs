@@ -22,7 +22,7 @@ pub struct Task {
     limit: usize,
     /// How many of `tokens` the pages and the slot reflect.
     pub computed: usize,
-    /// The positions of the prompt whose next token is still to be scored.
+    /// The positions of the prompt whose next token is still to be scored, or whose hidden state is still wanted.
     unscored: Range<usize>,
     pub checkpoints: BTreeSet<usize>,
     pub started: bool,
@@ -60,7 +60,10 @@ impl Task {
             prompt_length: tokens.len(),
             limit: tokens.len().saturating_add(request.max_tokens).min(context),
             computed: 0,
-            unscored: 0..if request.score_prompt { tokens.len() - 1 } else { 0 },
+            unscored: match request.pooling {
+                Some(pooling) => pooling.positions(tokens.len()),
+                None => 0..if request.score_prompt { tokens.len() - 1 } else { 0 },
+            },
             checkpoints: BTreeSet::new(),
             started: false,
             held: false,
@@ -139,9 +142,10 @@ impl Task {
         self.request.guidance == Guidance::Free && self.checkpoints.is_empty()
     }
 
-    /// Whether a draft made in the next step could be verified in the one after it.
+    /// Whether a draft made in the next step could be verified in the one after it. The block goes on from the
+    /// backend's own sample, which a filter on the host replaces.
     pub fn wants_block_draft(&self) -> bool {
-        self.may_draft() && self.tokens.len() + 2 < self.limit
+        self.may_draft() && !self.request.sampler.filters.are_on() && self.tokens.len() + 2 < self.limit
     }
 
     /// The draft block's guesses or a lookup's, whichever promise more tokens.
@@ -179,6 +183,7 @@ impl Task {
         self.tokens.len() + 1 < self.limit
             && self.request.guidance == Guidance::Free
             && !self.request.sampler.reads_history()
+            && !self.request.sampler.filters.are_on()
             && self.checkpoints.is_empty()
     }
 
@@ -188,6 +193,8 @@ impl Task {
         for position in self.wanted_positions(self.computed..self.computed + count) {
             let offset = position - self.computed;
             match self.tokens.get(position + 1) {
+                // Only an output has its hidden state kept. Its sample is unused.
+                _ if self.request.pooling.is_some() => outputs.push(Output::greedy(piece, offset)),
                 Some(&known) => {
                     let logprobs = self.request.logprobs.or(Some(0));
                     outputs.push(Output { sequence: piece, offset, choice: Choice::Forced(known), logprobs });
@@ -228,7 +235,7 @@ impl Task {
         let known = self.tokens.len();
         for mut sample in samples {
             if self.unscored.next().is_some() {
-                events.push((self.id, Event::PromptToken(sample)));
+                events.extend(self.request.score_prompt.then_some((self.id, Event::PromptToken(sample))));
                 continue;
             }
             let guess = draft.tokens.get(drafts.accepted).copied();

@@ -139,6 +139,10 @@ impl Posted {
 
 impl Reservation {
     pub fn into_json(self, reply: &Value) -> Response {
-        ([(header::CONTENT_TYPE, "application/json")], self.into_reply(reply.to_string().into())).into_response()
+        self.into_written_json(reply.to_string().into())
+    }
+
+    pub fn into_written_json(self, reply: Vec<u8>) -> Response {
+        ([(header::CONTENT_TYPE, "application/json")], self.into_reply(reply)).into_response()
     }
 }

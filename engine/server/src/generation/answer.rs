@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use futures_util::stream::{self, Stream};
 use pronghorn_chat::{AnswerReader, Kind, Next};
-use pronghorn_runtime::{Event, Finish};
+use pronghorn_runtime::{Event, Finish, Pooling};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::{Piece, Reason, Usage};
@@ -20,6 +20,7 @@ pub struct Answer {
     pub reader: AnswerReader,
     pub usage: Usage,
     pub max_tokens: usize,
+    pub pooling: Option<Pooling>,
     pub last_update: Option<Instant>,
 }
 
@@ -53,6 +54,10 @@ impl Answer {
                     self.usage.computed = tokens.saturating_sub(self.usage.cached);
                     return Ok(Piece { usage: self.usage, is_progress: true, ..piece });
                 }
+                Update::HiddenState(state) => {
+                    self.pooling.unwrap_or(Pooling::None).add(&mut piece.embedding, &state, self.usage.prompt)
+                }
+                Update::Slot(slot) => self.usage.slot = Some(slot),
                 Update::Drafts(counts) => self.usage.drafts += counts,
                 Update::Event(Event::Started { cached }) => self.usage.cached = cached,
                 Update::Event(Event::PromptToken(draw)) => piece.scored.push(draw),

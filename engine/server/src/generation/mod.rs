@@ -2,6 +2,7 @@
 
 mod answer;
 mod plan;
+mod sampling;
 mod start;
 mod usage;
 
@@ -11,6 +12,7 @@ use pronghorn_model::Draw;
 use serde_json::Value;
 
 pub use plan::{MAX_ANSWERS, Plan};
+pub use start::Admitted;
 pub use usage::Usage;
 
 use crate::error::Result;
@@ -24,6 +26,8 @@ pub struct Piece {
     /// If the prompt is scored, its tokens after the first. They come with the first piece.
     pub scored: Vec<Draw>,
     pub draws: Vec<Draw>,
+    /// If the prompt is embedded, its only piece has this.
+    pub embedding: Vec<f32>,
     /// So far.
     pub usage: Usage,
     /// Whether it only tells how far the prompt has been computed.
@@ -46,6 +50,7 @@ impl Piece {
         self.parts.append(&next.parts);
         self.scored.extend(next.scored);
         self.draws.extend(next.draws);
+        self.embedding.extend(next.embedding);
         (self.usage, self.end) = (next.usage, next.end);
     }
 

@@ -1,20 +1,24 @@
 //! The fields that every dialect shares.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use pronghorn_chat::{AnswerParser, CallForm, Place, Shape, Tool};
-use pronghorn_runtime::{Request, Sampler};
+use pronghorn_runtime::{Pooling, Refusal, Request};
 use serde_json::{Value, json};
 
+use super::sampling::sampler;
 use crate::Service;
-use crate::error::{ApiError, Result, require};
+use crate::error::{Result, require};
 use crate::fields::Fields;
+use crate::log::RequestLog;
 
 /// Prompts times `n`, in one request.
 pub const MAX_ANSWERS: usize = 1024;
 /// Each answer has its own copy of its prompt.
 const MAX_PROMPT_TOKENS: usize = 1 << 24;
+const MAX_EMBEDDED_VALUES: usize = 1 << 22;
+/// As a number and as text.
+const BYTES_AN_EMBEDDED_VALUE: usize = 20;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
@@ -34,6 +38,8 @@ pub struct Plan {
     pub kept_bytes: usize,
     /// Answers for each prompt.
     pub choices: usize,
+    /// The slot that should show the answer.
+    pub slot: Option<usize>,
     pub stream: bool,
     /// Whether the stream reports on the prompt while it is computed.
     pub tells_progress: bool,
@@ -48,7 +54,7 @@ impl Plan {
         logprobs: Option<usize>,
         score_prompt: bool,
     ) -> Result<Self> {
-        refuse_unsupported(fields)?;
+        check_unsupported(fields)?;
         let offer = &service.offer;
         let choices = fields.integer(&["n", "n_cmpl"])?.map_or(1, |count| count.try_into().unwrap_or(0));
         let answers = prompts.len().saturating_mul(choices);
@@ -56,10 +62,8 @@ impl Plan {
             (1..=MAX_ANSWERS).contains(&answers),
             format!("n times the number of prompts must be from 1 to {MAX_ANSWERS}"),
         )?;
-        let asked = fields.integer(&["max_completion_tokens", "max_output_tokens", "max_tokens", "n_predict"])?;
-        let max_tokens = asked.and_then(|count| count.try_into().ok()).unwrap_or(offer.max_tokens);
 
-        let mut pattern = Request::new(Vec::new(), max_tokens, sampler(service, fields)?);
+        let mut pattern = Request::new(Vec::new(), Self::max_tokens(service, fields)?, sampler(service, fields)?);
         (pattern.logprobs, pattern.score_prompt) = (logprobs, score_prompt);
         pattern.reuse = fields.get("cache_prompt")?.unwrap_or(offer.reuse_prompts);
         pattern.endings = offer.tokenizer.endings().to_vec();
@@ -86,6 +90,7 @@ impl Plan {
         let mut shape = Shape::default();
         shape.schema = fields.object("response_format")?.format()?.or(fields.get("json_schema")?);
         shape.gbnf = fields.get::<String>("grammar")?.filter(|text| !text.is_empty());
+        let slot = fields.integer(&["id_slot"])?.and_then(|slot| usize::try_from(slot).ok());
         Ok(Self {
             pattern,
             prompts,
@@ -97,9 +102,48 @@ impl Plan {
             optional_calls: None,
             kept_bytes: 0,
             choices,
+            slot: slot.map(|slot| slot % service.limits.slots),
             stream: fields.flag("stream")?,
             tells_progress: fields.flag("return_progress")? && fields.flag("stream")? && !score_prompt,
         })
+    }
+
+    /// For prompts that are computed and not continued. No field of the request has a say.
+    pub fn of_prompts_alone(service: &Service, log: &RequestLog, prompts: Vec<(Vec<u32>, Vec<usize>)>) -> Result<Self> {
+        let fields = [("max_tokens".into(), json!(0))].into_iter().collect();
+        Self::new(service, &Fields::new(&fields, log), prompts, None, false)
+    }
+
+    /// A reranker's query is in every prompt, so the prompts are made only while they stay within the limit.
+    pub fn of_embeddings(
+        service: &Service,
+        fields: &Fields,
+        prompts: impl Iterator<Item = Result<Vec<u32>>>,
+        pooling: Pooling,
+    ) -> Result<Self> {
+        let mut made = Vec::new();
+        let mut tokens = 0;
+        for prompt in prompts {
+            let prompt = prompt?;
+            let context = service.limits.context;
+            if prompt.len() > context {
+                return Err(Refusal::TooLong { tokens: prompt.len(), context }.into());
+            }
+            tokens += prompt.len();
+            require(tokens <= MAX_PROMPT_TOKENS, format!("the inputs' tokens must be at most {MAX_PROMPT_TOKENS}"))?;
+            made.push((prompt, Vec::new()));
+        }
+        let values = service.offer.width * if pooling == Pooling::None { tokens } else { made.len() };
+        require(values <= MAX_EMBEDDED_VALUES, format!("the embeddings would have over {MAX_EMBEDDED_VALUES} values"))?;
+        let mut plan = Self::of_prompts_alone(service, fields.log, made)?;
+        plan.pattern.pooling = Some(pooling);
+        plan.kept_bytes += values * BYTES_AN_EMBEDDED_VALUE;
+        Ok(plan)
+    }
+
+    pub fn max_tokens(service: &Service, fields: &Fields) -> Result<usize> {
+        let asked = fields.integer(&["max_completion_tokens", "max_output_tokens", "max_tokens", "n_predict"])?;
+        Ok(asked.and_then(|count| count.try_into().ok()).unwrap_or(service.offer.max_tokens))
     }
 
     pub fn ban(&mut self, token: u32) {
@@ -111,61 +155,15 @@ impl Plan {
     }
 }
 
-fn refuse_unsupported(fields: &Fields) -> Result<()> {
+fn check_unsupported(fields: &Fields) -> Result<()> {
     ["suffix", "lora"].into_iter().try_for_each(|name| fields.refuse(name, &[]))?;
-    ["post_sampling_probs", "grammar_lazy"].into_iter().try_for_each(|name| fields.refuse(name, &[json!(false)]))?;
-    let off_at_zero = ["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"];
-    off_at_zero.into_iter().try_for_each(|name| fields.refuse(name, &[json!(0)]))?;
-    fields.refuse("top_n_sigma", &[json!(-1), json!(0)])?;
-    ["typical_p", "best_of"].into_iter().try_for_each(|name| fields.refuse(name, &[json!(1)]))
-}
-
-fn sampler(service: &Service, fields: &Fields) -> Result<Sampler> {
-    let mut sampler = service.offer.sampler.clone();
-    let repeat = if fields.raw("repeat_penalty").is_some() { "repeat_penalty" } else { "repetition_penalty" };
-    for (name, setting) in [
-        ("temperature", &mut sampler.sampling.temperature),
-        ("top_p", &mut sampler.sampling.top_p),
-        ("min_p", &mut sampler.sampling.min_p),
-        (repeat, &mut sampler.repeat_penalty),
-        ("presence_penalty", &mut sampler.presence_penalty),
-        ("frequency_penalty", &mut sampler.frequency_penalty),
-    ] {
-        *setting = fields.get(name)?.unwrap_or(*setting);
-    }
-    for (name, setting, if_negative) in
-        [("top_k", &mut sampler.sampling.top_k, 0), ("repeat_last_n", &mut sampler.window, usize::MAX)]
-    {
-        *setting = fields.integer(&[name])?.map_or(*setting, |count| count.try_into().unwrap_or(if_negative));
-    }
-    sampler.seed = match fields.integer(&["seed"])? {
-        None if service.offer.fixed_seed => sampler.seed,
-        // llama-server's two spellings of "random".
-        None | Some(-1 | 0xffff_ffff) => RandomState::new().hash_one(0),
-        Some(seed) => seed as u64,
-    };
-    for (target, amount) in biases(fields)? {
-        let amount =
-            if amount == false { Some(f32::NEG_INFINITY) } else { amount.as_f64().map(|amount| amount as f32) };
-        let id =
-            target.as_u64().or_else(|| target.as_str()?.parse().ok()).map(|id| vec![id.try_into().unwrap_or(u32::MAX)]);
-        let tokens = id.or_else(|| target.as_str().map(|text| service.offer.tokenizer.encode(text, true)));
-        let (tokens, amount) = tokens.zip(amount).ok_or_else(|| malformed_bias(fields))?;
-        sampler.bias.extend(tokens.into_iter().map(|token| (token, amount)));
-    }
-    Ok(sampler)
-}
-
-fn malformed_bias(fields: &Fields) -> ApiError {
-    fields.wrong("logit_bias", "expected a token id or text, with a number or false")
-}
-
-/// OpenAI sends an object, and llama-server's clients may send a list of pairs.
-fn biases(fields: &Fields) -> Result<Vec<(Value, Value)>> {
-    match fields.raw("logit_bias") {
-        Some(Value::Object(entries)) => {
-            Ok(entries.iter().map(|(key, amount)| (key.as_str().into(), amount.clone())).collect())
+    fields.refuse("grammar_lazy", &[json!(false)])?;
+    fields.refuse("best_of", &[json!(1)])?;
+    // Editors send these with every request, and work without them.
+    for name in ["samplers", "n_indent", "t_max_predict_ms"] {
+        if fields.refuse(name, &[json!(0), json!(-1)]).is_err() {
+            fields.log.note(&format!("not supported, and ignored: {name}"));
         }
-        _ => Ok(fields.get("logit_bias")?.unwrap_or_default()),
     }
+    Ok(())
 }

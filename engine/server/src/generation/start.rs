@@ -17,6 +17,7 @@ use crate::admission::Reservation;
 use crate::engine::{Client, Guided, Order, Progress};
 use crate::error::{ApiError, Result, require};
 use crate::log::RequestLog;
+use crate::slots::{Claim, Sequence};
 
 /// For an answer's channel, parser and task.
 const BYTES_AN_ANSWER: usize = 3 << 10;
@@ -53,7 +54,8 @@ impl Plan {
             + pattern.sampler.bias.len() * BYTES_A_BIAS
             + self.stops.iter().map(String::len).sum::<usize>()
             + grammar_bytes / GRAMMAR_SHARE_AN_ANSWER;
-        let tokens = self.choices * self.prompts.iter().map(|prompt| prompt.0.len()).sum::<usize>();
+        let copies = self.choices * if service.offer.slot_folder.is_some() { 2 } else { 1 };
+        let tokens = copies * self.prompts.iter().map(|prompt| prompt.0.len()).sum::<usize>();
         let bytes = self.kept_bytes + grammar_bytes + self.answers() * each_answer + tokens * size_of::<u32>();
         let too_many = || ApiError::invalid("n: so many answers to this schema would hold too much memory");
         reservation
@@ -114,12 +116,23 @@ impl Admitted {
                     reader: AnswerReader::new(plan.parser.clone(), plan.stops.clone()),
                     usage: Usage { prompt: prompt.len(), ..Usage::default() },
                     max_tokens: request.max_tokens.min(service.limits.context - prompt.len()),
+                    pooling: request.pooling,
                     last_update: None,
                 };
+                let mut claim = Claim {
+                    wanted: plan.slot.filter(|_| answers == 1),
+                    prompt_tokens: prompt.len(),
+                    ..Claim::default()
+                };
+                if service.offer.slot_folder.is_some() {
+                    claim.sequence = Sequence { tokens: prompt.clone(), checkpoints: checkpoints.clone() };
+                }
                 let client = Client {
                     updates: sender,
                     guide: guide.clone().map(Box::new),
                     progress: plan.tells_progress.then_some(Progress { total: prompt.len(), told: None }),
+                    claim,
+                    slot: None,
                     arrived: Instant::now(),
                     last_token: None,
                     _place: places.split(1).ok_or_else(|| ApiError::internal("an answer has no place"))?,

@@ -14,6 +14,8 @@ pub struct Usage {
     pub generated: usize,
     /// Those generated up to the last text of the thinking.
     pub reasoning: usize,
+    /// Of one answer.
+    pub slot: Option<usize>,
     pub(super) drafts: DraftCounts,
     pub(super) prompt_seconds: f64,
     pub(super) generating_seconds: f64,

@@ -44,14 +44,14 @@ pub fn check_host(http: &HttpSettings, headers: &HeaderMap) -> Result<()> {
     }
 }
 
-pub fn check_origin(http: &HttpSettings, headers: &HeaderMap) -> Result<()> {
+pub fn check_origin(http: &HttpSettings, headers: &HeaderMap, is_public: bool) -> Result<()> {
     let origins = headers.get_all(header::ORIGIN);
     if let Some(origin) = origins.iter().find(|origin| !is_allowed_origin(http, headers, origin)) {
         return Err(forbidden(format!("Origin {} is not allowed; name it in --cors-origins", shown(origin))));
     }
-    // An image or a script on another site comes with no `Origin`. A link that a person follows is let in.
+    // An image or a script on another site comes with no `Origin`. A link may lead to the chat page.
     let says = |name: &str, word: &str| headers.get(name).is_some_and(|value| value == word);
-    let is_embedded = says("sec-fetch-site", "cross-site") && !says("sec-fetch-mode", "navigate");
+    let is_embedded = says("sec-fetch-site", "cross-site") && !(is_public && says("sec-fetch-mode", "navigate"));
     if is_embedded && !headers.contains_key(header::ORIGIN) && !allows_any_page(http) {
         return Err(forbidden("a request from another site's page is not allowed; see --cors-origins".into()));
     }

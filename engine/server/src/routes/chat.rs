@@ -19,6 +19,8 @@ pub struct ChatCompletion {
     service: Arc<Service>,
     envelope: Envelope,
     logprobs: bool,
+    /// Whether they are those after sampling.
+    are_final: bool,
     /// For each answer whose role has been sent, how many of its calls have been announced.
     announced: Vec<Option<usize>>,
 }
@@ -95,9 +97,9 @@ impl ChatCompletion {
             message["tool_calls"] = calls.into();
         }
         let draws = piece.draws.iter().filter(|draw| !tokenizer.endings().contains(&draw.token));
-        let logprobs = self
-            .logprobs
-            .then(|| json!({"content": draws.map(|draw| with_logprobs(tokenizer, draw)).collect::<Value>()}));
+        let logprobs = self.logprobs.then(
+            || json!({"content": draws.map(|draw| with_logprobs(tokenizer, draw, self.are_final)).collect::<Value>()}),
+        );
         json!({"index": piece.index, key: message, "logprobs": logprobs, "finish_reason": piece.finish_reason()})
     }
 }
@@ -108,9 +110,13 @@ impl Dialect for ChatCompletion {
         let logprobs = fields.flag("logprobs")?;
         require(logprobs || top == 0, "top_logprobs: logprobs must be true")?;
         let plan = turn(service, fields)?.plan(service, fields, logprobs.then_some(top))?;
+        let are_final = plan.pattern.sampler.filters.reports_final_odds;
         let object = if plan.stream { "chat.completion.chunk" } else { "chat.completion" };
         let envelope = Envelope::new(service, fields, "chatcmpl", object)?;
-        Ok((Self { service: service.clone(), envelope, logprobs, announced: vec![None; plan.answers()] }, plan))
+        Ok((
+            Self { service: service.clone(), envelope, logprobs, are_final, announced: vec![None; plan.answers()] },
+            plan,
+        ))
     }
 
     fn whole(&mut self, answers: Vec<Piece>, usage: &Usage) -> Value {

@@ -3,9 +3,13 @@
 mod about;
 mod chat;
 mod completions;
+mod embeddings;
+mod infill;
 mod messages;
 mod native;
+mod rerank;
 mod responses;
+mod slots;
 mod tokens;
 
 use std::sync::Arc;
@@ -17,12 +21,11 @@ use axum::routing::{any, get, post};
 use crate::Shared;
 use crate::error::ApiError;
 use crate::reply::answer;
+pub use rerank::Reranker;
 pub use responses::{Store, stored_bytes};
 
 /// llama-server's routes for what is missing here.
-const LACKING: [(&[&str], &str); 5] = [
-    (&["/v1/embeddings", "/embeddings", "/embedding"], "embeddings are not supported"),
-    (&["/v1/rerank", "/v1/reranking", "/rerank", "/reranking"], "reranking is not supported"),
+const LACKING: [(&[&str], &str); 3] = [
     (&["/lora-adapters"], "LoRA adapters are not supported"),
     (&["/models/load", "/models/unload", "/models/sse"], "router mode is not supported; llama-swap can switch models"),
     (&["/v1/audio/transcriptions", "/v1/audio/speech", "/v1/realtime"], "sound is not supported"),
@@ -38,6 +41,12 @@ pub fn router(shared: Arc<Shared>) -> Router {
         (&["/v1/responses/input_tokens", "/responses/input_tokens"], post(responses::count_tokens)),
         (&["/v1/completions"], post(answer::<completions::Completion>)),
         (&["/completion", "/completions"], post(answer::<native::Native>)),
+        (&["/infill"], post(answer::<infill::Infilling>)),
+        (&["/v1/embeddings"], post(embeddings::openai)),
+        (&["/embeddings", "/embedding"], post(embeddings::native)),
+        (&["/v1/rerank", "/v1/reranking", "/rerank", "/reranking"], post(rerank::rerank)),
+        (&["/slots"], get(slots::list)),
+        (&["/slots/{number}"], post(slots::act)),
         (&["/tokenize"], post(tokens::tokenize)),
         (&["/detokenize"], post(tokens::detokenize)),
         (&["/apply-template"], post(chat::apply_template)),

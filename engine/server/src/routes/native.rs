@@ -19,6 +19,8 @@ const MAX_WANTED: usize = 64;
 pub struct Native {
     service: Arc<Service>,
     probabilities: bool,
+    /// Whether they are those after sampling.
+    are_final: bool,
     returns_tokens: bool,
     timings_per_token: bool,
     /// Paths such as `timings/prompt_n`. If there are any, a last result has these alone.
@@ -42,6 +44,7 @@ impl Native {
         let mut native = Self {
             service: service.clone(),
             probabilities: logprobs.is_some(),
+            are_final: plan.pattern.sampler.filters.reports_final_odds,
             returns_tokens: plan.stream || fields.flag("return_tokens")?,
             timings_per_token: fields.flag("timings_per_token")?,
             wanted,
@@ -66,8 +69,11 @@ impl Native {
             json!({"index": piece.index, "content": content, "tokens": tokens, "stop": piece.end.is_some()});
         piece.add_reports(&mut result, self.timings_per_token);
         if self.probabilities {
-            result["completion_probabilities"] =
-                piece.draws.iter().map(|draw| with_logprobs(&self.service.offer.tokenizer, draw)).collect();
+            result["completion_probabilities"] = piece
+                .draws
+                .iter()
+                .map(|draw| with_logprobs(&self.service.offer.tokenizer, draw, self.are_final))
+                .collect();
         }
         if let Piece { end: Some(reason), usage, .. } = piece {
             let (kind, word) = match reason {
@@ -80,6 +86,7 @@ impl Native {
             (result["tokens_cached"], result["timings"]) = (usage.cached.into(), usage.timings());
             result["truncated"] = (usage.prompt + usage.generated == self.service.limits.context).into();
             result["model"] = self.service.offer.name.as_str().into();
+            result["id_slot"] = usage.slot.map_or(-1, |slot| slot as i64).into();
             result["has_new_line"] = self.has_new_line[piece.index].into();
             result["prompt"] = self.prompts[piece.index / self.choices].as_str().into();
             result["generation_settings"] = self.settings.clone();

@@ -12,7 +12,7 @@ use pronghorn_model::Draw;
 use serde_json::{Value, json};
 
 use crate::admission::Posted;
-use crate::error::{ApiError, Result, require};
+use crate::error::{Result, require};
 use crate::fields::Fields;
 use crate::generation::MAX_ANSWERS;
 
@@ -84,47 +84,55 @@ pub fn spell(tokenizer: &Tokenizer, tokens: &[u32]) -> String {
         .into_owned()
 }
 
-/// `prompt` is text, a list of ids with perhaps some text among them, or a list of either. Each prompt comes with a
-/// checkpoint just before its end, so that asking again computes one token.
-pub fn prompts(tokenizer: &Tokenizer, fields: &Fields) -> Result<Vec<(Vec<u32>, Vec<usize>)>> {
-    let malformed = || fields.wrong("prompt", "expected text, token ids, or a list of either");
-    let one = |prompt: &Value| -> std::result::Result<Vec<u32>, ApiError> {
-        let Value::Array(items) = prompt else {
-            let has_media = prompt.get("multimodal_data").is_some_and(|media| !media.is_null());
-            require(!has_media, "prompt.multimodal_data: images and sound are not supported")?;
-            return prompt
-                .get("prompt_string")
-                .unwrap_or(prompt)
-                .as_str()
-                .map(|text| tokenizer.encode_prompt(text))
-                .ok_or_else(malformed);
-        };
-        let mut tokens = Vec::with_capacity(items.len());
-        for item in items {
-            match item {
-                Value::String(text) => tokens.extend(tokenizer.encode(text, true)),
-                _ => tokens.push(item.as_u64().and_then(|id| id.try_into().ok()).ok_or_else(malformed)?),
-            }
-        }
-        Ok(tokens)
-    };
-    let prompts = match fields.raw("prompt").ok_or_else(|| fields.wrong("prompt", "this field is required"))? {
+/// The prompts in a field that has one, or a list of them.
+pub fn inputs<'a>(fields: &Fields<'a>, name: &str) -> Result<&'a [Value]> {
+    let inputs = match fields.raw(name).ok_or_else(|| fields.wrong(name, "this field is required"))? {
         Value::Array(items) if !items.is_empty() && !items.iter().any(Value::is_number) => items,
         single => std::slice::from_ref(single),
     };
-    require(prompts.len() <= MAX_ANSWERS, format!("prompt: at most {MAX_ANSWERS} are taken"))?;
-    let with_checkpoint = |tokens: Vec<u32>| {
-        let checkpoint = tokens.len().saturating_sub(1);
-        (tokens, vec![checkpoint])
-    };
-    prompts.iter().map(|prompt| one(prompt).map(with_checkpoint)).collect()
+    require(inputs.len() <= MAX_ANSWERS, format!("{name}: at most {MAX_ANSWERS} are taken")).map(|()| inputs)
 }
 
-/// A draw as chat and `/completion` report it.
-pub fn with_logprobs(tokenizer: &Tokenizer, draw: &Draw) -> Value {
-    let entry = |id: u32, logprob: f32| json!({"id": id, "token": spell(tokenizer, &[id]), "bytes": tokenizer.spelling(id), "logprob": logprob.max(f32::MIN)});
+/// `prompt` is text, or a list of ids with perhaps some text among them.
+pub fn raw_prompt(tokenizer: &Tokenizer, fields: &Fields, name: &str, prompt: &Value) -> Result<Vec<u32>> {
+    let malformed = || fields.wrong(name, "expected text, token ids, or a list of either");
+    let Value::Array(items) = prompt else {
+        require(
+            prompt["multimodal_data"].is_null(),
+            format!("{name}.multimodal_data: images and sound are not supported"),
+        )?;
+        let text = prompt.get("prompt_string").unwrap_or(prompt).as_str();
+        return text.map(|text| tokenizer.encode_prompt(text)).ok_or_else(malformed);
+    };
+    let mut tokens = Vec::with_capacity(items.len());
+    for item in items {
+        match item {
+            Value::String(text) => tokens.extend(tokenizer.encode(text, true)),
+            _ => tokens.push(item.as_u64().and_then(|id| id.try_into().ok()).ok_or_else(malformed)?),
+        }
+    }
+    Ok(tokens)
+}
+
+/// Each comes with a checkpoint just before its end, so that asking again computes one token.
+pub fn prompts(tokenizer: &Tokenizer, fields: &Fields) -> Result<Vec<(Vec<u32>, Vec<usize>)>> {
+    let with_checkpoint = |prompt| {
+        let tokens = raw_prompt(tokenizer, fields, "prompt", prompt)?;
+        let checkpoint = tokens.len().saturating_sub(1);
+        Ok((tokens, vec![checkpoint]))
+    };
+    inputs(fields, "prompt")?.iter().map(with_checkpoint).collect()
+}
+
+/// A draw as chat and `/completion` report it. With `post_sampling_probs` they give plain probabilities.
+pub fn with_logprobs(tokenizer: &Tokenizer, draw: &Draw, is_final: bool) -> Value {
+    let (key, list) = if is_final { ("prob", "top_probs") } else { ("logprob", "top_logprobs") };
+    let entry = |id: u32, logprob: f32| {
+        let number = if is_final { logprob.exp() } else { logprob.max(f32::MIN) };
+        json!({"id": id, "token": spell(tokenizer, &[id]), "bytes": tokenizer.spelling(id), key: number})
+    };
     let mut chosen = entry(draw.token, draw.logprob);
-    chosen["top_logprobs"] = draw.top.iter().map(|&(id, logprob)| entry(id, logprob)).collect();
+    chosen[list] = draw.top.iter().map(|&(id, logprob)| entry(id, logprob)).collect();
     chosen
 }
 

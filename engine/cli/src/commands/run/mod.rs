@@ -8,6 +8,7 @@ mod speaker;
 mod terminal;
 
 use std::io::{self, BufRead, BufReader, IsTerminal};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -15,9 +16,11 @@ use encoding_rs_io::DecodeReaderBytes;
 use pronghorn_chat::{Chat, Place};
 use pronghorn_runtime::{Scheduler, Settings};
 
+use super::serve::compatible::Compatible;
 use crate::device::{DeviceFlags, Workload};
 use crate::drafts::DraftFlags;
-use crate::flags::{ModelFlags, SamplingFlags, count};
+use crate::flags::{Loaded, ModelFlags, SamplingFlags};
+use crate::source::{SourceFlags, read_text};
 use session::Session;
 use speaker::Speaker;
 
@@ -26,36 +29,53 @@ pub struct Run {
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
+    source: SourceFlags,
+    #[command(flatten)]
     device: DeviceFlags,
     /// Without one, a terminal gets a chat, and each line of a pipe is a turn
-    #[arg(short, long, allow_hyphen_values = true)]
+    #[arg(short, long, allow_hyphen_values = true, group = "text")]
     prompt: Option<String>,
+    /// A file that holds the prompt
+    #[arg(short, long, value_name = "FILE", group = "text")]
+    file: Option<PathBuf>,
     /// A system message
     #[arg(long, alias = "sys", value_name = "TEXT", conflicts_with = "raw")]
     system_prompt: Option<String>,
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["raw", "system_prompt"])]
+    system_prompt_file: Option<PathBuf>,
     /// The most tokens in an answer; -1 is no limit
     #[arg(short, long, value_name = "N", default_value = "-1", allow_negative_numbers = true)]
     n_predict: i64,
     /// Continue the prompt as it is, with no chat template
-    #[arg(long, requires = "prompt")]
+    #[arg(long, requires = "text")]
     raw: bool,
-    /// The context, in tokens [as much as fits]
-    #[arg(short, long, value_name = "N", value_parser = count(1 << 30))]
-    ctx_size: Option<usize>,
+    /// The context, in tokens; 0 is as much as fits
+    #[arg(short, long, value_name = "N", default_value = "0", value_parser = clap::value_parser!(u32).range(..=1 << 30))]
+    ctx_size: u32,
     #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
     drafts: DraftFlags,
+    #[command(flatten)]
+    pub compatible: Compatible,
+}
+
+/// The line break that ends a file is no part of its text.
+fn read_prompt(path: &Path) -> Result<String> {
+    Ok(read_text(path)?.lines().collect::<Vec<_>>().join("\n"))
 }
 
 impl Run {
-    pub fn run(self) -> Result<()> {
-        let loaded = self.model.load()?;
-        let drafts = self.drafts.plan(&loaded, self.model.hf_repo.as_deref())?;
+    pub fn run(mut self) -> Result<()> {
+        self.prompt = self.file.as_deref().map(read_prompt).transpose()?.or(self.prompt);
+        self.system_prompt = self.system_prompt_file.as_deref().map(read_prompt).transpose()?.or(self.system_prompt);
+        let loaded = Loaded::new(self.source.open(&self.model)?)?;
+        let drafts = self.drafts.plan(&loaded, self.model.hf_repo.as_deref(), self.source.wishes())?;
+        self.compatible.apply(&mut self.device, &loaded.model)?;
         let (tokenizer, sampler) = (loaded.tokenizer()?, self.sampling.sampler(loaded.file.metadata())?);
         let stored = || Chat::stored(loaded.file.metadata())?.context("the file has no chat template; use --raw");
         let chat = (!self.raw).then(stored).transpose()?;
-        let mut workload = Workload::new(self.ctx_size, Some(1), None);
+        let mut workload = Workload::new(Some(self.ctx_size as usize).filter(|&tokens| tokens > 0), Some(1), None);
         drafts.make_room(&mut workload);
         let mut backend = self.device.place(&loaded.model, workload)?.start()?;
         let context = backend.limits().context;

@@ -9,6 +9,8 @@ use pronghorn_gguf::Metadata;
 use pronghorn_server::Offer;
 use serde_json::{Map, Value};
 
+use crate::source::read_text;
+
 #[derive(Args)]
 #[command(next_help_heading = "Chat")]
 pub struct ChatFlags {
@@ -24,7 +26,7 @@ pub struct ChatFlags {
     #[arg(long, alias = "rea", value_enum, default_value = "auto", env = "LLAMA_ARG_REASONING")]
     reasoning: Switch,
     /// none leaves thinking in the content; the others return it as reasoning_content
-    #[arg(long, default_value = "auto", value_parser = ["auto", "deepseek", "none"], env = "LLAMA_ARG_THINK")]
+    #[arg(long, default_value = "auto", value_parser = ["auto", "deepseek", "deepseek-legacy", "none"], env = "LLAMA_ARG_THINK")]
     reasoning_format: String,
     /// For templates that take it; none turns thinking off
     #[arg(long, value_name = "LEVEL", env = "LLAMA_ARG_REASONING_EFFORT")]
@@ -37,6 +39,15 @@ pub struct ChatFlags {
     reasoning_preserve: bool,
     #[arg(long)]
     no_reasoning_preserve: bool,
+    /// Ends thinking whose budget is spent
+    #[arg(long, value_name = "TEXT")]
+    reasoning_budget_message: Option<String>,
+    /// Leave thinking and calls in the content
+    #[arg(long)]
+    skip_chat_parsing: bool,
+    /// Answer anew after a last message of the assistant's, rather than continue it
+    #[arg(long)]
+    no_prefill_assistant: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -51,15 +62,15 @@ pub enum Switch {
 impl ChatFlags {
     pub fn apply(self, offer: &mut Offer, metadata: &Metadata) -> Result<()> {
         offer.thinking_budget = self.reasoning_budget.try_into().ok();
-        let from_file = self
-            .chat_template_file
-            .map(|path| std::fs::read_to_string(&path).with_context(|| path.display().to_string()));
-        offer.chat = match from_file.transpose()?.or(self.chat_template) {
+        offer.chat = match self.chat_template_file.as_deref().map(read_text).transpose()?.or(self.chat_template) {
             Some(source) => Some(Chat::new(&source)?),
             None => Chat::stored(metadata)
                 .context("the file's template cannot be used; give one with --chat-template-file")?,
         };
-        offer.parts_thinking = self.reasoning_format != "none";
+        offer.parts_thinking = self.reasoning_format != "none" && !self.skip_chat_parsing;
+        offer.parts_calls = !self.skip_chat_parsing;
+        offer.continues_answers = !self.no_prefill_assistant;
+        offer.budget_message = self.reasoning_budget_message.unwrap_or_default();
 
         let variables = &mut offer.template_variables;
         variables.insert("preserve_thinking".into(), (!self.no_reasoning_preserve).into());

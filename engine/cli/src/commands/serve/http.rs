@@ -50,6 +50,12 @@ pub struct HttpFlags {
     /// Its certificates in PEM
     #[arg(long, value_name = "FILE", requires = "ssl_key_file")]
     ssl_cert_file: Option<PathBuf>,
+    /// Let other processes listen on the same port
+    #[arg(long)]
+    reuse_port: bool,
+    /// Do not serve GET /slots
+    #[arg(long)]
+    no_slots: bool,
     /// Serve /metrics
     #[arg(long, value_parser = BoolishValueParser::new(), env = "LLAMA_ARG_ENDPOINT_METRICS")]
     metrics: bool,
@@ -141,6 +147,7 @@ impl HttpFlags {
         ensure!(segments.concat().chars().all(is_plain), "--api-prefix may have only letters, digits and -._~/");
         settings.prefix = segments.iter().map(|segment| format!("/{segment}")).collect();
         settings.tls = self.ssl_cert_file.zip(self.ssl_key_file);
+        (settings.shares_port, settings.slots) = (self.reuse_port, !self.no_slots);
         settings.web_page = !self.no_webui;
         settings.timeout = Duration::from_secs(self.timeout.into());
         settings.ping_interval =

@@ -1,28 +1,41 @@
 //! `serve`: the server, with llama-server's flags.
 
-mod chat;
-mod compatible;
+pub mod chat;
+pub mod compatible;
+mod defaults;
+mod embeddings;
+mod file_type;
 mod http;
 
-use anyhow::{Context, Result};
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::BoolishValueParser;
+use pronghorn_model::Size;
 use pronghorn_runtime::Settings;
 use pronghorn_server::{Offer, Server};
 
 use crate::device::{DeviceFlags, Workload};
 use crate::drafts::DraftFlags;
-use crate::flags::{ModelFlags, SamplingFlags, count};
+use crate::flags::{Loaded, ModelFlags, SamplingFlags, count};
+use crate::source::SourceFlags;
 
 #[derive(Args)]
 pub struct Serve {
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
+    source: SourceFlags,
+    #[command(flatten)]
     device: DeviceFlags,
-    /// The model's name in replies [its path]
+    /// The model's name in replies, and any others after commas [its path]
     #[arg(short, long, env = "LLAMA_ARG_ALIAS")]
     alias: Option<String>,
+    /// Labels for /v1/models, separated by commas
+    #[arg(long)]
+    tags: Option<String>,
     /// Tokens in the pool that all requests share; 0 is as many as fit
     #[arg(short, long, value_name = "N", default_value = "0", value_parser = clap::value_parser!(u32).range(..1 << 30), env = "LLAMA_ARG_CTX_SIZE")]
     ctx_size: u32,
@@ -35,6 +48,9 @@ pub struct Serve {
     /// Off: an unset -c is the model's context, whether or not that fits
     #[arg(long, value_name = "on|off", default_value = "on", num_args = 0..=1, default_missing_value = "on", value_parser = BoolishValueParser::new(), action = clap::ArgAction::Set, env = "LLAMA_ARG_FIT")]
     fit: bool,
+    /// Refuse to start if fitting leaves a request fewer tokens than this
+    #[arg(long, value_name = "N")]
+    fit_ctx: Option<usize>,
     /// The most tokens in an answer, unless its request says; -1 is no limit
     #[arg(
         short,
@@ -62,6 +78,12 @@ pub struct Serve {
     /// Answers that may wait for a slot before requests get a 429
     #[arg(long, value_name = "N", default_value = "1024")]
     max_queue: u16,
+    /// A folder in which /slots may save and restore
+    #[arg(long, value_name = "FOLDER")]
+    slot_save_path: Option<PathBuf>,
+    /// Show the devices that --device takes, and exit
+    #[arg(long)]
+    list_devices: bool,
     #[command(flatten)]
     http: http::HttpFlags,
     #[command(flatten)]
@@ -71,18 +93,43 @@ pub struct Serve {
     #[command(flatten)]
     drafts: DraftFlags,
     #[command(flatten)]
-    compatible: compatible::Compatible,
+    defaults: defaults::RequestDefaults,
+    #[command(flatten)]
+    embeddings: embeddings::EmbeddingFlags,
+    #[command(flatten)]
+    pub compatible: compatible::Compatible,
+}
+
+fn list_devices() -> Result<()> {
+    let mut out = io::stdout();
+    writeln!(out, "Available devices:")?;
+    match pronghorn_placement::open_gpu(false) {
+        Ok(gpu) => writeln!(out, "  CUDA0: {} ({} free)", gpu.card().name, Size(gpu.free_bytes()?))?,
+        Err(error) => tracing::info!("{error}"),
+    }
+    Ok(writeln!(out, "  cpu")?)
+}
+
+fn names(list: Option<String>) -> Vec<String> {
+    list.unwrap_or_default().split(',').map(str::trim).filter(|name| !name.is_empty()).map(String::from).collect()
 }
 
 impl Serve {
     pub fn run(mut self) -> Result<()> {
-        self.compatible.check()?;
+        if self.list_devices {
+            return list_devices();
+        }
+        if let Some(folder) = &self.slot_save_path {
+            ensure!(folder.is_dir(), "--slot-save-path: {} is not a folder", folder.display());
+        }
         let http = self.http.settings()?;
         let place = format!("{}:{}", http.host, http.port);
         let server = Server::bind(http).with_context(|| format!("cannot listen on {place}"))?;
 
-        let loaded = self.model.load()?;
-        let drafts = self.drafts.plan(&loaded, self.model.hf_repo.as_deref())?;
+        let mut file = self.source.open(&self.model)?;
+        let classifier = file.take_tensor(embeddings::CLASSIFIER);
+        let loaded = Loaded::new(file)?;
+        let drafts = self.drafts.plan(&loaded, self.model.hf_repo.as_deref(), self.source.wishes())?;
         let (model, metadata) = (&loaded.model, loaded.file.metadata());
         self.compatible.apply(&mut self.device, model)?;
         let mut offer = Offer::new(
@@ -92,8 +139,14 @@ impl Serve {
             self.sampling.sampler(metadata)?,
         );
         self.chat.apply(&mut offer, metadata)?;
+        self.defaults.apply(&mut offer)?;
+        self.embeddings.apply(&mut offer, metadata, model, classifier)?;
+        offer.aliases = names(self.alias);
+        offer.tags = names(self.tags);
+        offer.file_type = file_type::name(metadata).into();
+        offer.slot_folder = self.slot_save_path;
         let listed_name = self.model.model.filter(|path| !path.exists()).map(|name| name.display().to_string());
-        offer.name = self.alias.or(self.model.hf_repo).or(listed_name).unwrap_or(offer.name);
+        offer.name = offer.aliases.first().cloned().or(self.model.hf_repo).or(listed_name).unwrap_or(offer.name);
         offer.fixed_seed = self.sampling.seed().is_some();
         offer.max_tokens = self.n_predict.try_into().unwrap_or(usize::MAX);
         (offer.reuse_prompts, offer.queue) = (!self.no_cache_prompt, self.max_queue.into());
@@ -104,7 +157,16 @@ impl Serve {
         workload.slots = usize::try_from(self.parallel).ok().filter(|&slots| slots > 0);
         workload.context = self.kv_unified_per_slot.map(|tokens| tokens.min(model.context_length));
         drafts.make_room(&mut workload);
+        let longest = workload.context.unwrap_or(model.context_length);
+        let least = self.fit_ctx.filter(|_| workload.pool.is_none()).map(|wanted| wanted.min(longest));
         let placement = self.device.place(model, workload)?;
+        if let Some(least) = least {
+            let fitted = placement.limits.context;
+            ensure!(
+                fitted >= least,
+                "--fit-ctx asks for {least} tokens, but {fitted} were fitted; set -c, or a smaller -np"
+            );
+        }
         offer.placement = placement.describe();
         offer.memory_plan = Some(placement.plan);
         let mut backend = placement.start()?;
