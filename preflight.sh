@@ -47,6 +47,13 @@ node_packages() {
     npm ci --ignore-scripts --no-audit --no-fund --loglevel=error && cp package-lock.json node_modules/installed.json
 }
 
+# Arm's kernels run under emulation. The rest of the workspace is only checked, which costs far less than building it.
+aarch64() {
+    scripts/aarch64.sh check --quiet --workspace --locked &&
+        scripts/aarch64.sh test --quiet --package pronghorn-cpu --lib --locked -- --show-output | tee target/aarch64.txt &&
+        grep -q "neon-i8mm matches the twin" target/aarch64.txt
+}
+
 step "python packages" python_packages
 export PATH="$PWD/target/python/bin:$PATH"
 nvrtc=$(echo "$PWD"/target/python/lib/python3*/site-packages/nvidia/cu13/lib)
@@ -70,6 +77,7 @@ step_given "nvidia-smi -L" "GPU tests" cargo test --workspace --locked --no-fail
 # The kernels that most cards run, on the CPU.
 step_given "g++ --version" "emulated kernels" engine/cuda/emulator/run.sh \
     cargo test --workspace --locked --test fixtures --test embeddings --test take_back -- --ignored portable
+step_given "hash aarch64-linux-gnu-gcc qemu-aarch64" aarch64 aarch64
 
 # The tests have just built these.
 check() { "${CARGO_TARGET_DIR:-target}/debug/$1"; }

@@ -37,6 +37,14 @@ fn caveats(project: &Project, record: &Record) -> impl Iterator<Item = &'static 
     notes.into_iter().flatten()
 }
 
+/// Names the model, if it is cut down from the published one.
+fn cut_note(record: &Record) -> Option<String> {
+    let artifact = record.gate.artifact.as_ref()?;
+    let model = artifact.shape.as_ref().or(artifact.repo.as_ref())?;
+    let table = artifact.ngram_rows.map(|rows| format!(" and {} million n-gram rows", rows as f64 / 1e6));
+    Some(format!("{model} cut to {} layers{}", artifact.layers?, table.unwrap_or_default()))
+}
+
 /// What the figures of a drafting gate's cell are of.
 fn drafting_notes(record: &Record, cell: Cell) -> impl Iterator<Item = String> {
     let notes = [
@@ -106,8 +114,8 @@ pub fn gate_lines(project: &Project, spec: &Spec, gate: &Gate) -> String {
         let figures = figures(record, gate, cell).unwrap_or(["", "", "owed"].map(Into::into)).join(" | ");
         let verdict = word(record.result(gate, cell).map(|result| result.verdict));
         let cut_short = project.cut_short(spec, gate, cell).map(|_| "a later run was cut short");
-        let notes =
-            joined(caveats(project, record).chain(cut_short).map(String::from).chain(drafting_notes(record, cell)));
+        let caveats = caveats(project, record).chain(cut_short).map(String::from);
+        let notes = joined(caveats.chain(cut_note(record)).chain(drafting_notes(record, cell)));
         Some(format!("| {} | {} | {} | {figures} | {verdict} | {notes} |\n", gate.id, cell.context, cell.concurrency))
     };
     gate.cells().into_iter().filter_map(line).collect()

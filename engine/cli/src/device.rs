@@ -32,9 +32,12 @@ pub enum TablePlace {
 pub struct DeviceFlags {
     #[arg(long, alias = "dev", value_enum, default_value = "auto", env = "LLAMA_ARG_DEVICE")]
     pub device: DeviceKind,
-    /// CPU threads [all cores]
+    /// CPU threads [one for each physical core]
     #[arg(short, long, allow_negative_numbers = true, value_parser = clap::value_parser!(i64).range(-1..=1024), env = "LLAMA_ARG_THREADS")]
     threads: Option<i64>,
+    /// The CPU's instruction set: avx512-vnni, avx512, avx-vnni, avx2, neon-i8mm, neon-dotprod or scalar [the best it has]
+    #[arg(long, value_name = "NAME")]
+    cpu_isa: Option<pronghorn_cpu::InstructionSet>,
     /// Where the GPU keeps an n-gram table [device, if it fits]
     #[arg(long, value_enum)]
     pub ngram_table: Option<TablePlace>,
@@ -64,6 +67,7 @@ impl DeviceFlags {
             DeviceKind::Cuda => Device::Cuda,
         };
         preferences.threads = self.threads.and_then(|count| count.try_into().ok()).filter(|&count| count > 0);
+        preferences.instruction_set = self.cpu_isa;
         preferences.table_place = self.ngram_table.map(|place| match place {
             TablePlace::Device => pronghorn_placement::TablePlace::Device,
             TablePlace::Host => pronghorn_placement::TablePlace::Host,

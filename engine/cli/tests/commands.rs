@@ -99,6 +99,17 @@ fn a_device_that_cannot_be_had_is_an_error() {
 }
 
 #[test]
+fn the_instruction_set_is_the_best_or_the_one_forced_and_a_missing_one_is_an_error() {
+    let inspect = |flags: &str| pronghorn(&format!("inspect -t 3{flags}"), &[&common::path("qwen3")], "");
+    let best = pronghorn_cpu::InstructionSet::best();
+    assert!(inspect("").unwrap().contains(&format!("CPU, 3 threads, {best}")));
+    assert!(inspect(" --cpu-isa scalar").unwrap().contains("CPU, 3 threads, scalar"));
+    assert!(inspect(" --cpu-isa mmx").unwrap_err().contains("mmx is not an instruction set"));
+    let foreign = if cfg!(target_arch = "x86_64") { "neon-i8mm" } else { "avx2" };
+    assert!(inspect(&format!(" --cpu-isa {foreign}")).unwrap_err().contains(&format!("does not have {foreign}")));
+}
+
+#[test]
 fn a_synthetic_model_can_be_inspected_tokenized_and_measured() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let path = [file.path().to_str().unwrap()];

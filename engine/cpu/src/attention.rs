@@ -5,13 +5,15 @@ use std::ops::Range;
 use pronghorn_model::{Attention, Indexer, Matrix};
 
 use crate::heads::{Head, attend_group};
-use crate::math::{Rope, add_scaled, dot, margin, rms_norm, top_indices};
-use crate::matmul::Matmul;
+use crate::math::{Rope, add_scaled, margin, top_indices};
+use crate::matmul::{Matmul, Multiplier};
 use crate::pass::{Pass, Token};
 use crate::state::index_ring;
 
 /// The tokens of a prompt that share one reading of the keys and values.
 const TILE_TOKENS: usize = 8;
+/// A task with fewer heads would take as long, since it must still read every key.
+const LEAST_HEADS: usize = 4;
 
 /// The positions that a token may read.
 type Visible = Vec<Range<usize>>;
@@ -27,14 +29,11 @@ impl Pass<'_> {
 
         let size = attention.head_size;
         let stride = if attention.gated { 2 * size } else { size };
-        for (&row, query) in self.active_rows.iter().zip(queries.chunks_mut(attention.heads * stride)) {
-            for head in query.chunks_mut(stride) {
-                if let Some([query_norm, _]) = &attention.norms {
-                    rms_norm(&mut head[..size], size, query_norm, self.model.epsilon);
-                }
-                self.tokens[row].rope.apply(&mut head[..size]);
-            }
-        }
+        self.multiplier.pool.for_rows(&mut queries, attention.heads * stride, |row, query| {
+            let norm = attention.norms.as_ref().map(|[query_norm, _]| &query_norm[..]);
+            let token = &self.tokens[self.active_rows[row]];
+            query.chunks_mut(stride).for_each(|head| self.prepare_head(token, norm, &mut head[..size]));
+        });
         let visible = match &attention.indexer {
             Some(indexer) => {
                 let inputs: [(&Matrix, _); 2] = [(&indexer.query, active_input), (&indexer.key, input)];
@@ -48,16 +47,22 @@ impl Pass<'_> {
         self.multiplier.one(&attention.output, &joined)
     }
 
+    /// Normalises and rotates a query or a key.
+    fn prepare_head(&self, token: &Token, norm: Option<&[f32]>, head: &mut [f32]) {
+        if let Some(norm) = norm {
+            self.isa().rms_norm(head, head.len(), norm, self.model.epsilon);
+        }
+        token.rope.apply(head);
+    }
+
     fn fill_cache(&mut self, layer: usize, attention: &Attention, keys: &mut [f32], values: &[f32]) {
         let width = attention.kv_heads * attention.head_size;
+        self.multiplier.pool.for_rows(keys, width, |row, key| {
+            let norm = attention.norms.as_ref().map(|[_, key_norm]| &key_norm[..]);
+            key.chunks_mut(attention.head_size).for_each(|head| self.prepare_head(&self.tokens[row], norm, head));
+        });
         let cache = &mut self.state.caches[layer];
-        for ((token, key), value) in self.tokens.iter().zip(keys.chunks_mut(width)).zip(values.chunks(width)) {
-            for head in key.chunks_mut(attention.head_size) {
-                if let Some([_, key_norm]) = &attention.norms {
-                    rms_norm(head, attention.head_size, key_norm, self.model.epsilon);
-                }
-                token.rope.apply(head);
-            }
+        for ((token, key), value) in self.tokens.iter().zip(keys.chunks(width)).zip(values.chunks(width)) {
             cache.keys.write(token.piece.pages, token.position, key);
             cache.values.write(token.piece.pages, token.position, value);
         }
@@ -72,7 +77,8 @@ impl Pass<'_> {
             attention.indexer.is_none() && std::ptr::eq(a.piece, b.piece) && a.position <= b.position
         };
         let tokens: Vec<_> = self.active_tokens().collect();
-        let mut joined = vec![0.0; tokens.len() * heads * size];
+        let Multiplier { pool, isa, .. } = self.multiplier;
+        let mut joined = pool.make_rows(tokens.len(), heads * size, |_, _| {});
         let mut results = joined.chunks_mut(size);
         let mut tasks = Vec::new();
         let mut first = 0;
@@ -87,9 +93,13 @@ impl Pass<'_> {
             tasks.extend(groups.into_iter().enumerate().map(|group| (tile[0].piece.pages, &visible[first - 1], group)));
         }
         let cache = &self.state.caches[layer];
-        self.multiplier
-            .pool
-            .map(tasks, |(pages, visible, (kv_head, heads))| attend_group(cache, pages, visible, kv_head, heads));
+        // With more threads than groups, several read the same keys.
+        let shares = (pool.threads() / tasks.len().max(1)).max(1);
+        let tasks = tasks.iter_mut().flat_map(|&mut (pages, visible, (kv_head, ref mut heads))| {
+            let share = heads.len().div_ceil(shares).max(LEAST_HEADS);
+            heads.chunks_mut(share).map(move |heads| (pages, visible, kv_head, heads))
+        });
+        pool.map(tasks, |(pages, visible, kv_head, heads)| attend_group(*isa, cache, pages, visible, kv_head, heads));
         joined
     }
 
@@ -107,7 +117,7 @@ impl Pass<'_> {
                 for position in start..=token.position {
                     add_scaled(&mut mean, 1.0 / block_tokens as f32, &ring[kept(position)..][..size]);
                 }
-                rms_norm(&mut mean, size, &indexer.key_norm, self.model.epsilon);
+                self.multiplier.isa.rms_norm(&mut mean, size, &indexer.key_norm, self.model.epsilon);
                 Rope::new(&self.model.rotation, start).apply(&mut mean);
                 index_keys.write(token.piece.pages, token.position / block_tokens, &mean);
             }
@@ -117,16 +127,16 @@ impl Pass<'_> {
     fn select_blocks(&mut self, layer: usize, indexer: &Indexer, mut queries: Vec<f32>) -> Vec<Visible> {
         let Indexer { head_size: size, block_tokens, .. } = *indexer;
         let index_keys = &self.state.caches[layer].index_keys;
-        let wants_margins = self.margins.is_kept();
-        rms_norm(&mut queries, size, &indexer.query_norm, self.model.epsilon);
+        let (isa, wants_margins) = (self.isa(), self.margins.is_kept());
+        isa.rms_norm(&mut queries, size, &indexer.query_norm, self.model.epsilon);
         let rows = self.active_tokens().zip(queries.chunks_mut(indexer.heads * size));
         let selections = self.multiplier.pool.map(rows, |(token, query)| {
             query.chunks_mut(size).for_each(|head| token.rope.apply(head));
             let candidates = (token.position + 1) / block_tokens;
             let mut key = vec![0.0; size];
             let score = |block| {
-                index_keys.read(token.piece.pages, block, 0, &mut key);
-                query.chunks(size).map(|head| dot(head, &key).max(0.0)).sum::<f32>()
+                index_keys.read(isa, token.piece.pages, block, &mut key);
+                isa.index_score(query, &key)
             };
             let scores: Vec<_> = (0..candidates).map(score).collect();
             let chosen = top_indices(&scores, indexer.budget);
@@ -150,22 +160,27 @@ mod tests {
     /// A masked key is still multiplied, and NaN survives a weight of zero, so this tells a gather from a mask.
     #[test]
     fn sparse_attention_reads_only_its_budget_of_blocks() {
-        const OLD: usize = 120;
+        const OLD: usize = 60;
         let model = Model::load(&Gguf::open("../cli/tests/fixtures/qwen4exp.gguf").unwrap()).unwrap();
         let budget = model.attention_layers().last().unwrap().indexer.as_ref().unwrap().budget;
-        let limits = Limits { slots: 1, pages: 2, batch_tokens: OLD, batch_outputs: 1, context: 128 };
+        let limits = Limits { slots: 1, pages: 2, batch_tokens: OLD, batch_outputs: 1, context: 64 };
         let mut backend = CpuBackend::new(model.into(), limits, CpuOptions::default()).unwrap();
         let tokens: Vec<u32> = (0..=OLD as u32).map(|index| index * 37 % 290).collect();
         let feed = |backend: &mut CpuBackend, position, tokens| {
-            let sequences = vec![Sequence { tokens, position, slot: 0, pages: &[0, 1] }];
+            let sequences = vec![Sequence { tokens, position, slot: 0, pages: &[0] }];
             backend.step(&Batch { sequences, outputs: vec![Output::greedy(0, 0)] }).unwrap();
             backend.logits(0).unwrap()
         };
+        feed(&mut backend, 0, &tokens[..OLD]);
+        let before = backend.snapshot(0).unwrap();
+        backend.copy_page(0, 1).unwrap();
+        assert!(budget < OLD / 4);
         let read = (0..OLD / 4).filter(|block| {
-            feed(&mut backend, 0, &tokens[..OLD]);
+            backend.restore(0, &before).unwrap();
+            backend.copy_page(1, 0).unwrap();
             let cache = backend.state.caches.last_mut().unwrap();
             for paged in [&mut cache.keys, &mut cache.values] {
-                (4 * block..4 * block + 4).for_each(|position| paged.write(&[0, 1], position, &[f32::NAN; 128]));
+                (4 * block..4 * block + 4).for_each(|position| paged.write(&[0], position, &[f32::NAN; 128]));
             }
             feed(&mut backend, OLD, &tokens[OLD..])[0].is_nan()
         });

@@ -1,4 +1,4 @@
-//! Gated DeltaNet. A slot holds the convolution's history, then each value head's state, key by value.
+//! Gated DeltaNet. A slot holds the convolution's history, then each value head's state.
 //!
 //! A state is too large to save for every draft. So provisional tokens update a copy of it, and their inputs are kept
 //! until [`apply_updates`] replays those that were not taken back.
@@ -7,11 +7,11 @@ use std::ops::Range;
 
 use pronghorn_model::{DeltaNet, OutputGate};
 
-use crate::math::{
-    LANES, convolve, dot, exp, rms_norm, scale, sigmoid, softplus, times_sigmoid, times_silu, vectorised,
-};
+use crate::isa::Isa;
+use crate::math::{exp, remember, sigmoid, softplus};
+use crate::matmul::Multiplier;
 use crate::pass::Pass;
-use crate::pool::Pool;
+use crate::recurrence::HeadInput;
 use crate::slot::Slot;
 
 /// What one token gives the recurrence of one layer.
@@ -27,13 +27,13 @@ pub struct Update<Values> {
 }
 
 impl<Values: AsRef<[f32]>> Update<Values> {
-    fn apply(&self, net: &DeltaNet, head: usize, state: &mut [f32], result: &mut [f32]) {
+    fn for_head(&self, net: &DeltaNet, head: usize) -> HeadInput<'_> {
         let DeltaNet { key_heads, head_size: size, .. } = *net;
         let key_head = if self.is_grouped { head / (net.value_heads / key_heads) } else { head % key_heads };
         let heads = [key_head, key_heads + key_head, 2 * key_heads + head];
-        let inputs = heads.map(|index| &self.channels.as_ref()[index * size..][..size]);
+        let [query, key, value] = heads.map(|index| &self.channels.as_ref()[index * size..][..size]);
         let decay = exp(net.decay[head] * softplus(self.alphas.as_ref()[head] + net.step_bias[head]));
-        update(state, inputs, decay, sigmoid(self.betas.as_ref()[head]), result);
+        HeadInput { query, key, value, decay, beta: sigmoid(self.betas.as_ref()[head]) }
     }
 }
 
@@ -44,7 +44,7 @@ fn states_range(net: &DeltaNet, range: &Range<usize>) -> Range<usize> {
 
 /// Brings a layer's states up to date with `updates`.
 pub fn apply_updates(
-    pool: &Pool,
+    Multiplier { pool, isa, .. }: &Multiplier,
     net: &DeltaNet,
     range: &Range<usize>,
     values: &mut [f32],
@@ -52,17 +52,18 @@ pub fn apply_updates(
 ) {
     let states = values[states_range(net, range)].chunks_mut(net.head_size * net.head_size);
     pool.map(states.enumerate(), |(head, state)| {
-        let mut unused = vec![0.0; net.head_size];
-        updates.iter().for_each(|update| update.apply(net, head, state, &mut unused));
+        let inputs: Vec<_> = updates.iter().map(|update| update.for_head(net, head)).collect();
+        let mut unused = vec![0.0; inputs.len() * net.head_size];
+        isa.recur(state, &inputs, &mut Vec::from_iter(unused.chunks_mut(net.head_size)));
     });
 }
 
 impl Pass<'_> {
     pub fn run_delta_net(&mut self, layer: usize, net: &DeltaNet, input: &[f32]) -> Vec<f32> {
         let DeltaNet { value_heads, head_size: size, .. } = *net;
-        let [mut channels, gates, betas, alphas] =
+        let [channels, gates, betas, alphas] =
             self.multiplier.each([&net.qkv, &net.gate, &net.beta, &net.alpha], input);
-        self.convolve_pieces(layer, net, &mut channels);
+        let channels = self.convolve_pieces(layer, net, &channels);
 
         let rows = channels.chunks(net.channels()).zip(alphas.chunks(value_heads).zip(betas.chunks(value_heads)));
         let is_grouped = self.model.groups_value_heads();
@@ -80,53 +81,56 @@ impl Pass<'_> {
             }
         }
 
-        let states_range = states_range(net, &self.state.ranges[layer]);
+        let (isa, states_range) = (self.isa(), states_range(net, &self.state.ranges[layer]));
+        let mut joined = self.multiplier.pool.make_rows(self.tokens.len(), value_heads * size, |_, _| {});
+        let mut token_results = joined.chunks_mut(value_heads * size).map(|token| token.chunks_mut(size));
         let mut heads = Vec::new();
         for (rows, slot) in slots_of_pieces(&self.piece_rows, &mut self.state.slots) {
-            let states = slot.values[states_range.clone()].chunks_mut(size * size);
-            heads.extend(states.enumerate().map(|(head, state)| (rows.clone(), head, state)));
-        }
-        let times_gate = if net.output_gate == OutputGate::Silu { times_silu } else { times_sigmoid };
-        let results = self.multiplier.pool.map(heads, |(rows, head, state)| {
-            let mut results = vec![0.0; rows.len() * size];
-            let mut copy: Option<Vec<f32>> = None;
-            for (row, result) in rows.clone().zip(results.chunks_mut(size)) {
-                let is_provisional = self.tokens[row].draft.is_some();
-                let state = if is_provisional { copy.get_or_insert_with(|| state.to_vec()) } else { &mut *state };
-                updates[row].apply(net, head, state, result);
-                rms_norm(result, size, &net.norm, self.model.epsilon);
-                times_gate(result, &gates[(row * value_heads + head) * size..]);
+            let mut results: Vec<_> = token_results.by_ref().take(rows.len()).collect();
+            for (head, state) in slot.values[states_range.clone()].chunks_mut(size * size).enumerate() {
+                heads.push((rows.clone(), head, state, Vec::from_iter(results.iter_mut().filter_map(Iterator::next))));
             }
-            (rows, head, results)
+        }
+        let times_gate = if net.output_gate == OutputGate::Silu { Isa::times_silu } else { Isa::times_sigmoid };
+        self.multiplier.pool.map(heads, |(rows, head, state, mut results)| {
+            let inputs: Vec<_> = updates[rows.clone()].iter().map(|update| update.for_head(net, head)).collect();
+            let settled = rows.len() - self.tokens[rows.start].piece.provisional;
+            isa.recur(state, &inputs[..settled], &mut results[..settled]);
+            if settled < rows.len() {
+                isa.recur(&mut state.to_vec(), &inputs[settled..], &mut results[settled..]);
+            }
+            for (row, result) in rows.zip(results) {
+                isa.rms_norm(result, size, &net.norm, self.model.epsilon);
+                times_gate(isa, result, &gates[(row * value_heads + head) * size..]);
+            }
         });
-        let mut joined = vec![0.0; gates.len()];
-        for (rows, head, results) in results {
-            for (row, result) in rows.zip(results.chunks(size)) {
-                joined[(row * value_heads + head) * size..][..size].copy_from_slice(result);
-            }
-        }
         self.multiplier.one(&net.output, &joined)
     }
 
-    /// Convolves `[tokens][channels]` in place, and normalises the queries and keys.
-    fn convolve_pieces(&mut self, layer: usize, net: &DeltaNet, mut channels: &mut [f32]) {
-        let DeltaNet { key_heads, head_size: size, .. } = *net;
-        let range = &self.state.ranges[layer];
+    /// Convolves `[tokens][channels]`, and normalises the queries and keys.
+    fn convolve_pieces(&mut self, layer: usize, net: &DeltaNet, inputs: &[f32]) -> Vec<f32> {
+        let DeltaNet { key_heads, head_size: size, taps, .. } = *net;
+        let (isa, channels, range) = (self.isa(), net.channels(), &self.state.ranges[layer]);
         let history = range.start..states_range(net, range).start;
-        let mut tasks = Vec::new();
-        for (rows, slot) in slots_of_pieces(&self.piece_rows, &mut self.state.slots) {
-            let values = channels.split_off_mut(..rows.len() * net.channels()).unwrap_or_default();
-            tasks.push((&self.tokens[rows], slot, values));
-        }
-        self.multiplier.pool.map(tasks, |(tokens, slot, values)| {
-            for (token, row) in tokens.iter().zip(values.chunks_mut(net.channels())) {
-                convolve(slot.edit(history.clone(), token.draft), row, &net.convolution, 1);
-                for head in row[..2 * key_heads * size].chunks_mut(size) {
-                    scale(head, 1.0 / (dot(head, head) + self.model.epsilon).sqrt());
-                }
-                scale(&mut row[..key_heads * size], 1.0 / (size as f32).sqrt());
+        let convolved = self.multiplier.pool.make_rows(self.tokens.len(), channels, |row, out| {
+            let token = &self.tokens[row];
+            let earlier = self.state.slots[token.piece.slot].values[history.clone()].chunks(channels);
+            let in_piece = token.position - token.piece.position;
+            let recent = earlier.chain(inputs[(row - in_piece) * channels..].chunks(channels));
+            isa.convolve(&Vec::from_iter(recent.skip(in_piece).take(taps)), &net.convolution, out);
+            let (queries, rest) = out.split_at_mut(key_heads * size);
+            isa.l2_norm(queries, size, 1.0 / (size as f32).sqrt(), self.model.epsilon);
+            isa.l2_norm(&mut rest[..key_heads * size], size, 1.0, self.model.epsilon);
+        });
+        self.multiplier.pool.map(slots_of_pieces(&self.piece_rows, &mut self.state.slots), |(rows, slot)| {
+            let settled = rows.len() - self.tokens[rows.start].piece.provisional;
+            let (settled, drafts) = inputs[rows.start * channels..rows.end * channels].split_at(settled * channels);
+            remember(slot.edit(history.clone(), None), settled);
+            for (draft, input) in drafts.chunks(channels).enumerate() {
+                remember(slot.edit(history.clone(), Some(draft)), input);
             }
         });
+        convolved
     }
 }
 
@@ -134,46 +138,4 @@ impl Pass<'_> {
 fn slots_of_pieces<'a>(pieces: &[(usize, Range<usize>)], slots: &'a mut [Slot]) -> Vec<(Range<usize>, &'a mut Slot)> {
     let mut slots: Vec<_> = slots.iter_mut().map(Some).collect();
     pieces.iter().filter_map(|(slot, rows)| Some((rows.clone(), slots[*slot].take()?))).collect()
-}
-
-vectorised! {
-    /// One token of the recurrence. The state's columns are independent, so they go a few registers at a time.
-    fn update(state: &mut [f32], inputs: [&[f32]; 3], decay: f32, beta: f32, result: &mut [f32]) {
-        let (wide, rest) = result.as_chunks_mut::<LANES>();
-        for (index, result) in wide.iter_mut().enumerate() {
-            *result = update_columns(state, inputs, index * LANES, decay, beta);
-        }
-        for (column, result) in (wide.len() * LANES..).zip(rest) {
-            [*result] = update_columns(state, inputs, column, decay, beta);
-        }
-    }
-}
-
-#[inline(always)]
-fn update_columns<const N: usize>(
-    state: &mut [f32],
-    [query, key, value]: [&[f32]; 3],
-    first: usize,
-    decay: f32,
-    beta: f32,
-) -> [f32; N] {
-    let (mut delta, mut result) = ([0.0; N], [0.0; N]);
-    for (row, key) in state.chunks_exact(value.len()).zip(key) {
-        let row = &row[first..][..N];
-        for i in 0..N {
-            delta[i] = key.mul_add(row[i], delta[i]);
-        }
-    }
-    (0..N).for_each(|i| delta[i] = beta * (value[first + i] - decay * delta[i]));
-    for ((row, key), query) in state.chunks_exact_mut(value.len()).zip(key).zip(query) {
-        let row = &mut row[first..][..N];
-        let mut updated = [0.0; N];
-        updated.copy_from_slice(row);
-        for i in 0..N {
-            updated[i] = key.mul_add(delta[i], decay * updated[i]);
-            result[i] = query.mul_add(updated[i], result[i]);
-        }
-        row.copy_from_slice(&updated);
-    }
-    result
 }

@@ -5,7 +5,6 @@ use pronghorn_model::{
 };
 
 use crate::CpuBackend;
-use crate::math::rms_norm;
 use crate::pass::Pass;
 
 impl Pass<'_> {
@@ -20,12 +19,12 @@ impl Pass<'_> {
     /// Starts the block's residual. `previous` has, for each token, the hidden state of the token before it.
     fn enter_block(&mut self, block: &DraftBlock, mut previous: Vec<f32>) {
         let (width, epsilon) = (self.model.width, self.model.epsilon);
-        rms_norm(&mut previous, width, &block.hidden_norm, epsilon);
+        self.isa().rms_norm(&mut previous, width, &block.hidden_norm, epsilon);
         let mut embedding = vec![0.0; width];
         let mut input = Vec::with_capacity(2 * previous.len());
         for (token, streams) in self.tokens.iter().zip(previous.chunks(self.model.streams * width)) {
             block.embedding.decode_row(0, token.id as usize, &mut embedding);
-            rms_norm(&mut embedding, width, &block.embedding_norm, epsilon);
+            self.isa().rms_norm(&mut embedding, width, &block.embedding_norm, epsilon);
             input.extend(streams.chunks(width).flat_map(|stream| embedding.iter().chain(stream)));
         }
         self.residual.values = self.multiplier.one(&block.projection, &input);

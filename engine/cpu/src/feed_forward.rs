@@ -1,11 +1,9 @@
 //! The feed-forward: one MLP, or experts with their tokens grouped so that each is read once.
 
-use std::collections::BTreeMap;
-
 use pronghorn_model::{Experts, Mlp};
 
-use crate::math::{add_scaled, margin, sigmoid, softmax, times_silu, top_indices};
-use crate::matmul::Matmul;
+use crate::math::{add_scaled, margin, sigmoid, softmax, top_indices};
+use crate::matmul::{Matmul, Multiplier};
 use crate::pass::Pass;
 
 /// Values that are worth handing to another thread.
@@ -20,36 +18,54 @@ impl Pass<'_> {
     }
 
     pub fn run_experts(&mut self, experts: &Experts, input: &[f32]) -> Vec<f32> {
-        let width = self.model.width;
-        // For each expert, its tokens with their weights, and their inputs.
-        let mut groups: BTreeMap<usize, (Vec<_>, Vec<f32>)> = BTreeMap::new();
-        for (token, logits) in self.multiplier.one(&experts.router, input).chunks(experts.router.rows()).enumerate() {
-            let chosen = top_indices(logits, experts.used);
-            if self.margins.is_kept() {
-                self.margins.lower(token, margin(logits, &chosen));
+        let (Multiplier { pool, .. }, width) = (self.multiplier, self.model.width);
+        let routes = self.route(experts, input);
+        // Each choice as its expert, its token and its place in that token's route, with an expert's choices together.
+        let mut choices = Vec::new();
+        for (token, route) in routes.iter().enumerate() {
+            choices.extend(route.iter().enumerate().map(|(place, &(expert, _))| (expert, token, place)));
+        }
+        choices.sort_unstable();
+        let inputs = pool.make_rows(choices.len(), width, |choice, row| {
+            row.copy_from_slice(&input[choices[choice].1 * width..][..width]);
+        });
+        let (mut calls, mut inputs) = (Vec::new(), &inputs[..]);
+        for group in choices.chunk_by(|a, b| a.0 == b.0) {
+            calls.push((&experts.routed, group[0].0, inputs.split_off(..group.len() * width).unwrap_or_default()));
+        }
+        calls.extend(experts.shared.as_ref().map(|shared| (&shared.mlp, 0, input)));
+        let results = self.run_mlps(&calls);
+
+        let mut rows = results.iter().flat_map(|result| result.chunks(width));
+        let mut routed = vec![&[][..]; choices.len()];
+        for (&(_, token, place), row) in choices.iter().zip(&mut rows) {
+            routed[token * experts.used + place] = row;
+        }
+        let shared_rows: Vec<_> = rows.collect();
+        let shared_gates = experts.shared.as_ref().map(|shared| self.multiplier.one(&shared.gate, input));
+        pool.make_rows(routes.len(), width, |token, sum| {
+            for (&(_, weight), row) in routes[token].iter().zip(&routed[token * experts.used..]) {
+                add_scaled(sum, weight, row);
             }
+            if let Some(gates) = &shared_gates {
+                add_scaled(sum, sigmoid(gates[token]), shared_rows[token]);
+            }
+        })
+    }
+
+    /// Each token's experts in ascending order, with their weights.
+    fn route(&mut self, experts: &Experts, input: &[f32]) -> Vec<Vec<(usize, f32)>> {
+        let (logits, wants_margins) = (self.multiplier.one(&experts.router, input), self.margins.is_kept());
+        let routes = self.multiplier.pool.map(logits.chunks(experts.router.rows()), |logits| {
+            let chosen = top_indices(logits, experts.used);
+            let margin = wants_margins.then(|| margin(logits, &chosen));
             let mut weights: Vec<f32> = chosen.iter().map(|&expert| logits[expert]).collect();
             softmax(&mut weights);
-            for (expert, weight) in chosen.into_iter().zip(weights) {
-                let group = groups.entry(expert).or_default();
-                group.0.push((token, weight));
-                group.1.extend(&input[token * width..][..width]);
-            }
-        }
-        let mut calls: Vec<Call> =
-            groups.iter().map(|(&expert, group)| (&experts.routed, expert, &group.1[..])).collect();
-        let mut members: Vec<_> = groups.values().map(|group| group.0.clone()).collect();
-        if let Some(shared) = &experts.shared {
-            calls.push((&shared.mlp, 0, input));
-            members.push(self.multiplier.one(&shared.gate, input).into_iter().map(sigmoid).enumerate().collect());
-        }
-        let mut sum = vec![0.0; input.len()];
-        for (members, results) in members.iter().zip(self.run_mlps(&calls)) {
-            for (&(token, weight), result) in members.iter().zip(results.chunks(width)) {
-                add_scaled(&mut sum[token * width..], weight, result);
-            }
-        }
-        sum
+            (chosen.into_iter().zip(weights).collect::<Vec<_>>(), margin)
+        });
+        let (routes, margins): (Vec<_>, Vec<_>) = routes.into_iter().unzip();
+        margins.into_iter().flatten().enumerate().for_each(|(token, margin)| self.margins.lower(token, margin));
+        routes
     }
 
     fn run_mlps(&self, calls: &[Call]) -> Vec<Vec<f32>> {
@@ -63,9 +79,9 @@ impl Pass<'_> {
             .iter_mut()
             .flat_map(|[gate, up]| up.chunks_mut(TASK_VALUES).zip(gate.chunks(TASK_VALUES)));
         if calls.iter().map(|call| call.2.len()).sum::<usize>() > 2 * TASK_VALUES {
-            self.multiplier.pool.map(tasks, |(up, gate)| times_silu(up, gate));
+            self.multiplier.pool.map(tasks, |(up, gate)| self.isa().times_silu(up, gate));
         } else {
-            tasks.for_each(|(up, gate)| times_silu(up, gate));
+            tasks.for_each(|(up, gate)| self.isa().times_silu(up, gate));
         }
         let hidden = wide.iter().skip(1).step_by(2);
         let narrowing =

@@ -1,13 +1,14 @@
-//! The arithmetic of attention for heads that share their keys. Each head has a lane of the vectors, so nothing is summed
-//! across lanes, and a head's result does not depend on its company.
+//! The arithmetic of attention for heads that share their keys.
+//!
+//! The scores and the sums of values are both small matmuls, in which a head's number meets a vector of keys, or of one
+//! value's columns. Each sum is taken in order within one lane, so a head's result does not depend on its company.
 
 use std::ops::Range;
 
-use crate::math::{exp, times_sigmoid, vectorised};
-use crate::state::{Cache, Paged};
-
-/// Keys or values that are widened at a time.
-const KEYS: usize = 32;
+use crate::isa::{Isa, vectorised};
+use crate::kernels::tiles::{Row, SIDE};
+use crate::math::{aligned, exp, total};
+use crate::state::Cache;
 
 /// One head of one token.
 pub struct Head<'a> {
@@ -19,118 +20,144 @@ pub struct Head<'a> {
     pub result: &'a mut [f32],
 }
 
-/// N heads, as `[head size][N]`, `[keys][N]` and `[head size][N]`.
-struct Bundle<const N: usize> {
-    queries: Vec<[f32; N]>,
-    scores: Vec<[f32; N]>,
-    sums: Vec<[f32; N]>,
-}
-
-pub fn attend_group(cache: &Cache, pages: &[u32], visible: &[Range<usize>], kv_head: usize, mut heads: Vec<Head>) {
-    let positions: Vec<_> = visible.iter().cloned().flatten().collect();
-    // Each shape keeps 8 or 12 vectors of sums in registers.
-    let attend = match heads.len() {
-        ..=8 => attend::<8, 8>,
-        count if count.is_multiple_of(24) => attend::<24, 4>,
-        _ => attend::<16, 4>,
-    };
-    attend(cache, pages, &positions, kv_head, &mut heads);
-    heads.iter_mut().for_each(|head| times_sigmoid(head.result, head.gate));
-}
-
-fn attend<const N: usize, const ROWS: usize>(
+/// Each range of `visible` is whole blocks of the cache's keys, but for the end of the last.
+pub fn attend_group(
+    isa: Isa,
     cache: &Cache,
     pages: &[u32],
-    positions: &[usize],
+    visible: &[Range<usize>],
     kv_head: usize,
     heads: &mut [Head],
 ) {
-    let size = heads[0].query.len();
-    let (padded, factor) = (size.next_multiple_of(ROWS), 1.0 / (size as f32).sqrt());
-    let bundle = |heads: &[Head]| {
-        let zeros = |count| vec![[0.0; N]; count];
-        let mut queries = zeros(padded);
-        for (lane, head) in heads.iter().enumerate() {
-            queries.iter_mut().zip(head.query).for_each(|(lanes, value)| lanes[lane] = factor * value);
-        }
-        Bundle { queries, scores: zeros(positions.len().next_multiple_of(ROWS)), sums: zeros(padded) }
-    };
-    let mut bundles: Vec<_> = heads.chunks(N).map(bundle).collect();
-    let mut rows = vec![0.0; KEYS * padded];
-    let mut sweep = |paged: &Paged, bundles: &mut [Bundle<N>], work: fn(&mut Bundle<N>, &[f32], Range<usize>)| {
-        for (positions, first) in positions.chunks(KEYS).zip((0..).step_by(KEYS)) {
-            for (&position, row) in positions.iter().zip(rows.chunks_mut(padded)) {
-                paged.read(pages, position, kv_head * size, &mut row[..size]);
-            }
-            bundles.iter_mut().for_each(|bundle| work(bundle, &rows, first..first + positions.len()));
-        }
-    };
-    sweep(&cache.keys, &mut bundles, score::<N, ROWS>);
-    let totals: Vec<_> = (bundles.iter_mut().zip(heads.chunks(N)))
-        .map(|(bundle, heads)| {
-            weigh(&mut bundle.scores, std::array::from_fn(|lane| heads.get(lane).map_or(0, |head| head.keys as i32)))
-        })
-        .collect();
-    sweep(&cache.values, &mut bundles, add_values::<N, ROWS>);
-    for ((bundle, totals), heads) in bundles.iter().zip(totals).zip(heads.chunks_mut(N)) {
-        for (lane, head) in heads.iter_mut().enumerate() {
-            let inverse = 1.0 / totals[lane];
-            head.result.iter_mut().zip(&bundle.sums).for_each(|(result, sums)| *result = inverse * sums[lane]);
+    let positions: Vec<_> = visible.iter().cloned().flatten().collect();
+    let (size, count) = (heads[0].query.len(), heads.len());
+    let (strips, groups) = (size.div_ceil(SIDE), positions.len().div_ceil(SIDE));
+    let mut memory = Vec::new();
+    let memory = aligned(&mut memory, SIDE * (strips * SIDE + (2 * strips + groups) * count)).as_chunks_mut().0;
+    // The keys or the values of a group, a tile for each strip of columns.
+    let (tiles, memory) = memory.split_at_mut(strips * SIDE);
+    // These two are `[strips][heads]`, and the scores are `[groups][heads]`.
+    let (queries, memory) = memory.split_at_mut(strips * count);
+    let (sums, scores) = memory.split_at_mut(strips * count);
+
+    let factor = 1.0 / (size as f32).sqrt();
+    for (index, head) in heads.iter().enumerate() {
+        for (row, query) in queries[index..].iter_mut().step_by(count).zip(head.query.chunks(SIDE)) {
+            row.iter_mut().zip(query).for_each(|(scaled, value)| *scaled = factor * value);
         }
     }
-}
-
-#[inline(always)]
-fn add_times<const N: usize>(sums: &mut [f32; N], factor: f32, lanes: &[f32; N]) {
-    for lane in 0..N {
-        sums[lane] = factor.mul_add(lanes[lane], sums[lane]);
+    for (positions, scores) in positions.chunks(SIDE).zip(scores.chunks_mut(count)) {
+        cache.keys.read_columns(isa, pages, positions, kv_head * size, &mut tiles[..size]);
+        for (queries, keys) in queries.chunks(count).zip(tiles[..size].chunks(SIDE)) {
+            isa.add_tile_products(scores, queries, keys);
+        }
+    }
+    let totals: Vec<_> = (0..count).map(|head| isa.weigh(&mut scores[head..], count, heads[head].keys)).collect();
+    for (positions, weights) in positions.chunks(SIDE).zip(scores.chunks(count)) {
+        cache.values.read_tiles(isa, pages, positions, kv_head * size..(kv_head + 1) * size, tiles);
+        for (sums, values) in sums.chunks_mut(count).zip(tiles.chunks(SIDE)) {
+            isa.add_tile_products(sums, weights, &values[..positions.len()]);
+        }
+    }
+    for (index, (head, total)) in heads.iter_mut().zip(totals).enumerate() {
+        let inverse = 1.0 / total;
+        for (result, sums) in head.result.chunks_mut(SIDE).zip(sums[index..].iter().step_by(count)) {
+            result.iter_mut().zip(sums).for_each(|(result, sum)| *result = inverse * sum);
+        }
+        isa.times_sigmoid(head.result, head.gate);
     }
 }
 
 vectorised! {
-    fn score<const N: usize, const ROWS: usize>(bundle: &mut Bundle<N>, keys: &[f32], which: Range<usize>) {
-        let (queries, size) = (&bundle.queries[..], bundle.queries.len());
-        let scores = bundle.scores[which.start..].as_chunks_mut::<ROWS>().0;
-        for (scores, keys) in scores.iter_mut().zip(keys.chunks_exact(ROWS * size)) {
-            let (keys, mut sums): ([_; ROWS], _) = (std::array::from_fn(|key| &keys[key * size..][..size]), [[0.0; N]; ROWS]);
-            for (at, queries) in queries.iter().enumerate() {
-                for row in 0..ROWS {
-                    add_times(&mut sums[row], keys[row][at], queries);
-                }
+    /// Turns a head's scores, which are every `stride`th of these rows, into weights that are zero past its keys.
+    /// Returns their total.
+    fn weigh(scores: &mut [Row], stride: usize, keys: usize) -> f32 {
+        let (mut most, mut totals) = ([f32::NEG_INFINITY; SIDE], [0.0; SIDE]);
+        fill_unseen(scores, stride, keys, f32::NEG_INFINITY);
+        for scores in scores.iter().step_by(stride) {
+            for lane in 0..SIDE {
+                most[lane] = if scores[lane] > most[lane] { scores[lane] } else { most[lane] };
             }
-            *scores = sums;
         }
+        let most = most.into_iter().fold(f32::NEG_INFINITY, f32::max);
+        for scores in scores.iter_mut().step_by(stride) {
+            for score in scores {
+                *score = exp(*score - most);
+            }
+        }
+        // The exponential stops short of zero.
+        fill_unseen(scores, stride, keys, 0.0);
+        for weights in scores.iter().step_by(stride) {
+            for lane in 0..SIDE {
+                totals[lane] += weights[lane];
+            }
+        }
+        total(totals)
+    }
+}
+
+#[inline(always)]
+fn fill_unseen(scores: &mut [Row], stride: usize, keys: usize, value: f32) {
+    for group in keys / SIDE..scores.len().div_ceil(stride) {
+        scores[group * stride][keys.saturating_sub(group * SIDE)..].fill(value);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pronghorn_gguf::Random;
+    use pronghorn_model::PAGE_TOKENS;
+
+    use super::*;
+    use crate::state::Paged;
+
+    const PAGES: [u32; 3] = [2, 0, 1];
+
+    fn plain_attention(query: &[f32], keys: &[&[f32]], values: &[&[f32]]) -> Vec<f64> {
+        let dot = |key: &&[f32]| query.iter().zip(*key).map(|(a, b)| f64::from(a * b)).sum::<f64>();
+        let weights: Vec<_> = keys.iter().map(|key| (dot(key) / (query.len() as f64).sqrt()).exp()).collect();
+        let sum = |at: usize| weights.iter().zip(values).map(|(weight, row)| weight * f64::from(row[at])).sum::<f64>();
+        (0..query.len()).map(|at| sum(at) / weights.iter().sum::<f64>()).collect()
     }
 
-    /// Turns scores into weights, which are zero past a head's keys, and returns each head's total.
-    fn weigh<const N: usize>(scores: &mut [[f32; N]], keys: [i32; N]) -> [f32; N] {
-        let (mut most, mut totals) = ([f32::NEG_INFINITY; N], [0.0; N]);
-        for (key, scores) in (0..).zip(&*scores) {
-            for lane in 0..N {
-                most[lane] = if (key < keys[lane]) & (scores[lane] > most[lane]) { scores[lane] } else { most[lane] };
+    #[test]
+    fn every_instruction_set_gives_plain_attention_and_the_same_bits_in_any_company() {
+        let mut random = Random::new(5);
+        // Eighths are exact in f16.
+        let mut draw = |count| (0..count).map(|_| random.below(33) as f32 / 8.0 - 2.0).collect::<Vec<_>>();
+        let (dense, sparse) = ([0..64, 64..141], [4..8, 20..60, 64..68, 128..143]);
+        for (size, count, block, visible) in [(64, 13, SIDE, &dense[..]), (21, 7, 4, &sparse), (40, 2, 2, &sparse)] {
+            let paged = |block| Paged::new(PAGES.len(), (PAGE_TOKENS, 2 * size), block);
+            let mut cache = Cache { keys: paged(block), values: paged(1), ..Cache::default() };
+            let rows: Vec<_> = (0..PAGES.len() * PAGE_TOKENS).map(|_| [draw(2 * size), draw(2 * size)]).collect();
+            for (position, [key, value]) in rows.iter().enumerate() {
+                cache.keys.write(&PAGES, position, key);
+                cache.values.write(&PAGES, position, value);
             }
-        }
-        for (key, scores) in (0..).zip(scores) {
-            for lane in 0..N {
-                let weight = exp(scores[lane] - most[lane]);
-                scores[lane] = if key < keys[lane] { weight } else { 0.0 };
-                totals[lane] += scores[lane];
+            let (queries, positions) = (draw(count * size), Vec::from_iter(visible.iter().cloned().flatten()));
+            let seen = |head: usize| &positions[..positions.len() - 3 * head];
+            let attend = |isa, which: Range<usize>| {
+                let mut results = vec![0.0; which.len() * size];
+                let mut heads = Vec::new();
+                for (head, result) in which.zip(results.chunks_mut(size)) {
+                    let query = &queries[head * size..][..size];
+                    heads.push(Head { query, gate: &[], keys: seen(head).len(), result });
+                }
+                attend_group(isa, &cache, &PAGES, visible, 1, &mut heads);
+                results
+            };
+            let scalar = attend(Isa::Scalar, 0..count);
+            for (head, (query, got)) in queries.chunks(size).zip(scalar.chunks(size)).enumerate() {
+                let [keys, values] =
+                    [0, 1].map(|at| Vec::from_iter(seen(head).iter().map(|&row| &rows[row][at][size..])));
+                let expected = plain_attention(query, &keys, &values);
+                assert!(got.iter().zip(expected).all(|(&a, b)| (f64::from(a) - b).abs() < 1e-5), "size {size}");
             }
-        }
-        totals
-    }
-
-    fn add_values<const N: usize, const ROWS: usize>(bundle: &mut Bundle<N>, values: &[f32], which: Range<usize>) {
-        let (size, weights) = (bundle.sums.len(), &bundle.scores[which]);
-        for (index, sums) in bundle.sums.as_chunks_mut::<ROWS>().0.iter_mut().enumerate() {
-            let mut held = *sums;
-            for (values, weights) in values.chunks_exact(size).zip(weights) {
-                let values = &values.as_chunks::<ROWS>().0[index];
-                for row in 0..ROWS {
-                    add_times(&mut held[row], values[row], weights);
+            for (set, isa) in Isa::available() {
+                for together in 1..=count {
+                    assert!(attend(isa, 0..together) == scalar[..together * size], "{set}, {together} of size {size}");
                 }
             }
-            *sums = held;
         }
     }
 }

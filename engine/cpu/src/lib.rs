@@ -3,21 +3,26 @@
 //! Each token's arithmetic is the same whatever else is in its batch and however many threads there are.
 
 mod attention;
-#[cfg_attr(not(target_arch = "x86_64"), path = "no_avx2.rs")]
-mod avx2;
+mod cores;
 mod delta_net;
 mod draft;
 mod feed_forward;
+#[cfg(test)]
+mod fixtures;
 mod heads;
+mod isa;
+mod kernels;
 mod math;
 mod matmul;
 mod ngram;
 mod panel;
 mod pass;
 mod pool;
+mod recurrence;
 mod repack;
 mod residual;
 mod rounded;
+mod simd;
 mod slot;
 mod state;
 
@@ -29,6 +34,8 @@ use pronghorn_model::{
     MemoryPlan, Model, Saturations, Snapshot, Step, Ticket, draw, forward,
 };
 
+pub use isa::InstructionSet;
+use isa::Isa;
 use matmul::Multiplier;
 use pass::Pass;
 use slot::Slot;
@@ -45,15 +52,29 @@ pub struct CpuOptions {
     pub exact: bool,
     /// The memory that weights may take. What does not fit stays in the file, and is repacked at every use.
     pub weight_bytes: usize,
+    /// Unset, the best that the processor has.
+    pub instruction_set: Option<InstructionSet>,
+    /// Repack every expert before the first step, so that a benchmark times none of it.
+    pub waits_for_experts: bool,
 }
 
 impl Default for CpuOptions {
     fn default() -> Self {
         Self {
-            threads: std::thread::available_parallelism().map_or(1, usize::from),
+            threads: cores::default_threads(),
             exact: false,
             weight_bytes: usize::MAX,
+            instruction_set: None,
+            waits_for_experts: false,
         }
+    }
+}
+
+impl CpuOptions {
+    /// Fails if the one that was asked for is not on this processor.
+    pub fn chosen_instruction_set(&self) -> Result<InstructionSet, BackendError> {
+        let set = self.instruction_set.unwrap_or_else(InstructionSet::best);
+        Isa::new(set).map(|_| set)
     }
 }
 
@@ -61,6 +82,7 @@ pub struct CpuBackend {
     model: Arc<Model>,
     draft_block: Option<Arc<DraftBlock>>,
     limits: Limits,
+    instruction_set: InstructionSet,
     multiplier: Multiplier,
     state: State,
     /// `[outputs][width]` of the last step.
@@ -113,15 +135,20 @@ impl CpuBackend {
         limits: Limits,
         options: CpuOptions,
     ) -> Result<Self, BackendError> {
-        let mut multiplier = Multiplier::new(options.threads, options.exact)
+        let set = options.chosen_instruction_set()?;
+        if set == InstructionSet::Scalar {
+            tracing::warn!("without AVX2 or Arm's dot-product instructions, the slow scalar kernels are used");
+        }
+        let mut multiplier = Multiplier::new(options.threads, Isa::new(set)?, options.exact)
             .map_err(|error| BackendError::Device(format!("cannot start {} threads: {error}", options.threads)))?;
-        multiplier.repack(&matrices(&model, draft_block.as_deref()), options.weight_bytes);
+        multiplier.repack(&matrices(&model, draft_block.as_deref()), options.weight_bytes, options.waits_for_experts);
         let whole = draft_block.as_ref().map(|block| block.after(&model));
         Ok(Self {
             state: State::new(whole.as_ref().unwrap_or(&model), draft_block.is_some(), &limits),
             draft_block,
             model,
             limits,
+            instruction_set: set,
             multiplier,
             head_inputs: Vec::new(),
             logits: Vec::new(),
@@ -144,7 +171,7 @@ impl CpuBackend {
     }
 
     fn make_final(&mut self, slot: usize) {
-        self.state.slots[slot].make_final(&self.model, &self.state.ranges, &self.multiplier.pool);
+        self.state.slots[slot].make_final(&self.model, &self.state.ranges, &self.multiplier);
     }
 
     fn run(&mut self, step: &Step) -> Result<Vec<Draw>, BackendError> {
@@ -258,6 +285,8 @@ impl Backend for CpuBackend {
 
     fn decisions(&self) -> Vec<(&'static str, String)> {
         let mut decisions = vec![("kernels", if self.multiplier.is_fast() { "native" } else { "portable" }.into())];
+        decisions.push(("instruction-set", self.instruction_set.to_string()));
+        decisions.push(("vector-bits", self.instruction_set.bits().to_string()));
         decisions.push(("cache-type", format!("f{}", Paged::VALUE_BITS)));
         let gathers = self.model.attention_layers().any(|attention| attention.indexer.is_some());
         decisions.push(("sparse-attention", if gathers { "gather" } else { "none" }.into()));

@@ -1,17 +1,24 @@
-//! Small operations on vectors. Those marked `vectorised!` have a copy for AVX2, which gives the same bits.
+//! Small operations on vectors.
 
 use pronghorn_model::Rotation;
 
-macro_rules! vectorised {
-    ($($function:item)*) => { $(#[multiversion::multiversion(targets("x86_64+avx2+fma"))] $function)* };
-}
-pub(crate) use vectorised;
+use crate::isa::vectorised;
 
-/// Values that a loop keeps in registers: four of AVX2's.
+/// Values that a loop keeps in registers: four of AVX2's, or two of AVX-512's.
 pub const LANES: usize = 32;
 
+/// `count` zeros that start on a cache line, in `memory`.
+pub fn aligned(memory: &mut Vec<f32>, count: usize) -> &mut [f32] {
+    const LINE_BYTES: usize = 64;
+    *memory = vec![0.0; count + LINE_BYTES / size_of::<f32>()];
+    let start = memory.as_ptr().addr().wrapping_neg() % LINE_BYTES / size_of::<f32>();
+    &mut memory[start..][..count]
+}
+
 #[inline(always)]
-pub fn total([a, b, c, d, e, f, g, h]: [f32; 8]) -> f32 {
+pub fn total(lanes: [f32; LANES]) -> f32 {
+    let [a, b, c, d, e, f, g, h] =
+        std::array::from_fn(|lane| (lanes[lane] + lanes[lane + 8]) + (lanes[lane + 16] + lanes[lane + 24]));
     ((a + e) + (c + g)) + ((b + f) + (d + h))
 }
 
@@ -22,8 +29,7 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     for (a, b) in a.iter().zip(b) {
         (0..LANES).for_each(|lane| lanes[lane] += a[lane] * b[lane]);
     }
-    let eight = std::array::from_fn(|lane| (lanes[lane] + lanes[lane + 8]) + (lanes[lane + 16] + lanes[lane + 24]));
-    total(eight) + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
+    total(lanes) + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
 }
 
 #[inline(always)]
@@ -66,16 +72,28 @@ pub fn softplus(x: f32) -> f32 {
     if x > 20.0 { x } else { x.exp().ln_1p() }
 }
 
+/// For the few scores of a token's chosen experts.
+pub fn softmax(scores: &mut [f32]) {
+    let most = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    scores.iter_mut().for_each(|score| *score = exp(*score - most));
+    scale(scores, 1.0 / scores.iter().sum::<f32>());
+}
+
 vectorised! {
-    pub fn softmax(scores: &mut [f32]) {
-        let (mut most, mut sums) = ([f32::NEG_INFINITY; 8], [0.0; 8]);
-        let (eights, rest) = scores.as_chunks::<8>();
-        eights.iter().for_each(|eight| (0..8).for_each(|i| most[i] = if eight[i] > most[i] { eight[i] } else { most[i] }));
-        let most = most.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max);
-        scores.iter_mut().for_each(|score| *score = exp(*score - most));
-        let (eights, rest) = scores.as_chunks::<8>();
-        eights.iter().for_each(|eight| (0..8).for_each(|i| sums[i] += eight[i]));
-        scale(scores, 1.0 / (total(sums) + rest.iter().sum::<f32>()));
+    /// Scales each run of `width` values to the given length.
+    pub fn l2_norm(values: &mut [f32], width: usize, length: f32, epsilon: f32) {
+        for run in values.chunks_mut(width) {
+            scale(run, length / (dot(run, run) + epsilon).sqrt());
+        }
+    }
+
+    /// The sum of the positive dot products of a key with each head of a query.
+    pub fn index_score(query: &[f32], key: &[f32]) -> f32 {
+        let mut score = 0.0;
+        for head in query.chunks(key.len()) {
+            score += dot(head, key).max(0.0);
+        }
+        score
     }
 
     /// Normalises each run of `width` values by itself. `weights` repeats if it is shorter than `values`.
@@ -141,33 +159,38 @@ impl Rope {
 }
 
 vectorised! {
-    /// One token of a causal convolution of each channel, and then SiLU, in place. `history` is
-    /// `[(taps − 1) × spacing][channels]`, oldest first, and takes in the input.
-    pub fn convolve(history: &mut [f32], values: &mut [f32], weights: &[f32], spacing: usize) {
-        let (channels, input) = (values.len(), values.to_vec());
-        let taps = weights.len() / channels;
-        let row = |tap: usize| if tap + 1 == taps { &input[..] } else { &history[tap * spacing * channels..][..channels] };
+    /// One token of a causal convolution of each channel, and then SiLU. `rows` has each tap's input, oldest first, and
+    /// `weights` is `[channels][taps]`.
+    pub fn convolve(rows: &[&[f32]], weights: &[f32], out: &mut [f32]) {
+        let channels = out.len();
         // Every published model has four taps, and a known number vectorises.
-        if let (4, (weights, _)) = (taps, weights.as_chunks::<4>()) {
-            let (rows, weights) = ([0, 1, 2, 3].map(row), &weights[..channels]);
-            for (i, (value, w)) in values.iter_mut().zip(weights).enumerate() {
+        if let (&[a, b, c, d], (weights, _)) = (rows, weights.as_chunks::<4>()) {
+            let (rows, weights) = ([a, b, c, d].map(|row| &row[..channels]), &weights[..channels]);
+            for (i, (value, w)) in out.iter_mut().zip(weights).enumerate() {
                 *value = silu(w[0] * rows[0][i] + w[1] * rows[1][i] + w[2] * rows[2][i] + w[3] * rows[3][i]);
             }
         } else {
-            for (i, (value, weights)) in values.iter_mut().zip(weights.chunks(taps)).enumerate() {
-                *value = silu((0..taps).map(|tap| weights[tap] * row(tap)[i]).sum());
+            for (i, (value, weights)) in out.iter_mut().zip(weights.chunks(rows.len())).enumerate() {
+                *value = silu(weights.iter().zip(rows).map(|(weight, row)| weight * row[i]).sum());
             }
-        }
-        if let Some(kept) = history.len().checked_sub(channels) {
-            history.copy_within(channels.., 0);
-            history[kept..].copy_from_slice(&input);
         }
     }
 }
 
+/// Drops the oldest rows of a convolution's history, which are its first, to take in these.
+pub fn remember(history: &mut [f32], rows: &[f32]) {
+    let taken = rows.len().min(history.len());
+    let kept = history.len() - taken;
+    history.copy_within(taken.., 0);
+    history[kept..].copy_from_slice(&rows[rows.len() - taken..]);
+}
+
 #[cfg(test)]
 mod tests {
+    use pronghorn_gguf::Random;
+
     use super::*;
+    use crate::isa::Isa;
 
     #[test]
     fn the_exponential_is_close_and_passes_nan_on() {
@@ -180,9 +203,41 @@ mod tests {
     #[test]
     fn a_convolution_of_any_length_gives_its_last_tap_the_current_token() {
         for taps in 1..=5 {
-            let (weights, mut history, mut value) = ([1.0, 2.0, 3.0, 4.0, 5.0], vec![0.0; taps - 1], [100.0]);
-            convolve(&mut history, &mut value, &weights[..taps], 1);
-            assert_eq!((value[0], history.last()), (100.0 * taps as f32, (taps > 1).then_some(&100.0)));
+            let (mut rows, mut value) = (vec![&[0.0][..]; taps], [0.0]);
+            rows[taps - 1] = &[100.0];
+            Isa::Scalar.convolve(&rows, &[1.0, 2.0, 3.0, 4.0, 5.0][..taps], &mut value);
+            assert_eq!(value[0], 100.0 * taps as f32);
+        }
+    }
+
+    #[test]
+    fn a_history_keeps_the_latest_rows_however_many_come() {
+        for (rows, expected) in [(0, [1.0, 2.0, 3.0]), (1, [2.0, 3.0, 4.0]), (4, [5.0, 6.0, 7.0])] {
+            let mut history = [1.0, 2.0, 3.0];
+            remember(&mut history, &[4.0, 5.0, 6.0, 7.0][..rows]);
+            assert_eq!(history, expected);
+        }
+        remember(&mut [], &[1.0]);
+    }
+
+    #[test]
+    fn every_instruction_set_gives_the_scalar_bits_for_norms_activations_and_convolutions() {
+        const WIDTH: usize = 5 * LANES + 7;
+        let mut random = Random::new(2);
+        let mut inputs: Vec<f32> = (0..4 * WIDTH).map(|_| random.below(2001) as f32 / 250.0 - 4.0).collect();
+        inputs.iter_mut().step_by(53).for_each(|outlier| *outlier *= 1e4);
+        let results = |isa: Isa| {
+            let rows: Vec<_> = inputs.chunks(WIDTH).collect();
+            let mut results = [(); 5].map(|()| rows[0].to_vec());
+            isa.rms_norm(&mut results[0], WIDTH, rows[1], 1e-6);
+            isa.l2_norm(&mut results[1], WIDTH, 0.5, 1e-6);
+            isa.times_silu(&mut results[2], rows[1]);
+            isa.times_sigmoid(&mut results[3], rows[1]);
+            isa.convolve(&rows, &inputs, &mut results[4]);
+            (results, isa.index_score(&inputs, rows[2]))
+        };
+        for (set, isa) in Isa::available() {
+            assert!(results(isa) == results(Isa::Scalar), "{set}");
         }
     }
 }

@@ -3,14 +3,14 @@
 
 use pronghorn_model::{Model, Ngram};
 
-use crate::math::{add_scaled, convolve, dot, rms_norm, scale, sigmoid};
+use crate::math::{add_scaled, dot, remember, scale, sigmoid};
 use crate::pass::Pass;
 
 impl Pass<'_> {
     pub fn add_ngram_embedding(&mut self, ngram: &Ngram) {
         let Model { width, streams, epsilon, .. } = *self.model;
         let range = self.state.ngram_range.clone();
-        let remembered = ngram.size() - 1;
+        let (isa, remembered) = (self.isa(), ngram.size() - 1);
 
         let mut gathered = vec![0.0; self.tokens.len() * ngram.key.columns()];
         for (token, gathered) in self.tokens.iter().zip(gathered.chunks_mut(ngram.key.columns())) {
@@ -27,20 +27,23 @@ impl Pass<'_> {
         scale(&mut gathered, ngram.table_scale);
 
         let [mut keys, values] = self.multiplier.each([&ngram.key, &ngram.value], &gathered);
-        rms_norm(&mut keys, width, &ngram.key_norm, epsilon);
+        isa.rms_norm(&mut keys, width, &ngram.key_norm, epsilon);
         let rows = self.residual.values.chunks_mut(streams * width).zip(keys.chunks(streams * width));
         for ((token, (residual, key)), value) in self.tokens.iter().zip(rows).zip(values.chunks(width)) {
             let mut query = residual.to_vec();
-            rms_norm(&mut query, width, &ngram.query_norm, epsilon);
+            isa.rms_norm(&mut query, width, &ngram.query_norm, epsilon);
             let mut gated = value.repeat(streams);
             for ((gated, key), query) in gated.chunks_mut(width).zip(key.chunks(width)).zip(query.chunks(width)) {
                 scale(gated, gate(dot(key, query) / (width as f32).sqrt()));
             }
             add_scaled(residual, 1.0, &gated);
-            rms_norm(&mut gated, width, &ngram.convolution_norm, epsilon);
+            isa.rms_norm(&mut gated, width, &ngram.convolution_norm, epsilon);
             let history = self.state.slots[token.piece.slot].edit(range.start + remembered..range.end, token.draft);
-            convolve(history, &mut gated, &ngram.convolution, ngram.size());
-            add_scaled(residual, 1.0, &gated);
+            let taps: Vec<_> = history.chunks(gated.len()).step_by(ngram.size()).chain([&gated[..]]).collect();
+            let mut convolved = vec![0.0; gated.len()];
+            isa.convolve(&taps, &ngram.convolution, &mut convolved);
+            remember(history, &gated);
+            add_scaled(residual, 1.0, &convolved);
         }
     }
 }

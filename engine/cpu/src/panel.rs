@@ -1,4 +1,4 @@
-//! The layout of quantised weights for the CPU: panels of eight rows, one to each 32-bit lane of a vector.
+//! The layout of quantised weights for the CPU: panels with a row in each 32-bit lane of a kernel's vector.
 //!
 //! A panel is the file's blocks in turn. A block is its rows' factors, then their minimums if it has offsets, then its
 //! runs of 32 columns. A run is its rows' small scales and offsets, if the block has several runs, and then the
@@ -6,14 +6,16 @@
 //!
 //! Every weight keeps its value. The codebook formats grow, since a look-up for each row would cost more than the bytes.
 
+use bytemuck::Pod;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use pronghorn_gguf::codebooks::{IQ4_LEVELS, MXFP4_LEVELS};
 use pronghorn_gguf::{Format, GROUP, Unpacked};
 
-use crate::math::vectorised;
+use crate::isa::Isa;
 
-pub const ROWS: usize = 8;
+/// The rows that are packed at a time. A panel is 1, 2 or 4 such parts.
+const PART_ROWS: usize = 8;
 
 /// Calls a function whose constant is the place of a quantised format in `Format::ALL`.
 macro_rules! by_format {
@@ -39,6 +41,8 @@ pub(crate) use {by_format, unrolled};
 
 #[derive(Clone, Copy)]
 pub struct Layout {
+    /// Of a panel.
+    pub rows: usize,
     /// 2, 4, 5, 6 or 8.
     pub bits: usize,
     /// What the codes stand for, if not themselves. Unless `wide`, none is negative with the centre added.
@@ -57,7 +61,11 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub const fn of(format: Format) -> Self {
+    pub const fn fills_byte(format: Format) -> bool {
+        matches!(format, Format::Q8_0 | Format::IQ4_NL | Format::IQ4_XS)
+    }
+
+    pub const fn of(format: Format, rows: usize) -> Self {
         use Format::*;
         const IQ1: [i8; 16] = [-9, -7, -1, 1, 7, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9];
         const IQ2: [i8; 16] = [-43, -25, -8, 8, 25, 43, 43, 43, 43, 43, 43, 43, 43, 43, 43, 43];
@@ -89,12 +97,12 @@ impl Layout {
             Q8_0 | F32 | F16 | BF16 => (8, None, 0, 1, 1.0),
         };
         let offsets = format.has_offset() || matches!(format, IQ1_S);
-        let wide = matches!(format, Q8_0 | IQ4_NL | IQ4_XS);
-        Self { bits, levels, centre, wide, runs: format.block_weights().div_ceil(32), groups, offsets, unit }
+        let (wide, runs) = (Self::fills_byte(format), format.block_weights().div_ceil(32));
+        Self { rows, bits, levels, centre, wide, runs, groups, offsets, unit }
     }
 
     pub const fn factor_bytes(&self) -> usize {
-        ROWS * if self.unit == 0.0 { 4 } else { 2 }
+        self.rows * if self.unit == 0.0 { 4 } else { 2 }
     }
 
     pub const fn head_bytes(&self) -> usize {
@@ -103,11 +111,11 @@ impl Layout {
 
     /// Of a run's scales and offsets.
     pub const fn small_bytes(&self) -> usize {
-        if self.runs > 1 { ROWS * self.groups * (1 + self.offsets as usize) } else { 0 }
+        if self.runs > 1 { self.rows * self.groups * (1 + self.offsets as usize) } else { 0 }
     }
 
     pub const fn run_bytes(&self) -> usize {
-        self.small_bytes() + 32 * self.bits
+        self.small_bytes() + self.rows * 4 * self.bits
     }
 
     pub const fn block_bytes(&self) -> usize {
@@ -116,30 +124,68 @@ impl Layout {
 
     /// Rows are padded to a whole panel.
     pub const fn bytes(&self, rows: usize, columns: usize) -> usize {
-        rows.div_ceil(ROWS) * (columns / 32 / self.runs) * self.block_bytes()
+        rows.div_ceil(self.rows) * (columns / 32 / self.runs) * self.block_bytes()
     }
 }
 
-/// `stored` is whole rows as the file has them.
-pub fn pack(format: Format, stored: &[u8], columns: usize, panels: &mut [u8]) {
-    by_format!(format, pack_as(stored, columns, panels))
+impl Isa {
+    /// `stored` is whole rows as the file has them. This is not for [`Isa::Scalar`].
+    pub fn pack(self, format: Format, stored: &[u8], columns: usize, panels: &mut [u8]) {
+        by_format!(format, pack_for(self, stored, columns, panels))
+    }
 }
 
-vectorised! {
-    fn pack_as<const FORMAT: usize>(stored: &[u8], columns: usize, panels: &mut [u8]) {
-        let (format, layout) = const { (Format::ALL[FORMAT], Layout::of(Format::ALL[FORMAT])) };
-        let mut rows = <[Unpacked; ROWS]>::default();
-        let row_bytes = format.bytes(columns);
-        for (stored, panel) in stored.chunks(ROWS * row_bytes).zip(panels.chunks_mut(layout.bytes(ROWS, columns))) {
-            // The last panel is padded with its first row.
-            for (row, stored) in rows.iter_mut().zip(stored.chunks(row_bytes).cycle()) {
+fn pack_for<const FORMAT: usize>(isa: Isa, stored: &[u8], columns: usize, panels: &mut [u8]) {
+    let parts = isa.layout(Format::ALL[FORMAT]).rows / PART_ROWS;
+    // A part is too narrow to gain from wider vectors than the narrowest.
+    #[cfg(target_arch = "aarch64")]
+    use crate::simd::arm::Neon as Narrowest;
+    #[cfg(target_arch = "x86_64")]
+    use crate::simd::x86::Avx2 as Narrowest;
+    #[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
+    Narrowest::detect().expect("every instruction set with panels includes it").run(
+        #[inline(always)]
+        || pack_as::<FORMAT>(stored, columns, panels, parts),
+    );
+}
+
+#[inline(always)]
+fn pack_as<const FORMAT: usize>(stored: &[u8], columns: usize, panels: &mut [u8], parts: usize) {
+    let (format, layout) = const { (Format::ALL[FORMAT], Layout::of(Format::ALL[FORMAT], PART_ROWS)) };
+    let mut rows = <[Unpacked; PART_ROWS]>::default();
+    let (row_bytes, panel_rows) = (format.bytes(columns), parts * PART_ROWS);
+    for (stored, panel) in
+        stored.chunks(panel_rows * row_bytes).zip(panels.chunks_mut(layout.bytes(panel_rows, columns)))
+    {
+        // The last panel is padded with its first rows.
+        let mut stored = stored.chunks(row_bytes).cycle();
+        for part in 0..parts {
+            for (row, stored) in rows.iter_mut().zip(&mut stored) {
                 format.unpack(stored, row);
                 to_codes(format, &layout, row);
             }
-            for (index, block) in panel.chunks_exact_mut(layout.block_bytes()).enumerate() {
-                write_block(&layout, &rows, index, block);
+            let mut out = PartWriter { rest: panel, part, parts };
+            for index in 0..columns / format.block_weights() {
+                write_block(&layout, &rows, index, &mut out);
             }
         }
+    }
+}
+
+/// A panel is a series of arrays with an item for each row. This writes one part's share of each in turn.
+struct PartWriter<'a> {
+    rest: &'a mut [u8],
+    part: usize,
+    parts: usize,
+}
+
+impl PartWriter<'_> {
+    #[inline(always)]
+    fn write<Item: Pod>(&mut self, items: [Item; PART_ROWS]) {
+        let bytes: &[u8] = bytemuck::cast_slice(&items);
+        let array;
+        (array, self.rest) = std::mem::take(&mut self.rest).split_at_mut(self.parts * bytes.len());
+        array[self.part * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
     }
 }
 
@@ -169,39 +215,39 @@ fn to_codes(format: Format, layout: &Layout, row: &mut Unpacked) {
 }
 
 #[inline(always)]
-fn write_block(layout: &Layout, rows: &[Unpacked; ROWS], index: usize, block: &mut [u8]) {
-    let (head, runs) = block.split_at_mut(layout.head_bytes());
-    for (which, bytes) in head.chunks_exact_mut(layout.factor_bytes()).enumerate() {
-        let factors: [f32; ROWS] = std::array::from_fn(|row| rows[row].factors[index][which]);
+fn write_block(layout: &Layout, rows: &[Unpacked; PART_ROWS], index: usize, out: &mut PartWriter) {
+    for which in 0..1 + usize::from(layout.offsets) {
+        let factors: [f32; PART_ROWS] = std::array::from_fn(|row| rows[row].factors[index][which]);
         if layout.unit == 0.0 {
-            bytes.copy_from_slice(bytemuck::cast_slice(&factors));
+            out.write(factors);
         } else {
-            let mut halves = [f16::ZERO; ROWS];
+            let mut halves = [f16::ZERO; PART_ROWS];
             halves.convert_from_f32_slice(&factors.map(|factor| factor / layout.unit));
-            bytes.copy_from_slice(bytemuck::cast_slice(&halves));
+            out.write(halves);
         }
     }
-    for (run, bytes) in (index * layout.runs..).zip(runs.chunks_exact_mut(layout.run_bytes())) {
-        let (small, codes) = bytes.split_at_mut(layout.small_bytes());
-        for (at, bytes) in small.as_chunks_mut::<ROWS>().0.iter_mut().enumerate() {
+    for run in index * layout.runs..(index + 1) * layout.runs {
+        for at in 0..layout.small_bytes() / PART_ROWS {
             let (group, is_offset) = (2 * run + (at & (layout.groups - 1)), at >= layout.groups);
+            let mut small = [0; PART_ROWS];
             unrolled!(|row| {
-                bytes[row] = if is_offset { rows[row].offsets[group] } else { rows[row].scales[group] as u8 }
+                small[row] = if is_offset { rows[row].offsets[group] } else { rows[row].scales[group] as u8 }
             });
+            out.write(small);
         }
-        let mut vectors = [[0u32; ROWS]; 8];
+        let mut vectors = [[0u32; PART_ROWS]; 8];
         unrolled!(|row| {
             let quads: [u32; 8] = bytemuck::cast(rows[row].integers.as_chunks::<32>().0[run]);
             unrolled!(|j| { vectors[j][row] = quads[j] });
         });
         match layout.bits {
-            2 => write_plane::<2>(&vectors, 0, codes),
-            8 => write_plane::<8>(&vectors, 0, codes),
-            _ => write_plane::<4>(&vectors, 0, codes),
+            2 => write_plane::<2>(&vectors, 0, out),
+            8 => write_plane::<8>(&vectors, 0, out),
+            _ => write_plane::<4>(&vectors, 0, out),
         }
         match layout.bits {
-            5 => write_plane::<1>(&vectors, 4, &mut codes[128..]),
-            6 => write_plane::<2>(&vectors, 4, &mut codes[128..]),
+            5 => write_plane::<1>(&vectors, 4, out),
+            6 => write_plane::<2>(&vectors, 4, out),
             _ => {}
         }
     }
@@ -209,12 +255,14 @@ fn write_block(layout: &Layout, rows: &[Unpacked; ROWS], index: usize, block: &m
 
 /// BITS bits of every code, from bit `from`. Vector `j` goes to bit `j × BITS` of the plane's bytes, counted across them.
 #[inline(always)]
-fn write_plane<const BITS: usize>(vectors: &[[u32; ROWS]; 8], from: u32, out: &mut [u8]) {
-    let (mask, mut plane) = (((1 << BITS) - 1) * 0x0101_0101, [[0u32; ROWS]; BITS]);
+fn write_plane<const BITS: usize>(vectors: &[[u32; PART_ROWS]; 8], from: u32, out: &mut PartWriter) {
+    let (mask, mut plane) = (((1 << BITS) - 1) * 0x0101_0101, [[0u32; PART_ROWS]; BITS]);
     unrolled!(|j| {
         for (word, quad) in plane[j * BITS / 8].iter_mut().zip(vectors[j]) {
             *word |= ((quad >> from) & mask) << (j * BITS % 8);
         }
     });
-    out[..32 * BITS].copy_from_slice(bytemuck::cast_slice(plane.as_flattened()));
+    for vector in plane {
+        out.write(vector);
+    }
 }

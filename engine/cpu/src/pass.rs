@@ -8,6 +8,7 @@ use pronghorn_model::{
     Attention, Blocks, DeltaNet, Entry, Experts, Input, KernelTime, Matrix, Mlp, Model, Ngram, Piece, Step,
 };
 
+use crate::isa::Isa;
 use crate::math::Rope;
 use crate::matmul::Multiplier;
 use crate::residual::Residual;
@@ -98,6 +99,10 @@ impl<'a> Pass<'a> {
         }
     }
 
+    pub fn isa(&self) -> Isa {
+        self.multiplier.isa
+    }
+
     pub fn active_tokens(&self) -> impl Iterator<Item = &Token<'a>> {
         self.active_rows.iter().map(|&row| &self.tokens[row])
     }
@@ -172,11 +177,11 @@ impl Blocks for Pass<'_> {
     type Error = Infallible;
 
     fn embed(&mut self, embedding: &Matrix) -> Result<(), Infallible> {
-        let mut row = vec![0.0; self.model.width];
-        for token in &self.tokens {
-            embedding.decode_row(0, token.id as usize, &mut row);
-            (0..self.model.streams).for_each(|_| self.residual.values.extend(&row));
-        }
+        let Model { width, streams, .. } = *self.model;
+        self.residual.values = self.multiplier.pool.make_rows(self.tokens.len(), streams * width, |token, row| {
+            embedding.decode_row(0, self.tokens[token].id as usize, &mut row[..width]);
+            (1..streams).for_each(|stream| row.copy_within(..width, stream * width));
+        });
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 use pronghorn_model::{Entry, Model};
 
-use crate::math::{add_scaled, rms_norm, sigmoid, silu, times_sigmoid};
+use crate::math::{add_scaled, sigmoid, silu};
 use crate::matmul::Multiplier;
 
 pub struct Residual<'a> {
@@ -16,23 +16,26 @@ impl Residual<'_> {
     /// A block's input, and the share of its result that each stream of each token takes.
     pub fn read(&self, entry: &Entry) -> (Vec<f32>, Vec<f32>) {
         let Model { width, streams, epsilon, .. } = *self.model;
-        let mut normed = self.values.clone();
+        let (Multiplier { pool, isa, .. }, tokens) = (self.multiplier, self.values.len() / (streams * width));
+        let norm = |weights| {
+            pool.make_rows(tokens, streams * width, |token, row| {
+                row.copy_from_slice(&self.values[token * row.len()..][..row.len()]);
+                isa.rms_norm(row, width, weights, epsilon);
+            })
+        };
         let gated = match entry {
-            Entry::Norm(weights) => {
-                rms_norm(&mut normed, width, weights, epsilon);
-                return (normed, vec![1.0; self.values.len() / width]);
-            }
+            Entry::Norm(weights) => return (norm(weights), vec![1.0; tokens * streams]),
             Entry::Gated(gated) => gated,
         };
-        rms_norm(&mut normed, width, &gated.norm, epsilon);
+        let mut normed = norm(&gated.norm);
         let mut low = self.multiplier.one(&gated.down, &normed);
         low.iter_mut().for_each(|value| *value = silu(*value / streams as f32));
         let gates = self.multiplier.one(&gated.up, &low);
         let injected = gated.inject.iter().flat_map(|inject| self.multiplier.one(inject, &normed)).collect::<Vec<_>>();
-        let mut input = vec![0.0; normed.len() / streams];
+        let mut input = pool.make_rows(tokens, width, |_, _| {});
         let rows = input.chunks_mut(width).zip(normed.chunks_mut(streams * width).zip(gates.chunks(streams * width)));
-        self.multiplier.pool.map(rows, |(mean, (normed, gates))| {
-            times_sigmoid(normed, gates);
+        pool.map(rows, |(mean, (normed, gates))| {
+            isa.times_sigmoid(normed, gates);
             normed.chunks(width).for_each(|stream| add_scaled(mean, 1.0 / streams as f32, stream));
         });
         (input, injected.into_iter().map(|value| 2.0 * sigmoid(value / streams as f32)).collect())
@@ -40,8 +43,11 @@ impl Residual<'_> {
 
     pub fn write_back(&mut self, result: &[f32], shares: &[f32]) {
         let Model { width, streams, .. } = *self.model;
-        for (row, (stream, &share)) in self.values.chunks_mut(width).zip(shares).enumerate() {
-            add_scaled(stream, share, &result[row / streams * width..]);
-        }
+        self.multiplier.pool.for_rows(&mut self.values, width, |row, stream| {
+            // An entry with no `inject` gives no shares.
+            if let Some(&share) = shares.get(row) {
+                add_scaled(stream, share, &result[row / streams * width..]);
+            }
+        });
     }
 }

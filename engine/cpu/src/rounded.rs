@@ -1,20 +1,30 @@
 //! Activations as 8-bit integers, with a scale for each run of 32.
 
-use crate::math::{ROUNDER, vectorised};
+use crate::isa::vectorised;
+use crate::math::ROUNDER;
 
 /// The most tokens that meet a panel of weights at a time.
 pub const TILE_TOKENS: usize = 64;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub struct Run {
     /// Four integers each.
     pub quads: [i32; 8],
     pub scale: f32,
     /// Of the rounded values, which a format's offsets multiply: of all, and of each half.
-    pub sum: f32,
-    pub half_sums: [f32; 2],
+    sum: f32,
+    half_sums: [f32; 2],
+    /// The integers' sum times −128. A dot product that starts from this may take signed weights as unsigned bytes.
+    pub unsigned_correction: i32,
+}
+
+impl Run {
+    /// The sum of the rounded values in one of 1 or 2 groups.
+    #[inline(always)]
+    pub fn group_sum(&self, groups: usize, group: usize) -> f32 {
+        if groups == 1 { self.sum } else { self.half_sums[group] }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -31,6 +41,29 @@ pub struct WideRun {
 pub struct Tile {
     pub narrow: Vec<Run>,
     pub wide: Vec<WideRun>,
+}
+
+/// One of a tile's forms.
+pub trait Rounded: Sized {
+    const IS_WIDE: bool;
+
+    fn of(tile: &Tile) -> &[Self];
+}
+
+impl Rounded for Run {
+    const IS_WIDE: bool = false;
+
+    fn of(tile: &Tile) -> &[Self] {
+        &tile.narrow
+    }
+}
+
+impl Rounded for WideRun {
+    const IS_WIDE: bool = true;
+
+    fn of(tile: &Tile) -> &[Self] {
+        &tile.wide
+    }
 }
 
 vectorised! {
@@ -57,7 +90,8 @@ vectorised! {
                         *sum = half.iter().map(|&integer| i16::from(integer)).sum::<i16>();
                     }
                     let (sum, half_sums) = (scale * f32::from(sums[0] + sums[1]), sums.map(|sum| scale * f32::from(sum)));
-                    *run = Run { quads: bytemuck::cast(integers), scale, sum, half_sums };
+                    let unsigned_correction = -128 * i32::from(sums[0] + sums[1]);
+                    *run = Run { quads: bytemuck::cast(integers), scale, sum, half_sums, unsigned_correction };
                 }
             }
         }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use pronghorn_model::{Mixer, Model};
 
 use crate::delta_net::{Update, apply_updates};
-use crate::pool::Pool;
+use crate::matmul::Multiplier;
 
 pub struct Slot {
     /// Divided among the layers by `State::ranges`.
@@ -67,14 +67,14 @@ impl Slot {
         }
     }
 
-    pub fn make_final(&mut self, model: &Model, ranges: &[Range<usize>], pool: &Pool) {
+    pub fn make_final(&mut self, model: &Model, ranges: &[Range<usize>], multiplier: &Multiplier) {
         let tokens = std::mem::take(&mut self.provisional);
         for (index, layer) in model.layers.iter().enumerate() {
             let updates: Vec<_> = tokens.iter().filter_map(|token| token.deferred.get(&index)).collect();
             if let Mixer::DeltaNet(net) = &layer.mixer
                 && !updates.is_empty()
             {
-                apply_updates(pool, net, &ranges[index], &mut self.values, &updates);
+                apply_updates(multiplier, net, &ranges[index], &mut self.values, &updates);
             }
         }
     }

@@ -31,6 +31,9 @@ pub fn place(demand: &Demand) -> Result<Placement, Error> {
     }
     let mut options = CpuOptions::default();
     options.threads = demand.preferences.threads.unwrap_or(options.threads);
+    options.instruction_set = demand.preferences.instruction_set;
+    options.chosen_instruction_set()?;
+    options.waits_for_experts = demand.workload.is_benchmark;
     options.weight_bytes = (free - unmapped(&limits).total()).saturating_sub(demand.preferences.reserved_bytes);
     Ok(Placement { model: model.clone(), target: Target::Cpu(options, block), limits, plan })
 }

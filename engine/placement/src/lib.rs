@@ -6,7 +6,7 @@ mod gpu;
 
 use std::sync::Arc;
 
-use pronghorn_cpu::{CpuBackend, CpuOptions};
+use pronghorn_cpu::{CpuBackend, CpuOptions, InstructionSet};
 use pronghorn_cuda::{CudaBackend, CudaOptions, Gpu};
 use pronghorn_model::{Backend, BackendError, DraftBlock, Limits, MemoryPlan, Model, PAGE_TOKENS, Size};
 use pronghorn_runtime::{DoesNotFit, RequestedSizes, fit};
@@ -33,6 +33,7 @@ pub enum Device {
 pub struct Preferences {
     pub device: Device,
     pub threads: Option<usize>,
+    pub instruction_set: Option<InstructionSet>,
     pub table_place: Option<TablePlace>,
     pub batch_tokens: Option<usize>,
     /// Bounds the tokens in a step, whether they are set or not.
@@ -54,6 +55,8 @@ pub struct Workload {
     pub context: Option<usize>,
     /// The longest draft.
     pub draft_tokens: usize,
+    /// Whether its steps are timed, so that no loading may be left to them.
+    pub is_benchmark: bool,
     pub draft_block: Option<Arc<DraftBlock>>,
     /// The longest draft from that block.
     pub draft_depth: usize,
@@ -153,7 +156,10 @@ impl Placement {
     pub fn describe(&self) -> Vec<String> {
         let Limits { slots, pages, batch_tokens, context, .. } = self.limits;
         let (device, table_place) = match &self.target {
-            Target::Cpu(options, _) => (format!("CPU, {} threads", options.threads), "mapped from the file"),
+            Target::Cpu(options, _) => {
+                let set = options.instruction_set.unwrap_or_else(InstructionSet::best);
+                (format!("CPU, {} threads, {set}", options.threads), "mapped from the file")
+            }
             Target::Cuda(gpu, options) => match options.table_place {
                 TablePlace::Device => (gpu.card().name.clone(), "on the card"),
                 TablePlace::Host => (gpu.card().name.clone(), "in pinned host memory"),

@@ -100,6 +100,7 @@ impl Bench {
         let extra = head_start.next_multiple_of(PAGE_TOKENS);
         let mut workload = Workload::new(Some(slots * context + extra), Some(slots), Some(context + extra));
         self.drafts.plan(&loaded, self.model.hf_repo.as_deref(), Wishes::default())?.make_room(&mut workload);
+        workload.is_benchmark = true;
         let placement = self.device.place(&model, workload)?;
         let (planned_bytes, bandwidth) = (placement.plan.total(), placement.bandwidth());
         let each = (context / PAGE_TOKENS) as u32;
