@@ -49,8 +49,11 @@ node_packages() {
 
 # Arm's kernels run under emulation. The rest of the workspace is only checked, which costs far less than building it.
 aarch64() {
+    # These checks have run natively, and they slow both the build and the emulation.
+    local unchecked=(--config=profile.dev.package.pronghorn-cpu.{debug-assertions,overflow-checks}=false)
     scripts/aarch64.sh check --quiet --workspace --locked &&
-        scripts/aarch64.sh test --quiet --package pronghorn-cpu --lib --locked -- --show-output | tee target/aarch64.txt &&
+        scripts/aarch64.sh test --quiet --package pronghorn-cpu --lib --locked "${unchecked[@]}" -- --show-output |
+        tee target/aarch64.txt &&
         grep -q "neon-i8mm matches the twin" target/aarch64.txt
 }
 

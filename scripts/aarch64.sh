@@ -20,7 +20,7 @@ if [[ ! -d $(rustc --print target-libdir --target "$triple") ]]; then
         micromamba create --quiet --yes --no-deps --prefix "$toolchain" --channel conda-forge \
             {rust,rust-std-"$(uname -m)"-unknown-linux-gnu,rust-std-$triple}=$fallback_version >&2
     fi
-    export RUSTC=$toolchain/bin/rustc RUSTDOC=$toolchain/bin/rustdoc
+    export RUSTC=$toolchain/bin/rustc RUSTDOC=$toolchain/bin/rustdoc RUSTC_WRAPPER=$PWD/scripts/older-rustc.sh
     # That toolchain is older than the workspace asks for, and its own linker is not installed.
     options+=(--ignore-rust-version --config "target.$(uname -m)-unknown-linux-gnu.linker='cc'")
 fi
