@@ -58,7 +58,11 @@ static CLIENT: LazyLock<(ureq::Agent, String)> = LazyLock::new(|| {
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&route, body)) = input.split_first() else { return };
     let (agent, url) = &*CLIENT;
-    let mut reply = agent.post(format!("{url}{}", ROUTES[usize::from(route) % ROUTES.len()])).send(body).unwrap();
+    let mut reply = match agent.post(format!("{url}{}", ROUTES[usize::from(route) % ROUTES.len()])).send(body) {
+        // The fuzzer's own timer is a signal.
+        Err(ureq::Error::Io(error)) if error.kind() == std::io::ErrorKind::Interrupted => return,
+        outcome => outcome.unwrap(),
+    };
     std::io::copy(&mut reply.body_mut().as_reader(), &mut std::io::sink()).unwrap();
     assert!(!reply.status().is_server_error());
 });

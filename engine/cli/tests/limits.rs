@@ -82,6 +82,7 @@ fn input_just_past_each_limit_gets_a_4xx_that_names_it() {
     assert_eq!(status_line(&mut connection), "HTTP/1.1 431");
     server.wait_for("pronghorn:request_memory_bytes", |bytes| bytes == 0.0);
     assert!(server.peak_bytes() < 1024 * MIB);
+    assert_eq!(server.metric("llamacpp:n_decode_total"), 0.0, "a refusal came only after work");
 }
 
 #[test]

@@ -10,7 +10,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::AsyncWriteExt;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_io_timeout::TimeoutWriter;
 use tokio_rustls::TlsAcceptor;
@@ -28,7 +28,7 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// A connection is not idle before its first request has had this long to arrive.
 const FIRST_REQUEST_TIME: Duration = Duration::from_millis(200);
 /// How long a client waits for idle connections to close.
-const ROOM_TIME: Duration = Duration::from_millis(500);
+const ROOM_TIME: Duration = Duration::from_secs(2);
 /// Closing a socket that has unread bytes would discard the reply, so they are read for this long.
 const LINGER_TIME: Duration = Duration::from_millis(50);
 
@@ -41,8 +41,9 @@ pub struct Connections {
     most: usize,
     room: Arc<Semaphore>,
     turning_away: Arc<Semaphore>,
-    /// Tells each connection to close as soon as it has no request under way.
-    crowded: Notify,
+    /// How many clients wait for room. While any does, each connection closes as soon as it has no request under way.
+    /// It is a state and not an event, which a connection whose task has not begun would miss.
+    waiting: watch::Sender<usize>,
 }
 
 impl Connections {
@@ -57,7 +58,7 @@ impl Connections {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(wanted).min(wanted) as usize;
         let most = descriptors.saturating_sub(SPARE_DESCRIPTORS).max(1);
         let (room, turning_away) = (Semaphore::new(most).into(), Semaphore::new(MAX_TURNED_AWAY).into());
-        Self { router, tls, patience, most, room, turning_away, crowded: Notify::new() }.into()
+        Self { router, tls, patience, most, room, turning_away, waiting: watch::Sender::new(0) }.into()
     }
 
     pub async fn accept_from(self: Arc<Self>, mut listener: Listener) {
@@ -67,8 +68,9 @@ impl Connections {
             let socket = listener.accept().await;
             let mut place = self.room.clone().try_acquire_owned().ok();
             if place.is_none() && Instant::now() >= waits_from {
-                self.crowded.notify_waiters();
+                self.waiting.send_modify(|clients| *clients += 1);
                 place = timeout(ROOM_TIME, self.room.clone().acquire_owned()).await.ok().and_then(Result::ok);
+                self.waiting.send_modify(|clients| *clients -= 1);
                 if place.is_none() {
                     tracing::warn!("all {} connections are busy, so new ones get a 503", self.most);
                     waits_from = Instant::now() + 2 * ROOM_TIME;
@@ -89,17 +91,22 @@ impl Connections {
     }
 
     async fn serve(&self, socket: Box<dyn Socket>) -> Option<()> {
-        let crowded = self.crowded.notified();
+        let crowded = async {
+            sleep(FIRST_REQUEST_TIME).await;
+            self.waiting.subscribe().wait_for(|&clients| clients > 0).await.ok();
+        };
         let mut socket = TimeoutWriter::new(self.secure(socket).await?);
         socket.set_timeout(Some(self.patience));
         let mut protocol = http1::Builder::new();
         protocol.timer(TokioTimer::new()).header_read_timeout(self.patience).max_buf_size(MAX_HEAD_BYTES);
+        // As llama-server writes them, for clients that look a header up by its exact spelling.
+        protocol.title_case_headers(true);
         let service = TowerToHyperService::new(self.router.clone());
         let mut connection = pin!(protocol.serve_connection(TokioIo::new(Box::pin(socket)), service));
         tokio::select! {
             biased;
             ended = &mut connection => return ended.ok(),
-            () = async { sleep(FIRST_REQUEST_TIME).await; crowded.await } => connection.as_mut().graceful_shutdown(),
+            () = crowded => connection.as_mut().graceful_shutdown(),
         }
         connection.await.ok()
     }

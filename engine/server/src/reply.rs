@@ -97,6 +97,9 @@ pub async fn answer<D: Dialect>(shared: State<Arc<Shared>>, posted: Posted) -> R
     }
     let read = posted.read(|service, fields, mut reservation| {
         let (dialect, plan) = D::read(service, &fields)?;
+        if !plan.stream {
+            check_logprobs(plan.prompt_logprobs())?;
+        }
         Ok((dialect, plan.admit(service, &mut reservation)?, reservation))
     });
     let (dialect, admitted, reservation) = read.await?;
@@ -113,6 +116,10 @@ pub async fn answer<D: Dialect>(shared: State<Arc<Shared>>, posted: Posted) -> R
     })
 }
 
+fn check_logprobs(count: usize) -> Result<()> {
+    require(count <= MAX_LOGPROBS, format_args!("logprobs: an unstreamed reply holds at most {MAX_LOGPROBS}"))
+}
+
 async fn whole<D: Dialect>(
     service: &Service,
     mut dialect: D,
@@ -125,7 +132,7 @@ async fn whole<D: Dialect>(
         if has_logprobs {
             logprobs += piece.scored.iter().chain(&piece.draws).map(|draw| 1 + draw.top.len()).sum::<usize>();
         }
-        require(logprobs <= MAX_LOGPROBS, format_args!("logprobs: an unstreamed reply holds at most {MAX_LOGPROBS}"))
+        check_logprobs(logprobs)
     };
     let answers = running.finish(count).await?;
     let usage = running.usage();

@@ -150,6 +150,12 @@ impl Plan {
         self.pattern.sampler.bias.insert(token, f32::NEG_INFINITY);
     }
 
+    /// Those that are known to come, whatever is generated.
+    pub fn prompt_logprobs(&self) -> usize {
+        let Some(top) = self.pattern.logprobs.filter(|_| self.pattern.score_prompt) else { return 0 };
+        self.choices * (1 + top) * self.prompts.iter().map(|prompt| prompt.0.len() - 1).sum::<usize>()
+    }
+
     pub fn answers(&self) -> usize {
         self.prompts.len() * self.choices
     }
@@ -160,8 +166,8 @@ fn check_unsupported(fields: &Fields) -> Result<()> {
     fields.refuse("grammar_lazy", &[json!(false)])?;
     fields.refuse("best_of", &[json!(1)])?;
     // Editors send these with every request, and work without them.
-    for name in ["samplers", "n_indent", "t_max_predict_ms"] {
-        if fields.refuse(name, &[json!(0), json!(-1)]).is_err() {
+    for name in ["samplers", "n_indent", "t_max_predict_ms", "verbose"] {
+        if fields.refuse(name, &[json!(0), json!(-1), json!(false)]).is_err() {
             fields.log.note(&format!("not supported, and ignored: {name}"));
         }
     }
