@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Run the pinned llama-server's own tests against Pronghorn, with SmolLM2 in place of their models.
+"""Run the pinned llama-server's own tests against Pronghorn, with SmolLM2 and our tiny reranker for their models.
 
 Every failure must be in server-tests.txt with its reason, and everything there must still fail. The tests' Python
 packages are installed into target/ on first use.
@@ -19,6 +19,7 @@ TESTS = llama_cpp.SOURCE / "tools/server/tests"
 PACKAGES = llama_cpp.ROOT / "target/server-tests"
 KNOWN_FAILURES = llama_cpp.HERE / "server-tests.txt"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RERANKER = llama_cpp.ROOT / "engine/cli/tests/fixtures/reranker.gguf"
 
 # The other files test router mode, built-in tools, media, LoRA, draft models, context shifts or large models.
 FILES = [
@@ -52,7 +53,10 @@ class Plugin:
         start = utils.ServerProcess.start
 
         def start_ours(server: Any, **options: Any) -> None:
-            if server.model_hf_repo is not None:
+            if server.server_reranking:
+                # Its tokens are mostly single bytes, so it needs a longer context.
+                server.model_file, server.model_hf_repo, server.model_hf_file, server.n_ctx = RERANKER, None, None, None
+            elif server.model_hf_repo is not None:
                 server.model_hf_repo, server.model_hf_file = MODEL, None
             # Left unset, the tests pass --no-jinja, and every template here is Jinja.
             server.jinja = True
@@ -130,6 +134,8 @@ def main() -> None:
     os.environ.pop("SLOW_TESTS", None)
     subprocess.run([binary, "pull", MODEL], check=True)
     os.chdir(TESTS)
+    # Some tests save slots where their models would have been downloaded.
+    Path("tmp").mkdir(exist_ok=True)
     plugin = Plugin()
     options = ["-q", "--tb=line", "-p", "no:cacheprovider", "-m", "not slow and not heavy", "-k", arguments.k]
     status = pytest.main([*options, *(f"unit/test_{name}.py" for name in FILES)], [plugin])

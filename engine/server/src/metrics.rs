@@ -102,7 +102,7 @@ impl Metrics {
                 + &self.gaps.render("vllm:inter_token_latency_seconds", "Time between an answer's tokens");
         series.into_iter().fold(histograms, |mut text, (series, help, value)| {
             let name = series.split('{').next().unwrap_or(series);
-            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+            let kind = if name.ends_with("_total") || name.ends_with("_max") { "counter" } else { "gauge" };
             _ = writeln!(text, "# HELP {name} {help}.\n# TYPE {name} {kind}\n{series} {value}");
             text
         })

@@ -178,3 +178,33 @@ fn llama_servers_own_fields_are_honoured() {
     let reply = JSON.post("/completion", &json!({"prompt": "a", "n_predict": 9, "response_fields": wanted}));
     assert_eq!(reply, json!({"content": "", "generation_settings/n_predict": 9, "prompt": "a"}));
 }
+
+#[test]
+fn a_streamed_response_reports_its_progress_and_timings() {
+    let body = json!({"input": "a", "max_output_tokens": 3, "return_progress": true, "timings_per_token": true});
+    let events = JSON.stream(RESPONSES, &body);
+    let last = events.last().unwrap();
+    let progress = events.iter().rfind(|event| event["type"] == "response.in_progress").unwrap();
+    assert_eq!(progress["prompt_progress"]["processed"], last["response"]["usage"]["input_tokens"]);
+    assert_eq!(last["timings"]["predicted_n"], last["response"]["usage"]["output_tokens"]);
+}
+
+#[test]
+fn a_template_is_told_the_date() {
+    let client = Client::of_server(
+        "{{ date_string == strftime_now('%d %b %Y') and datetime == strftime_now('%b %d %Y') and 'today' }}",
+    );
+    let body = json!({"messages": [{"role": "user", "content": "a"}]});
+    // Asked twice, in case midnight falls within one.
+    assert!((0..2).any(|_| client.post("/apply-template", &body)["prompt"] == "today"));
+}
+
+#[test]
+fn health_is_a_503_until_the_model_has_loaded() {
+    let mut http = pronghorn_server::HttpSettings::default();
+    http.port = 0;
+    let server = pronghorn_server::Server::bind(http).unwrap();
+    let agent: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
+    let outcome = agent.get(format!("http://{}/health", server.address())).call();
+    assert!(matches!(outcome, Err(ureq::Error::StatusCode(503))));
+}

@@ -115,6 +115,10 @@ fn variables(tokenizer: &Tokenizer, conversation: &Conversation) -> Variables {
     let mut variables: Variables = given.collect();
     // QwQ's template takes an unset switch for off.
     variables.entry("enable_thinking").or_insert(true.into());
+    // Llama's templates take today's date from these, as llama.cpp gives it.
+    for (name, format) in [("date_string", "%d %b %Y"), ("datetime", "%b %d %Y")] {
+        variables.entry(name).or_insert_with(|| chrono::Local::now().format(format).to_string().into());
+    }
     let spelling = |token: Option<u32>| String::from_utf8_lossy(token.map_or(&[], |token| tokenizer.spelling(token)));
     variables.insert("bos_token".into(), spelling(tokenizer.begin).into());
     variables.insert("eos_token".into(), spelling(tokenizer.end).into());

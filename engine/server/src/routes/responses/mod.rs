@@ -32,6 +32,7 @@ pub struct Responses {
     history: Option<String>,
     blocks: Blocks,
     events_sent: usize,
+    timings_per_token: bool,
 }
 
 pub async fn count_tokens(posted: Posted) -> Result<Response> {
@@ -185,7 +186,11 @@ impl Dialect for Responses {
         });
         let mut plan = turn.plan(service, fields, None)?;
         plan.kept_bytes += footprint(&head) + history.as_ref().map_or(0, String::len);
-        Ok((Self { service: service.clone(), head, targets, history, blocks: Blocks::default(), events_sent: 0 }, plan))
+        let (service, timings_per_token) = (service.clone(), fields.flag("timings_per_token")?);
+        Ok((
+            Self { service, head, targets, history, blocks: Blocks::default(), events_sent: 0, timings_per_token },
+            plan,
+        ))
     }
 
     fn whole(&mut self, answers: Vec<Piece>, _: &Usage) -> Value {
@@ -198,6 +203,9 @@ impl Dialect for Responses {
         if self.events_sent == 0 {
             events.extend(["created", "in_progress"].map(|kind| (kind.into(), json!({"response": self.head}))));
         }
+        if piece.is_progress {
+            events.push(("in_progress".into(), json!({"response": self.head})));
+        }
         self.blocks.take(&piece, |change, index, block| {
             let is_last = piece.parts.0.last().is_none_or(|part| part.0 == block.kind);
             for (kind, mut event) in
@@ -209,6 +217,9 @@ impl Dialect for Responses {
             }
         });
         events.extend(piece.end.is_some().then(|| (status(&piece).into(), json!({"response": self.finished(&piece)}))));
+        if let Some((_, last)) = events.last_mut() {
+            piece.add_reports(last, self.timings_per_token || piece.end.is_some());
+        }
         events.into_iter().map(|(kind, event): (String, _)| self.numbered(&kind, event)).collect()
     }
 
