@@ -139,11 +139,14 @@ mod tests {
             let attend = |isa, which: Range<usize>| {
                 let mut results = vec![0.0; which.len() * size];
                 let mut heads = Vec::new();
+                // A group reads no further than the head that sees most.
+                let end = seen(which.start).last().unwrap() + 1;
+                let visible: Vec<_> = visible.iter().map(|range| range.start..range.end.min(end)).collect();
                 for (head, result) in which.zip(results.chunks_mut(size)) {
                     let query = &queries[head * size..][..size];
                     heads.push(Head { query, gate: &[], keys: seen(head).len(), result });
                 }
-                attend_group(isa, &cache, &PAGES, visible, 1, &mut heads);
+                attend_group(isa, &cache, &PAGES, &visible, 1, &mut heads);
                 results
             };
             let scalar = attend(Isa::Scalar, 0..count);
@@ -154,8 +157,8 @@ mod tests {
                 assert!(got.iter().zip(expected).all(|(&a, b)| (f64::from(a) - b).abs() < 1e-5), "size {size}");
             }
             for (set, isa) in Isa::available() {
-                for together in 1..=count {
-                    assert!(attend(isa, 0..together) == scalar[..together * size], "{set}, {together} of size {size}");
+                for first in 0..count {
+                    assert!(attend(isa, first..count) == scalar[first * size..], "{set}, from {first} of size {size}");
                 }
             }
         }
