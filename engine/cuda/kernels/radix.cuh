@@ -19,11 +19,24 @@ DEVICE Threshold find_threshold(u32 wanted, Visit visit) {
             bins[i] = 0;
         }
         __syncthreads();
+        // Most keys share their first byte, so a thread adds up each run in one bin before it touches the bins.
+        u32 run_bin = 0;
+        u32 run_weight = 0;
         visit([&](u32 key, u32 weight) {
-            if (weight > 0 && (key ^ known.key) >> shift < 256) {
-                atomicAdd(bins + (255 - (key >> shift & 255)), weight);
+            if (weight == 0 || (key ^ known.key) >> shift >= 256) {
+                return;
             }
+            const u32 bin = 255 - (key >> shift & 255);
+            if (bin != run_bin && run_weight > 0) {
+                atomicAdd(bins + run_bin, run_weight);
+                run_weight = 0;
+            }
+            run_bin = bin;
+            run_weight += weight;
         });
+        if (run_weight > 0) {
+            atomicAdd(bins + run_bin, run_weight);
+        }
         __syncthreads();
         if (threadIdx.x < 32) {
             const u32* mine = bins + 8 * threadIdx.x;

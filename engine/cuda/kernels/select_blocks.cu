@@ -40,25 +40,44 @@ DEVICE void score(const Args& args, const Token& token, int row, int candidates,
     }
 }
 
+// Calls use(block, score) for the blocks in the fours `first`, `first + stride` and so on, up to block `end`.
+// One thread block reads all of a token's scores several times, so each thread keeps many loads in flight.
+template <class Use>
+DEVICE void visit_scores(const u32* scores, int first, int stride, int end, Use use) {
+    constexpr int IN_FLIGHT = 8;
+    for (int start = first; 4 * start < end; start += IN_FLIGHT * stride) {
+        uint4 loaded[IN_FLIGHT];
+        UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+            loaded[i] = __ldcg((const uint4*)scores + min(start + i * stride, (end - 1) / 4));
+        }
+        UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+            const u32 four[4] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
+            UNROLL for (int j = 0; j < 4; j++) {
+                if (const int block = 4 * (start + i * stride) + j; block < end) {
+                    use(block, four[j]);
+                }
+            }
+        }
+    }
+}
+
 // Among equal scores the earliest blocks are kept.
 DEVICE void list_best(const Args& args, const Token& token, int candidates, const u32* scores, u32* cache_rows) {
     __shared__ u32 warp_totals[2][THREADS / 32];
     const Threshold threshold = find_threshold(BUDGET, [&](auto add) {
-        for (int block = threadIdx.x; block < candidates; block += THREADS) {
-            add(__ldcg(scores + block), 1);
-        }
+        visit_scores(scores, threadIdx.x, THREADS, candidates, [&](int, u32 key) { add(key, 1); });
     });
-    const int each = divide_up(candidates, THREADS);
-    const int start = threadIdx.x * each;
-    const int end = min(start + each, candidates);
+    // From here on a thread has neighbouring blocks, so that the list comes out in order.
+    const int fours = divide_up(candidates, 4 * THREADS);
+    const int first = threadIdx.x * fours;
+    const int end = min(4 * (first + fours), candidates);
     // Above the threshold, and at it.
     u32 counts[2] = {};
     u32 before[2];
-    for (int block = start; block < end; block++) {
-        const u32 key = __ldcg(scores + block);
+    visit_scores(scores, first, 1, end, [&](int, u32 key) {
         counts[0] += key > threshold.key;
         counts[1] += key == threshold.key;
-    }
+    });
     UNROLL for (int i = 0; i < 2; i++) {
         before[i] = warp_running_sum(counts[i]) - counts[i];
         if (threadIdx.x % 32 == 31) {
@@ -71,11 +90,15 @@ DEVICE void list_best(const Args& args, const Token& token, int candidates, cons
         before[1] += warp_totals[1][warp];
     }
     u32 next = before[0] + min(before[1], threshold.wanted_at_key);
-    for (int block = start; block < end; block++) {
-        const u32 key = __ldcg(scores + block);
+    visit_scores(scores, first, 1, end, [&](int block, u32 key) {
         if (key > threshold.key || (key == threshold.key && before[1]++ < threshold.wanted_at_key)) {
-            cache_rows[next++] = cache_row(args.step, token, block * BLOCK_TOKENS);
+            cache_rows[next++] = block;
         }
+    });
+    __syncthreads();
+    // Looked up apart, so that no warp waits on the page table once for each of its lanes.
+    for (int i = threadIdx.x; i < BUDGET; i += THREADS) {
+        cache_rows[i] = cache_row(args.step, token, cache_rows[i] * BLOCK_TOKENS);
     }
     if (threadIdx.x == 0) {
         cache_rows[BUDGET] = cache_row(args.step, token, min(candidates * BLOCK_TOKENS, token.position));

@@ -228,3 +228,23 @@ fn a_free_request_awaits_guidance_after_a_trigger() {
     scheduler.guide(id, Guidance::Free);
     assert_eq!(busy_steps(&mut scheduler), 6);
 }
+
+#[test]
+fn a_short_turn_takes_one_step_and_the_next_resumes_at_its_end() {
+    let mut backend = Pretend::new(2, 100, 1024, true);
+    let (mut scheduler, mut log) = (backend.scheduler(1000), Log::default());
+    let mut ask = |length: usize| {
+        let mut turn = request(text(1000, 0)[..length].to_vec(), 2);
+        turn.checkpoints = vec![length - 1];
+        let (id, before) = (scheduler.submit(turn).unwrap(), log.steps);
+        log.drain(&mut scheduler);
+        (log.requests[&id].cached, log.steps - before)
+    };
+    // The steps are those of the prompt, and one for the second token.
+    assert_eq!(ask(300), (0, 3));
+    assert_eq!(ask(316), (299, 2));
+    assert_eq!(ask(332), (316, 2));
+    assert_eq!(ask(332), (316, 2));
+    assert_eq!(ask(700), (332, 3));
+    assert_eq!(ask(700), (699, 2));
+}

@@ -135,7 +135,8 @@ impl Builder<'_> {
     fn select_blocks(&mut self, indexer: &Indexer, layer: &Layer) {
         const THREADS: usize = 512;
         let blocks = 2 * self.card.multiprocessors;
-        let candidates = self.limits.context / indexer.block_tokens;
+        // Scores are read four at a time.
+        let candidates = (self.limits.context / indexer.block_tokens).next_multiple_of(4);
         let tokens = self.rows.min(blocks);
         // One pass of a block scores a candidate for every two threads.
         let scorers = (blocks / tokens).min(candidates.div_ceil(THREADS / 2)).min(MAX_SCORING_BLOCKS);

@@ -91,7 +91,12 @@ impl Scheduler<'_> {
     fn plan_checkpoints(&self, task: &mut Task, common: usize) {
         let mut lengths = Vec::new();
         if self.settings.recurrent && self.snapshot_room() > 0 {
-            lengths.extend(&task.request.checkpoints);
+            // A checkpoint before the last token costs a step of its own, and serves only to ask the same again. If
+            // the prompt resumes near its end that is cheap anyway, so the snapshot is taken after the prompt instead.
+            let end = task.tokens.len();
+            let resumes_near_end = task.computed > 0 && (2..WORTH_A_SNAPSHOT).contains(&(end - task.computed));
+            let moved = |&length: &usize| if resumes_near_end && length == end - 1 { end } else { length };
+            lengths.extend(task.request.checkpoints.iter().map(moved));
             lengths.extend((common >= task.computed + WORTH_A_SNAPSHOT).then_some(common));
         }
         if self.has_waiting_forks(task) {
