@@ -55,7 +55,9 @@ fn a_block_drafts_by_default_and_changes_no_answer() {
     let plain = Server::fixture("trained-qwen4exp", "--spec-type none");
     let drafting = Server::fixture("trained-qwen4exp", "");
     let schema = json!({"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]});
+    // Drafts are always tried at first. After that a CPU may find that they do not pay.
     let settings = [
+        json!({"temperature": 0}),
         json!({}),
         json!({"logprobs": 3, "repeat_penalty": 1.3}),
         json!({"stop": ["e", ";"], "max_tokens": 200}),

@@ -124,7 +124,7 @@ fn seeded_samples_at_temperature_1_are_the_same_with_drafts_penalties_and_preemp
     sampler.presence_penalty = 0.2;
     for trained in NAMES.map(Trained::open) {
         let plain = trained.serve(&mut trained.cpu(LIMITS), 0, &sampler);
-        let drafted = trained.serve(&mut trained.cpu(Limits { pages: 4, ..LIMITS }), DEPTH, &sampler);
+        let drafted = trained.serve(&mut trained.cpu(Limits { pages: 5, ..LIMITS }), DEPTH, &sampler);
         assert!(drafted.events == plain.events);
         assert!(plain.pauses == 0 && drafted.pauses > 0);
         // Drafts share each position's noise with the sampler. Independent draws would pass far less often.
