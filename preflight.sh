@@ -8,7 +8,7 @@
 set -uo pipefail
 cd "$(dirname "$0")"
 
-allowed=("GPU tests")
+allowed=("GPU tests" "public items")
 while (($#)); do
     [[ $1 == --allow-skip && $# -ge 2 ]] || { echo "usage: $0 [--allow-skip STEP]..." >&2; exit 64; }
     allowed+=("$2")
@@ -73,13 +73,15 @@ step "ruff check" ruff check --quiet
 step mypy mypy
 step_given "npm --version" "prettier and eslint" npm run --silent lint
 step_given "npm --version" tsc npm run --silent types
-step "public items" scripts/semver.sh
+# Its checker takes 12 minutes of CPU time to build, so the first run is left to the developer.
+step_given "compgen -G ${CARGO_TARGET_DIR:-target}/semver/checker-*/bin/*" "public items" scripts/semver.sh
 step tests cargo test --workspace --locked --no-fail-fast
 step_given "nvidia-smi -L" "GPU tests" cargo test --workspace --locked --no-fail-fast -- --ignored
 
 # The kernels that most cards run, on the CPU.
 step_given "g++ --version" "emulated kernels" engine/cuda/emulator/run.sh \
-    cargo test --workspace --locked --test fixtures --test embeddings --test take_back -- --ignored portable
+    cargo test --workspace --locked --test fixtures --test embeddings --test take_back --test offload -- --ignored portable
+step_given "g++ --version" "mock drivers" cargo test --workspace --locked --test drivers -- --ignored
 step_given "hash aarch64-linux-gnu-gcc qemu-aarch64" aarch64 aarch64
 
 # The tests have just built these.

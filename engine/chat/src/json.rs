@@ -1,12 +1,14 @@
 //! JSON as JavaScript writes it.
 
+use memchr::{memchr, memchr_iter, memchr2};
+
 const ESCAPE_BYTES: usize = r"\ud83d".len();
 
 /// Replaces each escape of half a surrogate pair with that of U+FFFD. Clients write one when they cut a string in the
 /// middle of an emoji, and `serde_json` would refuse the whole text.
 pub fn replace_lone_surrogates(json: &mut [u8]) {
     let mut at = 0;
-    while let Some(offset) = json.get(at..).and_then(|rest| rest.iter().position(|&byte| byte == b'\\')) {
+    while let Some(offset) = json.get(at..).and_then(|rest| memchr(b'\\', rest)) {
         at += offset;
         match (code_unit(json, at), code_unit(json, at + ESCAPE_BYTES)) {
             (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => at += 2 * ESCAPE_BYTES,
@@ -33,20 +35,26 @@ pub struct JsonSize {
 impl JsonSize {
     pub fn of(json: &[u8]) -> Self {
         let mut size = Self { values: 1, keys_and_lists: 0 };
-        let (mut quoted, mut escaped) = (false, false);
-        for &byte in json {
-            match byte {
-                _ if escaped => escaped = false,
-                b'\\' => escaped = true,
-                b'"' => quoted = !quoted,
-                _ if quoted => {}
-                _ => {
-                    size.values += usize::from(matches!(byte, b',' | b'[' | b'{'));
-                    size.keys_and_lists += usize::from(matches!(byte, b':' | b'['));
-                }
+        let mut quoted = false;
+        let mut rest = json;
+        while !rest.is_empty() {
+            let end = memchr2(b'"', b'\\', rest).unwrap_or(rest.len());
+            if !quoted {
+                size.add_unquoted(&rest[..end]);
             }
+            let is_quote = rest.get(end) == Some(&b'"');
+            quoted ^= is_quote;
+            // A backslash takes the next byte with it.
+            rest = rest.get(end + if is_quote { 1 } else { 2 }..).unwrap_or_default();
         }
         size
+    }
+
+    fn add_unquoted(&mut self, text: &[u8]) {
+        let count = |wanted: u8| memchr_iter(wanted, text).count();
+        let lists = count(b'[');
+        self.values += count(b',') + count(b'{') + lists;
+        self.keys_and_lists += count(b':') + lists;
     }
 }
 

@@ -2,15 +2,20 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use pronghorn_model::Model;
-use pronghorn_placement::{Device, Error, Placement, Preferences};
+use pronghorn_placement::{Device, Error, Estimate, Placement, Preferences};
 use pronghorn_runtime::Remedy;
 
 pub use pronghorn_placement::Workload;
 
 use crate::flags::count;
+
+/// The prefix cache's share of the host's memory, as in llama-server.
+pub const DEFAULT_SNAPSHOT_BYTES: usize = 8 << 30;
+/// Advice on --fit-target leaves this much for a context.
+const FIT_MARGIN_MIB: usize = 128;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum DeviceKind {
@@ -26,6 +31,8 @@ pub enum DeviceKind {
 pub enum TablePlace {
     Device,
     Host,
+    /// Its rows are read from the file as they are needed
+    Disk,
 }
 
 #[derive(Args, Clone)]
@@ -38,7 +45,7 @@ pub struct DeviceFlags {
     /// The CPU's instruction set: avx512-vnni, avx512, avx-vnni, avx2, neon-i8mm, neon-dotprod or scalar [the best it has]
     #[arg(long, value_name = "NAME")]
     cpu_isa: Option<pronghorn_cpu::InstructionSet>,
-    /// Where the GPU keeps an n-gram table [device, if it fits]
+    /// Where the GPU keeps an n-gram table [the first of these that has room]
     #[arg(long, value_enum)]
     pub ngram_table: Option<TablePlace>,
     /// The most tokens in one step [2048 on a GPU, 256 on a CPU]
@@ -49,6 +56,17 @@ pub struct DeviceFlags {
     /// MiB of the device's memory to leave free
     #[arg(long, alias = "fitt", value_name = "MIB", default_value = "1024", env = "LLAMA_ARG_FIT_TARGET")]
     fit_target: u32,
+    /// Act as if the card had only this much memory, such as 12G
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub card_memory: Option<usize>,
+    /// Act as if the host had only this much memory available
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub host_memory: Option<usize>,
+    /// The most that routed experts may take of the card.
+    #[arg(skip)]
+    pub expert_bytes: Option<usize>,
+    #[arg(skip)]
+    pub host_layers: usize,
     /// Use only the GPU instructions and limits that all supported cards have
     #[arg(long)]
     portable: bool,
@@ -56,7 +74,31 @@ pub struct DeviceFlags {
 
 impl DeviceFlags {
     pub fn place(&self, model: &Arc<Model>, workload: Workload) -> Result<Placement> {
-        pronghorn_placement::place(model, &self.preferences(), workload).map_err(with_advice)
+        pronghorn_placement::place(model, &self.preferences(), workload).map_err(|error| self.with_advice(error))
+    }
+
+    pub fn estimate(&self, model: &Arc<Model>, workload: Workload, card_bytes: usize) -> Result<Estimate> {
+        pronghorn_placement::estimate(model, &self.preferences(), workload, card_bytes)
+            .map_err(|error| self.with_advice(error))
+    }
+
+    /// Adds the flags that would get past an error.
+    fn with_advice(&self, error: Error) -> anyhow::Error {
+        match &error {
+            Error::Gpu(pronghorn_cuda::Error::Unsupported(_)) => anyhow!("{error}; use --device cpu"),
+            Error::TooLittleMemory { shortfall, .. } => match shortfall.remedy() {
+                Remedy::SmallerPool { tokens } => anyhow!("{error}: use -c {tokens}"),
+                Remedy::OneSlot { tokens } => anyhow!("{error}: use -np 1 -c {tokens}"),
+                _ => match (self.fit_target as usize)
+                    .checked_sub(shortfall.missing_bytes().div_ceil(1 << 20) + FIT_MARGIN_MIB)
+                {
+                    Some(target) => anyhow!("{error}: use a smaller quantisation, or --fit-target {target}"),
+                    None => anyhow!("{error}: use a smaller quantisation"),
+                },
+            },
+            Error::TooLittleHostMemory { .. } => anyhow!("{error}: leave --ngram-table and -ngl unset"),
+            _ => error.into(),
+        }
     }
 
     fn preferences(&self) -> Preferences {
@@ -68,10 +110,16 @@ impl DeviceFlags {
         };
         preferences.threads = self.threads.and_then(|count| count.try_into().ok()).filter(|&count| count > 0);
         preferences.instruction_set = self.cpu_isa;
-        preferences.table_place = self.ngram_table.map(|place| match place {
-            TablePlace::Device => pronghorn_placement::TablePlace::Device,
-            TablePlace::Host => pronghorn_placement::TablePlace::Host,
-        });
+        match self.ngram_table {
+            None => {}
+            Some(TablePlace::Device) => preferences.table_place = Some(pronghorn_placement::TablePlace::Device),
+            Some(TablePlace::Host) => preferences.table_place = Some(pronghorn_placement::TablePlace::Host),
+            Some(TablePlace::Disk) => preferences.table_on_disk = true,
+        }
+        preferences.card_bytes = self.card_memory;
+        preferences.host_bytes = self.host_memory;
+        preferences.expert_bytes = self.expert_bytes;
+        preferences.host_layers = self.host_layers;
         preferences.batch_tokens = self.ubatch_size;
         preferences.max_batch_tokens = self.batch_bound;
         preferences.reserved_bytes = (self.fit_target as usize) << 20;
@@ -80,15 +128,17 @@ impl DeviceFlags {
     }
 }
 
-/// Adds the flags that would get past an error.
-fn with_advice(error: Error) -> anyhow::Error {
-    match &error {
-        Error::Gpu(pronghorn_cuda::Error::Unsupported(_)) => anyhow!("{error}; use --device cpu"),
-        Error::TooLittleMemory { shortfall, .. } => match shortfall.remedy() {
-            Remedy::SmallerPool { tokens } => anyhow!("{error}: use -c {tokens}"),
-            Remedy::OneSlot { tokens } => anyhow!("{error}: use -np 1 -c {tokens}"),
-            _ => anyhow!("{error}: use a smaller quantisation"),
-        },
-        _ => error.into(),
-    }
+/// A number and a unit. As on a card's box, a G or a GB is 1,024 MiB.
+pub fn parse_size(text: &str) -> Result<usize> {
+    let (number, unit) = text.trim().split_at(text.trim().find(char::is_alphabetic).unwrap_or(0));
+    let unit_bytes: Option<u64> = match unit.to_ascii_uppercase().as_str() {
+        "M" | "MB" | "MIB" => Some(1 << 20),
+        "G" | "GB" | "GIB" => Some(1 << 30),
+        "T" | "TB" | "TIB" => Some(1 << 40),
+        _ => None,
+    };
+    let number = number.trim().parse::<f64>().ok();
+    let (number, unit_bytes) = number.zip(unit_bytes).context("expected a number and a unit, such as 12G or 7500M")?;
+    ensure!(number > 0.0, "the size must be above 0");
+    Ok((number * unit_bytes as f64) as usize)
 }

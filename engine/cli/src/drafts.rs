@@ -14,6 +14,7 @@ use crate::device::Workload;
 use crate::flags::{Loaded, count};
 use crate::hub::{Wishes, fetch_sidecar};
 
+pub const DEFAULT_DRAFT_DEPTH: usize = 3;
 const DEFAULT_LOOKUP_TOKENS: usize = 48;
 const MAX_SIZE: u64 = 1024;
 
@@ -43,7 +44,7 @@ pub struct DraftFlags {
     #[arg(long, aliases = ["md", "model-draft"], value_name = "FILE", env = "LLAMA_ARG_SPEC_DRAFT_MODEL")]
     spec_draft_model: Option<PathBuf>,
     /// The most tokens in a draft from the block; each step drafts as many as pay
-    #[arg(long, value_name = "N", default_value = "3", env = "LLAMA_ARG_SPEC_DRAFT_N_MAX")]
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_DRAFT_DEPTH, env = "LLAMA_ARG_SPEC_DRAFT_N_MAX")]
     spec_draft_n_max: usize,
     /// The fewest tokens that a lookup must match [3, with short matches trusted as far as they prove right]
     #[arg(

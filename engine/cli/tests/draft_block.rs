@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use common::{CPU_TOLERANCE, Fixture, GPU_TOLERANCE, LIMITS, relative_error};
 use pronghorn_cpu::{CpuBackend, CpuOptions};
-use pronghorn_cuda::{CudaBackend, CudaOptions};
+use pronghorn_cuda::{CudaBackend, CudaOptions, ExpertCache};
 use pronghorn_gguf::{Gguf, Metadata, TensorEntry};
 use pronghorn_model::{Backend, Choice, DraftBlock, Input, Model, Output, Piece, Proposal, Step};
 
@@ -108,11 +108,12 @@ fn the_cpus_draft_block_matches_transformers() {
     }
 }
 
-fn check_gpu(name: &str, portable: bool, slot_counts: &[usize]) {
+fn check_gpu(name: &str, portable: bool, slot_counts: &[usize], expert_cache: Option<ExpertCache>) {
     let expected = Expected::open(name);
     let mut options = CudaOptions::default();
     options.draft_block = Some(expected.block.clone());
     options.draft_depth = DEPTH;
+    options.expert_cache = expert_cache;
     let gpu = pronghorn_placement::open_gpu(portable).unwrap();
     let mut backend = CudaBackend::with_options(gpu, expected.fixture.model.clone().into(), LIMITS, options).unwrap();
     slot_counts.iter().for_each(|&slots| expected.check(&mut backend, GPU_TOLERANCE, slots));
@@ -121,13 +122,19 @@ fn check_gpu(name: &str, portable: bool, slot_counts: &[usize]) {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_gpus_draft_block_matches_transformers() {
-    HYBRIDS.iter().for_each(|name| check_gpu(name, false, &[1, 3]));
+    HYBRIDS.iter().for_each(|name| check_gpu(name, false, &[1, 3], None));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_draft_block_matches_transformers_with_its_experts_on_the_host() {
+    check_gpu("qwen4exp", false, &[1, 3], Some(ExpertCache::new(2)));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn the_portable_draft_block_matches_transformers() {
-    ["qwen35", "qwen4exp"].iter().for_each(|name| check_gpu(name, true, &[2]));
+    ["qwen35", "qwen4exp"].iter().for_each(|name| check_gpu(name, true, &[2], None));
 }
 
 fn load_edited(

@@ -54,9 +54,7 @@ fn a_llama_server_command_line_works_and_what_we_lack_is_refused_by_name() {
     let log = server.log.lock().unwrap().clone();
     assert!(log.contains("ignored: --jinja, --flash-attn") && log.contains("not q8_0"), "{log}");
 
-    for (flag, named) in
-        [("-hfd a/b", "--spec-draft-hf"), ("--cpu-moe", "--cpu-moe"), ("-ngl 1", "-ngl 1"), ("-ot exps=CPU", "exps")]
-    {
+    for (flag, named) in [("-hfd a/b", "--spec-draft-hf"), ("-nkvo", "--no-kv-offload"), ("-ot exps=CUDA1", "exps")] {
         let log = Server::start(format!("-m {} {flag}", common::path("qwen3")).split(' ')).err().unwrap();
         assert!(log.contains(named) && log.contains("not supported"), "{log}");
     }

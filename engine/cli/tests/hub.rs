@@ -249,3 +249,12 @@ fn rm_deletes_every_shard_of_one_model_and_nothing_else() {
     assert_eq!(run("rm owner/model").unwrap(), "deleted owner/model (1.0 MiB)\n");
     assert!(outside.exists() && !folder.exists());
 }
+
+#[test]
+fn a_plan_for_another_card_needs_only_the_header() {
+    let ((endpoint, _starts), home) = (hub(vec![Transfer::Whole]), tempfile::tempdir().unwrap());
+    let run = |model: &str| pronghorn(&format!("inspect {model} --card 8G --host 8G"), &endpoint, home.path(), "0");
+    let plan = run("-hf owner/model").unwrap();
+    assert!(plan.contains("device: a card of 8.00 GiB") && !home.path().join("hub").exists(), "{plan}");
+    assert_eq!(plan, run(&common::path("llama")).unwrap());
+}

@@ -1,5 +1,8 @@
 // The CUDA driver's interface for a pretend card of 8 GiB and 12 multiprocessors. Kernels run one at a time, block by
 // block. Allocations and shared memory end at a page that faults.
+//
+// To stand for another machine, set EMULATED_DRIVER (such as 12020), EMULATED_CAPABILITY (such as 120),
+// EMULATED_FREE_MIB, EMULATED_INTEGRATED (1), or EMULATED_PINNED_KIB, beyond which no more memory can be registered.
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -8,6 +11,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <string>
@@ -49,11 +53,17 @@ struct Fiber : Thread {
 
 std::recursive_mutex card;
 std::map<void*, std::pair<void*, size_t>> mappings;
-thread_local std::vector<Launch>* recording;
+std::map<void*, size_t> registered;
+using Graph = std::vector<std::function<void()>>;
+thread_local Graph* recording;
 Block block;
 Fiber fibers[1024];
 const Launch* current;
 void* scheduler;
+
+size_t setting(const char* name, size_t usual) {
+    return getenv(name) ? atoll(getenv(name)) : usual;
+}
 
 uint8_t* allocate(size_t bytes) {
     std::lock_guard lock(card);
@@ -159,8 +169,6 @@ NOTHING(cuDeviceGet);
 NOTHING(cuDevicePrimaryCtxRetain);
 NOTHING(cuCtxSetCurrent);
 NOTHING(cuCtxSynchronize);
-NOTHING(cuMemHostRegister_v2);
-NOTHING(cuMemHostUnregister);
 NOTHING(cuEventCreate);
 NOTHING(cuEventDestroy_v2);
 NOTHING(cuEventRecord);
@@ -168,6 +176,7 @@ NOTHING(cuEventSynchronize);
 NOTHING(cuStreamCreate);
 NOTHING(cuStreamDestroy_v2);
 NOTHING(cuStreamSynchronize);
+NOTHING(cuStreamWaitEvent);
 NOTHING(cuFuncGetAttribute);
 NOTHING(cuFuncSetAttribute);
 NOTHING(cuGraphDestroy);
@@ -175,7 +184,7 @@ NOTHING(cuGraphUpload);
 NOTHING(cuModuleUnload);
 
 int cuDriverGetVersion(int* version) {
-    *version = 13000;
+    *version = setting("EMULATED_DRIVER", 13000);
     return 0;
 }
 int cuDeviceGetName(char* name) {
@@ -183,13 +192,18 @@ int cuDeviceGetName(char* name) {
     return 0;
 }
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
-    *free = *total = MEMORY;
+    *free = setting("EMULATED_FREE_MIB", MEMORY >> 20) << 20;
+    *total = std::max(*free, MEMORY);
     return 0;
 }
 
 int cuDeviceGetAttribute(int* value, int attribute) {
-    enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97 };
-    std::map<int, int> values = {{MULTIPROCESSORS, 12}, {MAJOR, 9}, {MINOR, 0}, {SHARED_BYTES, SHARED}};
+    enum { MULTIPROCESSORS = 16, INTEGRATED = 18, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97 };
+    const int capability = setting("EMULATED_CAPABILITY", 90);
+    std::map<int, int> values = {
+        {MULTIPROCESSORS, 12},    {INTEGRATED, setting("EMULATED_INTEGRATED", 0)},      {MAJOR, capability / 10},
+        {MINOR, capability % 10}, {SHARED_BYTES, capability == 90 ? SHARED : 99 << 10},
+    };
     *value = values[attribute];
     return 0;
 }
@@ -200,6 +214,27 @@ int cuMemAlloc_v2(void** pointer, size_t bytes) {
 }
 int cuMemHostAlloc(void** pointer, size_t bytes) {
     return cuMemAlloc_v2(pointer, bytes);
+}
+int cuMemHostRegister_v2(void* pointer, size_t bytes) {
+    constexpr int OUT_OF_MEMORY = 2;
+    std::lock_guard lock(card);
+    size_t total = bytes;
+    for (const auto& [_, more] : registered) {
+        total += more;
+    }
+    if (total >> 10 >= setting("EMULATED_PINNED_KIB", SIZE_MAX)) {
+        return OUT_OF_MEMORY;
+    }
+    registered[pointer] = bytes;
+    return 0;
+}
+int cuMemHostUnregister(void* pointer) {
+    std::lock_guard lock(card);
+    return !registered.erase(pointer);
+}
+int cuMemHostGetDevicePointer_v2(void** address, void* pointer) {
+    *address = pointer;
+    return 0;
 }
 int cuMemFree_v2(void* pointer) {
     return release(pointer);
@@ -246,12 +281,17 @@ int cuLaunchKernelEx(const Config* config, const Function* function, const char*
         return 1;
     }
     const Launch launch = {*function, *config, {parameters[0], function->argument_bytes}};
-    recording ? recording->push_back(launch) : run(launch);
+    recording ? recording->push_back([launch] { run(launch); }) : run(launch);
+    return 0;
+}
+
+int cuLaunchHostFunc(void*, void (*function)(void*), void* data) {
+    recording->push_back([=] { function(data); });
     return 0;
 }
 
 int cuStreamBeginCapture_v2() {
-    recording = new std::vector<Launch>;
+    recording = new Graph;
     return 0;
 }
 int cuStreamEndCapture(void*, void** graph) {
@@ -263,14 +303,14 @@ int cuGraphInstantiateWithFlags(void** executable, void* graph) {
     *executable = graph;
     return 0;
 }
-int cuGraphExecDestroy(std::vector<Launch>* graph) {
+int cuGraphExecDestroy(Graph* graph) {
     delete graph;
     return 0;
 }
 
-int cuGraphLaunch(const std::vector<Launch>* graph) {
-    for (const Launch& launch : *graph) {
-        run(launch);
+int cuGraphLaunch(const Graph* graph) {
+    for (const auto& node : *graph) {
+        node();
     }
     return 0;
 }

@@ -16,8 +16,12 @@ struct Program {
 
 extern "C" {
 int nvrtcVersion(int* major, int* minor) {
-    *major = 13;
-    *minor = 0;
+    // Tests build further copies that claim to be older.
+#ifndef VERSION
+#define VERSION 130
+#endif
+    *major = VERSION / 10;
+    *minor = VERSION % 10;
     return 0;
 }
 

@@ -3,6 +3,7 @@
 // Persistent blocks take the jobs in turn. A job is eight pairs of tiles by up to TOKENS rows of activations. One
 // warpgroup fills a ring of stages, each of 128 columns, and runs ahead into the next job while two others multiply.
 #include "epilogue.cuh"
+#include "expert_cache.cuh"
 #include "tile.cuh"
 
 constexpr int JOB_PAIRS = 8;
@@ -12,6 +13,7 @@ constexpr int WEIGHTS_AT = 2 * PANEL_BYTES;
 // The loader is at most STAGES + 1 jobs ahead.
 constexpr int JOB_SLOTS = 8;
 static_assert(STAGES + 2 <= JOB_SLOTS);
+static_assert(!FILLS_CACHE, "only matmul.cu fills the expert cache");
 
 struct Job {
     int segment;
@@ -143,10 +145,12 @@ DEVICE void load(const Args& args, Common& common, Ring ring) {
             first_bytes + args.heads[2 * segment + 1].number() + args.bodies[2 * segment + 1].number();
         const u32 head = args.heads[2 * segment + side].number();
         const u32 body = args.bodies[2 * segment + side].number();
-        const u64 row_pair = (u64)extent.expert * all_pairs + first_pair + pair;
+        // For cached experts, `args.first` and `args.second` are offsets from the expert's location.
+        const u64 base = CACHED && extent.routed ? (u64)((const Location*)args.locations)[extent.expert].weights : 0;
+        const u64 row_pair = (u64)(CACHED ? 0 : extent.expert) * all_pairs + first_pair + pair;
         const u64 round_before = (EPILOGUE == SWIGLU ? row_pair : 2 * row_pair + side) * all_rounds + start;
-        const u8* weights =
-            (const u8*)(side ? args.second : args.first)[segment] + round_before * body + round_before / 2 * head;
+        const u8* matrix = (const u8*)(base + (side ? args.second : args.first)[segment].bits);
+        const u8* weights = matrix + round_before * body + round_before / 2 * head;
         const u32 weights_at = WEIGHTS_AT + pair * pair_bytes + side * first_bytes;
         for (u32 round = start; round < end; round++, ring.advance()) {
             u64* filled = &common.filled[ring.index];

@@ -2,8 +2,12 @@
 //
 // One launch covers several matrices ("segments") that read the same buffer. A block is ROW_WARPS pairs of tiles by
 // K_WARPS that share out the columns, for up to TOKENS rows of activations.
+//
+// If the experts are CACHED, a missed one may be read straight from the host's memory while other blocks multiply the
+// hits. If FILLS_CACHE, each warp then stores what it has read in the expert's new slot.
 #include "prefetch.cuh"
 #include "epilogue.cuh"
+#include "expert_cache.cuh"
 #include "tile.cuh"
 
 constexpr int OCTETS = divide_up(TOKENS, 8);
@@ -85,6 +89,14 @@ DEVICE void add_across_warps(Sums<OCTETS>& sums, int k_warp) {
     }
 }
 
+// A warp copies a tile from a stage to global memory.
+template <int BYTES>
+DEVICE void store_tile(u8* to, const u8* tile) {
+    for (int at = 16 * (threadIdx.x % 32); at < BYTES; at += 16 * 32) {
+        *(uint4*)(to + at) = *(const uint4*)(tile + at);
+    }
+}
+
 // What a block keeps beside its stages.
 struct Common {
     u64 barriers[THREADS / 32][MAX_STAGES];
@@ -145,6 +157,8 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     int tokens = 0;
     const u8* first_tile = nullptr;
     const u8* second_tile = nullptr;
+    // From an expert's weights on the host to the cache slot that this block helps to fill, or 0.
+    u64 to_slot = 0;
     auto load_weights = [&](u32 round) {
         if (round >= own_rounds) {
             return;
@@ -171,6 +185,8 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     auto start = [&] {
         u32 expert = 0;
         u32 output_row;
+        // For cached experts, `args.first` and `args.second` are offsets from here.
+        u64 base = 0;
         if constexpr (ROUTED) {
             // counters[0] is the number of groups, and counters[1 + e] the number of expert e's tokens.
             const int* counters = args.counters;
@@ -185,6 +201,11 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
                 ((const u32*)args.members)[expert * args.member_stride.number() + first + threadIdx.x % TOKENS];
             tokens = min(TOKENS, counters[1 + expert] - (int)first);
             next_kernel = Prefetch::of_expert(args, expert, counters[0], row_block, row_blocks);
+            if constexpr (CACHED) {
+                const Location location = ((const Location*)args.locations)[expert];
+                base = (u64)location.weights;
+                to_slot = FILLS_CACHE && location.slot && first == 0 ? (u64)location.slot - base : 0;
+            }
         } else {
             first = block % args.token_groups.number() * TOKENS;
             output_row = unrouted_output_row(first + threadIdx.x, part);
@@ -193,10 +214,11 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
                 return;
             }
         }
-        const u64 unit = ((u64)expert * pairs + pair) * (EPILOGUE == SWIGLU ? 1 : 2) * units + first_unit + k_warp;
-        first_tile = (const u8*)args.first[segment] + unit * A_BYTES;
-        second_tile =
-            EPILOGUE == SWIGLU ? (const u8*)args.second[segment] + unit * B_BYTES : first_tile + units * A_BYTES;
+        const u64 matrix = CACHED ? 0 : expert;
+        const u64 unit = (matrix * pairs + pair) * (EPILOGUE == SWIGLU ? 1 : 2) * units + first_unit + k_warp;
+        first_tile = (const u8*)(base + args.first[segment].bits) + unit * A_BYTES;
+        const u8* second_matrix = (const u8*)(base + args.second[segment].bits);
+        second_tile = EPILOGUE == SWIGLU ? second_matrix + unit * B_BYTES : first_tile + units * A_BYTES;
         if constexpr (!TABLES_FIRST) {
             load_tables();
         }
@@ -276,8 +298,12 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
 #endif
             const u8* stage = stage_of(round);
             const u8* activations = stage + lane % 8 % TOKENS * ROW_BYTES + k_warp * COLUMNS * 2;
-            accumulate<A, B, COLUMNS, ROW_BYTES>(sums, stage + WEIGHTS_AT + warp * (A_BYTES + B_BYTES), tables,
-                                                 activations, tokens);
+            const u8* tiles = stage + WEIGHTS_AT + warp * (A_BYTES + B_BYTES);
+            if (ROUTED && FILLS_CACHE && to_slot) {
+                store_tile<A_BYTES>((u8*)((u64)first_tile + to_slot) + round * (K_WARPS * A_BYTES), tiles);
+                store_tile<B_BYTES>((u8*)((u64)second_tile + to_slot) + round * (K_WARPS * B_BYTES), tiles + A_BYTES);
+            }
+            accumulate<A, B, COLUMNS, ROW_BYTES>(sums, tiles, tables, activations, tokens);
         }
         if constexpr (STAGES == 1) {
             __syncthreads();

@@ -1,19 +1,14 @@
-// Hashes a token's n-grams and decodes their rows of the table, which is as the file has it, on the card or in pinned
-// host memory. A block is one head (y) of one token (x). The slot begins with the last ids, at position % ID_RING.
+// Hashes a token's n-grams and decodes their rows of the table, which is as the file has it.
+// A block is one head (y) of one token (x). The slot begins with the last ids, at position % ID_RING.
 #include "input.cuh"
 #include "step.cuh"
 #include "tile.cuh"
 
-KERNEL(ngram_gather) {
-    constexpr int RUNS = ROW_WIDTH / 32;
-    constexpr int ROW_BYTES = RUNS / Format::BLOCK_RUNS * Format::BLOCK_BYTES;
-    __shared__ u8 stored[ROW_BYTES];
-    const Step* step = args.step;
-    begin_brief(args.stamp);
-    if (blockIdx.x >= step->tokens.count) {
-        return;
-    }
+// As in src/program/ngram.rs. A table on disk takes two launches, between which the host copies the rows.
+enum Role { WHOLE, REQUESTING, RECEIVING };
 
+DEVICE u64 hashed_row(const Args& args) {
+    const Step* step = args.step;
     const Token token = step->at(step->tokens, blockIdx.x);
     const Piece piece = step->at(step->pieces, token.piece);
     const int* remembered = (const int*)((const u8*)args.state + piece.slot * args.slot_bytes.bits);
@@ -29,8 +24,31 @@ KERNEL(ngram_gather) {
         at_boundary = id == END_OF_TEXT;
         hash ^= id * args.multipliers[back].bits;
     }
-    const u8* row =
-        (const u8*)args.rows + (args.first_rows[blockIdx.y].bits + hash % args.row_counts[blockIdx.y].bits) * ROW_BYTES;
+    return args.first_rows[blockIdx.y].bits + hash % args.row_counts[blockIdx.y].bits;
+}
+
+KERNEL(ngram_gather) {
+    constexpr int RUNS = ROW_WIDTH / 32;
+    constexpr int ROW_BYTES = RUNS / Format::BLOCK_RUNS * Format::BLOCK_BYTES;
+    __shared__ u8 stored[ROW_BYTES];
+    const Step* step = args.step;
+    begin_brief(args.stamp);
+    if (blockIdx.x >= step->tokens.count) {
+        return;
+    }
+
+    const u64 request = blockIdx.x * HEADS + blockIdx.y;
+    if constexpr (ROLE == REQUESTING) {
+        u64* requests = args.requests;
+        if (threadIdx.x == 0) {
+            requests[1 + request] = hashed_row(args);
+        }
+        if (threadIdx.x == 0 && request == 0) {
+            requests[0] = step->tokens.count * HEADS;
+        }
+        return;
+    }
+    const u8* row = (const u8*)args.rows + (ROLE == RECEIVING ? request : hashed_row(args)) * ROW_BYTES;
     for (int i = threadIdx.x; i < ROW_BYTES; i += THREADS) {
         stored[i] = row[i];
     }

@@ -5,23 +5,25 @@ use std::time::Duration;
 
 use pronghorn_gguf::Format;
 use pronghorn_model::{
-    Abilities, Backend, BackendError, Batch, Drafts, Draw, Input, KernelTime, Limits, Model, PAGE_TOKENS, Saturations,
-    Snapshot, Step, Ticket,
+    Abilities, Backend, BackendError, Batch, Drafts, Draw, ExpertCounts, Input, KernelTime, Limits, Model, PAGE_TOKENS,
+    Saturations, Snapshot, Step, Ticket,
 };
 
 use crate::descriptor::structs::Sampled;
 use crate::descriptor::{Descriptor, KeySplits, StepPlan};
-use crate::driver::{Event, Gpu, Graph, Pinned};
+use crate::driver::{Event, Gpu, Graph, HostMemory, Stream};
 use crate::kernels::Kernels;
 use crate::launch::Region;
 use crate::layout::{input_index, padded};
-use crate::memory::Memory;
-use crate::program::{Blueprint, Program, ProgramKind, head_input};
+use crate::memory::{HostRegions, Memory};
+use crate::program::{Blueprint, ProgramKind, head_input};
 use crate::slots::SlotLog;
 use crate::snapshots::Snapshots;
-use crate::{CudaOptions, Result, STEPS_IN_FLIGHT, TablePlace, profile, scratch};
+use crate::{CudaOptions, Result, STEPS_IN_FLIGHT, TablePlace, graphs, profile, scratch};
 
 type Answer<T> = std::result::Result<T, BackendError>;
+
+const EXPERT_COUNTS_BYTES: usize = size_of::<[u64; 3]>();
 
 pub struct CudaBackend {
     model: Arc<Model>,
@@ -41,6 +43,7 @@ pub struct CudaBackend {
     slots: Vec<SlotLog>,
     snapshots: Snapshots,
     saturations: Saturations,
+    expert_counts: Option<ExpertCounts>,
     profile: Option<Vec<KernelTime>>,
     pub(crate) memory: Memory,
     _kernels: Kernels,
@@ -49,7 +52,9 @@ pub struct CudaBackend {
 
 /// What the host holds for a step until it has ended.
 struct Flight {
-    outbox: Pinned,
+    outbox: HostMemory,
+    /// The expert cache's totals at the step's end.
+    expert_counts: HostMemory,
     ended: Event,
     /// As each output asked.
     logprobs: Vec<Option<usize>>,
@@ -64,20 +69,23 @@ impl CudaBackend {
     }
 
     pub fn with_options(gpu: Gpu, model: Arc<Model>, limits: Limits, options: CudaOptions) -> Result<Self> {
-        let blueprint = Blueprint::new(&model, &limits, &gpu.card, &options)?;
+        let mut blueprint = Blueprint::new(&model, &limits, &gpu.card, &options)?;
+        let on_host = HostRegions::claim(&gpu, &blueprint.layout, options.max_pinned_bytes)?;
+        if on_host.unpinned != blueprint.layout.unpinned {
+            blueprint = Blueprint::with_unpinned(&model, &limits, &gpu.card, &options, &on_host.unpinned)?;
+        }
+        tracing::debug!("the host's memory is claimed");
         let kernels = Kernels::load(&gpu, blueprint.variants())?;
         tracing::debug!("the kernels are loaded");
-        let memory = Memory::load(&gpu, &kernels, &model, &blueprint.layout, options.table_place)?;
+        let memory = Memory::load(&gpu, &kernels, &model, &blueprint.layout, on_host)?;
         tracing::debug!("the weights are on the card");
-        let launch_all = |program: &Program| {
-            program.launches.iter().try_for_each(|launch| kernels.launch(&gpu, launch, &|at| memory.address(at)))
-        };
-        let graphs = blueprint.programs.iter().map(|program| gpu.record(|| launch_all(program)));
+        let graphs = blueprint.programs.iter().map(|program| graphs::record(&gpu, &kernels, &memory, &model, program));
         let graphs = graphs.collect::<Result<_>>()?;
         let descriptor_bytes = blueprint.layout.sizes[&Region::Step];
         let flight = |_| {
             Ok(Flight {
                 outbox: gpu.pin(descriptor_bytes)?,
+                expert_counts: gpu.pin(EXPERT_COUNTS_BYTES)?,
                 ended: gpu.event()?,
                 logprobs: Vec::new(),
                 proposals: 0,
@@ -90,6 +98,7 @@ impl CudaBackend {
         Ok(Self {
             model,
             limits,
+            expert_counts: (!blueprint.layout.expert_cache.layers.is_empty()).then(ExpertCounts::default),
             blueprint,
             graphs,
             descriptor: Descriptor::default(),
@@ -208,7 +217,12 @@ impl Backend for CudaBackend {
             self.gpu.clear(self.slot_address(piece.slot)?, self.snapshot_bytes())?;
         }
         programs.iter().try_for_each(|&program| self.gpu.replay(&self.graphs[program]))?;
-        self.gpu.mark(&self.flights[flight_index].ended)?;
+        let flight = &mut self.flights[flight_index];
+        if self.expert_counts.is_some() {
+            let totals = self.memory.address(scratch::EXPERT_COUNTS.region());
+            self.gpu.fetch(&mut flight.expert_counts, 0, totals, EXPERT_COUNTS_BYTES)?;
+        }
+        self.gpu.mark(Stream::Main, &flight.ended)?;
         self.submitted += 1;
         self.outputs = step.outputs.len();
         self.proposals = step.proposals.len();
@@ -224,6 +238,9 @@ impl Backend for CudaBackend {
         let flight_index = number as usize % STEPS_IN_FLIGHT;
         let flight = &self.flights[flight_index];
         flight.ended.wait()?;
+        if let Some(counts) = &mut self.expert_counts {
+            [counts.hits, counts.misses, counts.fetched_bytes] = flight.expert_counts.read::<[u64; 3]>(0);
+        }
         let mut samples = Vec::with_capacity(flight.logprobs.len());
         let first = flight_index * self.blueprint.samples_per_step(&self.limits);
         let read = |index: usize| -> Sampled { self.memory.on_host[&Region::Samples].read(first + index) };
@@ -312,6 +329,10 @@ impl Backend for CudaBackend {
         self.saturations.total()
     }
 
+    fn expert_counts(&self) -> Option<ExpertCounts> {
+        self.expert_counts
+    }
+
     /// Each is read from what was planned and allocated, not from what was asked for.
     fn decisions(&self) -> Vec<(&'static str, String)> {
         let layout = &self.blueprint.layout;
@@ -327,6 +348,13 @@ impl Backend for CudaBackend {
             let on_host = self.memory.on_host.contains_key(&Region::NgramTable);
             decisions.push(("ngram-residency", if on_host { "host-quantized" } else { "device-quantized" }.into()));
             decisions.push(("table-bytes", if on_host { 0 } else { bytes }.to_string()));
+        } else if self.model.ngram().is_some() {
+            decisions.push(("ngram-residency", "disk-quantized".into()));
+            decisions.push(("table-bytes", "0".into()));
+        }
+        if let Some(layer) = layout.expert_cache.layers.values().next() {
+            decisions.push(("expert-slots", format!("{}/{}", layer.own_slots, layer.experts())));
+            decisions.push(("unpinned-layers", layout.unpinned.layers.len().to_string()));
         }
         decisions
     }

@@ -23,7 +23,9 @@ pub const FILES: &[(&str, &str)] = &files![
     "attention.cu",
     "attention_output.cuh",
     "cache.cuh",
+    "cache_experts.cu",
     "common.cuh",
+    "copy_weights.cu",
     "delta.cuh",
     "delta_chunk.cuh",
     "delta_decode.cu",
@@ -34,6 +36,7 @@ pub const FILES: &[(&str, &str)] = &files![
     "embed.cu",
     "embedding.cuh",
     "epilogue.cuh",
+    "expert_cache.cuh",
     "formats/bits.cuh",
     "formats/codebooks.cuh",
     "formats/floats.cuh",
@@ -84,7 +87,7 @@ impl Compiler {
         let caches = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
         let cache =
             caches.or_else(|| Some(env::home_dir()?.join(".cache"))).map(|caches| caches.join("pronghorn/kernels"));
-        Ok(Self { nvrtc: Nvrtc::find(driver_major)?, options, cache })
+        Ok(Self { nvrtc: Nvrtc::find(driver_major, card.capability)?, options, cache })
     }
 
     pub fn cubins(&self, variants: &[&Variant]) -> Result<Vec<Vec<u8>>> {

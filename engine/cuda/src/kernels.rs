@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::Result;
 use crate::compile::Compiler;
-use crate::driver::{Function, Gpu};
+use crate::driver::{Function, Gpu, Stream};
 use crate::launch::{Argument, Launch, Region, Variant};
 
 pub struct Kernels(HashMap<Variant, Function>);
@@ -20,12 +20,12 @@ impl Kernels {
         Ok(Self(functions))
     }
 
-    pub fn launch(&self, gpu: &Gpu, launch: &Launch, address: &dyn Fn(Region) -> u64) -> Result<()> {
+    pub fn launch(&self, gpu: &Gpu, stream: Stream, launch: &Launch, address: &dyn Fn(Region) -> u64) -> Result<()> {
         let resolve = |argument: &Argument| match *argument {
             Argument::Bits(bits) => bits,
             Argument::Address(region, offset) => address(region) + offset as u64,
         };
         let arguments: Vec<u64> = launch.arguments.iter().map(resolve).collect();
-        gpu.launch(&self.0[&launch.variant], launch.geometry, &arguments, launch.starts_early)
+        gpu.launch(stream, &self.0[&launch.variant], launch.geometry, &arguments, launch.starts_early)
     }
 }

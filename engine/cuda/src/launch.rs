@@ -9,7 +9,19 @@ use crate::scratch::Scratch;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Region {
     Weights,
+    /// Matrices that kernels read across the link.
+    HostWeights,
+    /// A layer's experts, but for those that are fixed on the card.
+    HostExperts(usize),
     NgramTable,
+    /// Every layer's own slots of the expert cache.
+    ExpertSlots,
+    /// The expert cache's staging buffers.
+    Staging,
+    /// Pinned on the host: what the card asks for out of memory that is not pinned.
+    Requests,
+    /// Pinned on the host: the answers to those requests.
+    Bounce,
     Cache,
     State,
     /// The step descriptor.

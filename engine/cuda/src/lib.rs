@@ -4,7 +4,9 @@ mod backend;
 mod compile;
 mod descriptor;
 mod driver;
+mod expert_cache;
 mod formats;
+mod graphs;
 mod kernels;
 mod launch;
 mod layout;
@@ -25,6 +27,7 @@ use pronghorn_model::{BackendError, DraftBlock, Limits, MemoryPlan, Model};
 
 pub use backend::CudaBackend;
 pub use driver::Gpu;
+pub use expert_cache::ExpertCache;
 
 use launch::Region;
 
@@ -38,6 +41,11 @@ pub enum Error {
     NoGpu(String),
     #[error("NVRTC, which compiles the GPU's kernels, was not found; install it with `pip install '{wheel}'`")]
     NoCompiler { wheel: &'static str },
+    #[error(
+        "this card needs NVRTC {}.{} to compile its kernels, but the newest found is {}.{}; install it with `pip install -U '{wheel}'`",
+        needed.0, needed.1, found.0, found.1
+    )]
+    OldCompiler { found: (i32, i32), needed: (i32, i32), wheel: &'static str },
     #[error("{0} is not supported on the GPU")]
     Unsupported(String),
     #[error("kernel {kernel} did not compile:\n{log}")]
@@ -70,10 +78,25 @@ pub struct Card {
     pub bandwidth: f64,
     /// Whether to use Hopper's bulk copies, and to start a kernel before the one before it has ended.
     pub hopper: bool,
+    /// Whether its memory is the host's, as on a GB10.
+    pub integrated: bool,
 }
 
 impl Card {
     const PORTABLE_SHARED_BYTES: usize = 99 << 10;
+
+    /// A mid-range desktop card, for plans made with no card at hand. Other cards' plans differ by a few MiB.
+    pub fn typical() -> Self {
+        Self {
+            name: "a desktop card".into(),
+            capability: 89,
+            multiprocessors: 60,
+            shared_bytes: Self::PORTABLE_SHARED_BYTES,
+            bandwidth: 500e9,
+            hopper: false,
+            integrated: false,
+        }
+    }
 }
 
 /// Where the n-gram table is kept, in its file's format either way.
@@ -93,11 +116,31 @@ pub struct CudaOptions {
     pub draft_block: Option<Arc<DraftBlock>>,
     /// The most tokens that the block drafts in a step.
     pub draft_depth: usize,
+    /// Leaves the n-gram table in its file, whatever `table_place` says. The host then reads each step's rows.
+    pub table_on_disk: bool,
+    /// If set, the routed experts are kept on the host, behind a cache of these sizes.
+    pub expert_cache: Option<ExpertCache>,
+    /// The matrices of this many of the first layers stay on the host, and cross the link at every step.
+    pub host_layers: usize,
+    /// Keeps the embedding on the host, unless the head shares it.
+    pub host_embedding: bool,
+    /// Of weights on the host. Past this, as past the system's own cap, the host copies what each step needs.
+    pub max_pinned_bytes: usize,
 }
 
 impl Default for CudaOptions {
     fn default() -> Self {
-        Self { table_place: TablePlace::Device, draft_tokens: 0, draft_block: None, draft_depth: 0 }
+        Self {
+            table_place: TablePlace::Device,
+            draft_tokens: 0,
+            draft_block: None,
+            draft_depth: 0,
+            table_on_disk: false,
+            expert_cache: None,
+            host_layers: 0,
+            host_embedding: false,
+            max_pinned_bytes: usize::MAX,
+        }
     }
 }
 
@@ -108,16 +151,31 @@ pub fn plan(card: &Card, model: &Model, limits: &Limits, table_place: TablePlace
 
 /// The memory on the card that [`CudaBackend::with_options`] allocates.
 pub fn plan_with_options(card: &Card, model: &Model, limits: &Limits, options: CudaOptions) -> Result<MemoryPlan> {
-    let mut plan = MemoryPlan::default();
-    let sizes = program::Blueprint::new(model, limits, card, &options)?.layout.sizes;
-    for (region, bytes) in sizes.into_iter().filter(|&(region, _)| !options.table_place.keeps_on_host(region)) {
+    footprint(card, model, limits, &options).map(|footprint| footprint.card)
+}
+
+/// The memory that a backend takes.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// Its weights include the expert cache.
+    pub card: MemoryPlan,
+    /// Without snapshots, or the pages of a table on disk, which the system may take back.
+    pub host_bytes: usize,
+}
+
+pub fn footprint(card: &Card, model: &Model, limits: &Limits, options: &CudaOptions) -> Result<Footprint> {
+    let mut footprint = Footprint::default();
+    let layout = program::Blueprint::new(model, limits, card, options)?.layout;
+    for (&region, &bytes) in &layout.sizes {
         *match region {
-            Region::Weights => &mut plan.weights,
-            Region::NgramTable => &mut plan.ngram_table,
-            Region::Cache => &mut plan.cache,
-            Region::State => &mut plan.state,
-            Region::Step | Region::Samples | Region::Scratch(_) | Region::Padded(..) => &mut plan.scratch,
+            _ if layout.is_on_host(region) => &mut footprint.host_bytes,
+            Region::Weights | Region::ExpertSlots | Region::Staging => &mut footprint.card.weights,
+            Region::NgramTable => &mut footprint.card.ngram_table,
+            Region::Cache => &mut footprint.card.cache,
+            Region::State => &mut footprint.card.state,
+            _ => &mut footprint.card.scratch,
         } += bytes;
     }
-    Ok(plan)
+    Ok(footprint)
 }

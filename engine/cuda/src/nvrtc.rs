@@ -20,14 +20,22 @@ pub struct Nvrtc {
 }
 
 impl Nvrtc {
-    /// A driver cannot load what a later major version makes.
-    pub fn find(driver_major: c_int) -> Result<Self> {
+    /// The first that knows the card. A driver cannot load what a later major version makes.
+    pub fn find(driver_major: c_int, capability: usize) -> Result<Self> {
         let names =
             [13, 12].into_iter().filter(|&major| major <= driver_major).map(|major| format!("libnvrtc.so.{major}"));
         let folders = folders();
-        let mut paths = names.flat_map(|name| folders.iter().map(move |folder| folder.join(&name)));
+        let paths = names.flat_map(|name| folders.iter().map(move |folder| folder.join(&name)));
         let wheel = if driver_major >= 13 { "nvidia-cuda-nvrtc==13.0.*" } else { "nvidia-cuda-nvrtc-cu12" };
-        paths.find_map(|path| Self::open(&path)).ok_or(Error::NoCompiler { wheel })
+        let needed = oldest_version(capability);
+        let mut newest = None;
+        for nvrtc in paths.filter_map(|path| Self::open(&path)) {
+            if nvrtc.version >= needed {
+                return Ok(nvrtc);
+            }
+            newest = newest.max(Some(nvrtc.version));
+        }
+        Err(newest.map_or(Error::NoCompiler { wheel }, |found| Error::OldCompiler { found, needed, wheel }))
     }
 
     fn open(path: &Path) -> Option<Self> {
@@ -82,6 +90,16 @@ impl Nvrtc {
         } else {
             Err(String::from_utf8_lossy(&bytes).trim_end_matches('\0').into())
         }
+    }
+}
+
+/// Of NVRTC, for a compute capability.
+fn oldest_version(capability: usize) -> (c_int, c_int) {
+    match capability {
+        ..100 => (12, 0),
+        100 | 101 | 120 => (12, 8),
+        103 | 121 => (12, 9),
+        _ => (13, 0),
     }
 }
 

@@ -78,6 +78,16 @@ buffers! {
     /// Zero at the start of every step.
     COUNTERS: i32,
 
+    /// `[expert]`: each a `Location`, as in kernels/expert_cache.cuh.
+    EXPERT_LOCATIONS: [u64; 2],
+    /// Each a `Transfer` of an expert, as there.
+    COPIES: [u64; 2],
+    COPY_COUNT: i32,
+    /// The hits, the misses and the bytes fetched, since the start.
+    EXPERT_COUNTS: [u64; 3],
+    /// The matrices of one matmul, where they are kept on the host and a step would read them several times.
+    STAGED_WEIGHTS: u8,
+
     /// `[output][vocabulary, padded to 32]`
     LOGITS: f32,
     /// `[proposal][vocabulary, padded to 32]`

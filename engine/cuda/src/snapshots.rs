@@ -3,12 +3,13 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Once;
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread::JoinHandle;
 
 use pronghorn_model::{BackendError, Snapshot};
 
-use crate::driver::{Context, Gpu, Pinned};
+use crate::driver::{Context, Gpu, HostMemory};
 use crate::slots::SlotLog;
 use crate::{Error, Result};
 
@@ -18,14 +19,14 @@ const PINNED_AHEAD: usize = 2;
 /// There are at most `PINNED_AHEAD` more buffers than snapshots were once alive together.
 #[derive(Default)]
 pub struct Snapshots {
-    spares: Rc<RefCell<Vec<Pinned>>>,
+    spares: Rc<RefCell<Vec<HostMemory>>>,
     /// Started by the first snapshot.
     supply: Option<Supply>,
 }
 
 /// A thread that pins fresh buffers before they are needed.
 struct Supply {
-    buffers: Receiver<Result<Pinned>>,
+    buffers: Receiver<Result<HostMemory>>,
     thread: JoinHandle<()>,
 }
 
@@ -33,11 +34,19 @@ impl Supply {
     fn start(context: Context, bytes: usize) -> Self {
         // The thread holds one more while it waits.
         let (sender, buffers) = sync_channel(PINNED_AHEAD - 1);
-        let thread = std::thread::spawn(move || while sender.send(context.pin_quickly(bytes)).is_ok() {});
+        let warning = Once::new();
+        let fresh_buffer = move || {
+            let mut memory = HostMemory::pageable(bytes)?;
+            if let Err(cause) = context.pin(&mut memory) {
+                warning.call_once(|| tracing::warn!("snapshots cannot be pinned, so each stalls a step: {cause}"));
+            }
+            Ok(memory)
+        };
+        let thread = std::thread::spawn(move || while sender.send(fresh_buffer()).is_ok() {});
         Self { buffers, thread }
     }
 
-    fn take(&self, length: usize) -> Result<Pinned> {
+    fn take(&self, length: usize) -> Result<HostMemory> {
         self.buffers.recv().map_err(|ended| Error::HostMemory { length, cause: std::io::Error::other(ended) })?
     }
 }
@@ -54,9 +63,9 @@ impl Drop for Snapshots {
 
 struct Saved {
     /// Taken only on drop.
-    memory: Option<Pinned>,
+    memory: Option<HostMemory>,
     log: SlotLog,
-    spares: Rc<RefCell<Vec<Pinned>>>,
+    spares: Rc<RefCell<Vec<HostMemory>>>,
 }
 
 impl Drop for Saved {
@@ -71,7 +80,7 @@ impl Snapshots {
             Some(spare) => spare,
             None => self.supply.get_or_insert_with(|| Supply::start(gpu.context(), bytes)).take(bytes)?,
         };
-        gpu.fetch(&mut memory, slot, bytes)?;
+        gpu.fetch(&mut memory, 0, slot, bytes)?;
         Ok(Snapshot::new(Saved { memory: Some(memory), log, spares: self.spares.clone() }))
     }
 

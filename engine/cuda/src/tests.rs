@@ -8,10 +8,11 @@ use pronghorn_model::{Backend, Batch, DraftBlock, Limits, Model, Output, PAGE_TO
 use pronghorn_synth::{Recipe, Shape};
 
 use crate::compile::{Compiler, FILES};
+use crate::driver::Pageable;
 use crate::launch::{Region, Variant};
 use crate::layout::Order;
 use crate::program::Blueprint;
-use crate::{Card, CudaBackend, CudaOptions, Gpu, TablePlace, plan};
+use crate::{Card, CudaBackend, CudaOptions, ExpertCache, Gpu, TablePlace, plan};
 
 const LIMITS: Limits = Limits { slots: 1, pages: 3, batch_tokens: 256, batch_outputs: 4, context: 192 };
 
@@ -28,6 +29,7 @@ fn card(capability: usize) -> Card {
         shared_bytes,
         bandwidth: 0.0,
         hopper: capability == 90,
+        integrated: false,
     }
 }
 
@@ -62,7 +64,12 @@ fn one_of_each(blueprint: &Blueprint) -> Vec<Variant> {
 #[test]
 fn every_kernel_compiles_for_every_supported_architecture() {
     let block = DraftBlock::load(&Gguf::open("../cli/tests/fixtures/mtp-qwen4exp.gguf").unwrap(), &fixture()).unwrap();
-    let options = CudaOptions { draft_block: block.map(Arc::new), draft_depth: 2, ..options() };
+    let options = CudaOptions {
+        draft_block: block.map(Arc::new),
+        draft_depth: 2,
+        expert_cache: Some(ExpertCache::new(2)),
+        ..options()
+    };
     for card in [80, 90, 120].map(card) {
         let variants = one_of_each(&Blueprint::new(&fixture(), &LIMITS, &card, &options).unwrap());
         for kernel in FILES.iter().filter_map(|file| file.0.strip_suffix(".cu")) {
@@ -112,9 +119,9 @@ fn the_ngram_table_lives_where_asked_as_the_file_has_it() {
     let model = Arc::new(fixture());
     let stored = model.ngram().unwrap().table.bytes(0);
     for place in [TablePlace::Device, TablePlace::Host] {
-        let mut backend = CudaBackend::new(Gpu::open().unwrap(), model.clone(), LIMITS, place).unwrap();
+        let backend = CudaBackend::new(Gpu::open().unwrap(), model.clone(), LIMITS, place).unwrap();
         let pinned =
-            backend.memory.on_host.get_mut(&Region::NgramTable).map(|pinned| pinned.bytes()[..stored.len()].to_vec());
+            backend.memory.on_host.get(&Region::NgramTable).map(|pinned| pinned.contents()[..stored.len()].to_vec());
         assert_eq!(pinned.is_some(), place == TablePlace::Host);
         let held = pinned
             .unwrap_or_else(|| backend.gpu.read(backend.memory.address(Region::NgramTable), stored.len()).unwrap());

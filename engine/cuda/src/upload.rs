@@ -6,11 +6,11 @@ use pronghorn_model::Matrix;
 use rayon::prelude::*;
 
 use crate::Result;
-use crate::driver::{Buffer, Gpu, Pinned};
+use crate::driver::{Buffer, Gpu, HostMemory, Stream};
 use crate::formats::Tiling;
 use crate::kernels::Kernels;
 use crate::launch::Launch;
-use crate::layout::{Order, Upload};
+use crate::layout::Order;
 
 const TRANSFER_BYTES: usize = 32 << 20;
 
@@ -32,19 +32,36 @@ pub fn copy_on_all_cores(to: &mut [u8], from: &[u8]) {
     to.par_chunks_mut(1 << 19).zip(from.par_chunks(1 << 19)).for_each(|(to, from)| to.copy_from_slice(from));
 }
 
+/// Packed rows of one of a tensor's matrices, which lie on the card only until the next transfer.
+pub struct Piece {
+    pub matrix: usize,
+    /// From the start of that matrix, packed.
+    pub offset: usize,
+    pub address: u64,
+    pub bytes: usize,
+}
+
+/// Several whole matrices of a tensor, or some rows of one.
+struct Transfer<'a> {
+    slices: Vec<&'a [u8]>,
+    /// In each slice.
+    rows: usize,
+    /// Of each slice.
+    packed_bytes: usize,
+}
+
 pub struct Uploader<'a> {
     gpu: &'a Gpu,
-    host: [Pinned; 2],
+    host: [HostMemory; 2],
     staging: Buffer,
     capacity: usize,
 }
 
 impl<'a> Uploader<'a> {
-    pub fn new(gpu: &'a Gpu, uploads: &[(usize, Upload)]) -> Result<Self> {
-        let indivisible = uploads.iter().map(|(_, upload)| match upload {
-            Upload::Tiles(matrix, Order::ByStreams) => matrix.total_bytes(),
-            Upload::Tiles(matrix, _) => 128 * matrix.row_bytes(),
-            Upload::Bytes(_) => 0,
+    pub fn new(gpu: &'a Gpu, matrices: impl Iterator<Item = (&'a Matrix, Order)>) -> Result<Self> {
+        let indivisible = matrices.map(|(matrix, order)| match order {
+            Order::ByStreams => matrix.total_bytes(),
+            _ => 128 * matrix.row_bytes(),
         });
         let capacity = indivisible.fold(TRANSFER_BYTES, usize::max);
         Ok(Self { gpu, host: [gpu.pin(capacity)?, gpu.pin(capacity)?], staging: gpu.allocate(capacity)?, capacity })
@@ -81,25 +98,59 @@ impl<'a> Uploader<'a> {
         rayon::spawn(move || matrix.release(start..end));
     }
 
-    pub fn tiles(&mut self, kernels: &Kernels, mut to: u64, matrix: &Matrix, order: Order) -> Result<()> {
-        let (format, columns, row_bytes) = (matrix.format(), matrix.columns(), matrix.row_bytes());
+    fn divide<'b>(&self, matrix: &'b Matrix, order: Order) -> Vec<Transfer<'b>> {
+        let row_bytes = matrix.row_bytes();
+        let transfer = |slices: Vec<&'b [u8]>| {
+            let rows = slices[0].len() / row_bytes;
+            Transfer { slices, rows, packed_bytes: order.packed_bytes(matrix.format(), rows, matrix.columns()) }
+        };
         let whole: Vec<&[u8]> = (0..matrix.count()).map(|index| matrix.bytes(index)).collect();
-        let transfers: Vec<Vec<&[u8]>> = match self.capacity / whole[0].len() {
+        match self.capacity / whole[0].len() {
             0 => {
                 let step = self.capacity / (128 * row_bytes) * 128 * row_bytes;
-                whole.iter().flat_map(|bytes| bytes.chunks(step)).map(|rows| vec![rows]).collect()
+                whole.iter().flat_map(|bytes| bytes.chunks(step)).map(|rows| transfer(vec![rows])).collect()
             }
-            together => whole.chunks(together).map(<[_]>::to_vec).collect(),
-        };
-        for transfer in transfers {
-            let rows = transfer[0].len() / row_bytes;
-            self.send(self.staging.address, &transfer)?;
-            self.done_with(matrix, &transfer);
-            let launch = pack(format, [columns, rows, transfer.len()], order, self.staging.address, to);
-            kernels.launch(self.gpu, &launch, &|_| 0)?;
-            to += (transfer.len() * order.packed_bytes(format, rows, columns)) as u64;
+            together => whole.chunks(together).map(|slices| transfer(slices.to_vec())).collect(),
+        }
+    }
+
+    fn pack(&mut self, kernels: &Kernels, to: u64, matrix: &Matrix, order: Order, transfer: &Transfer) -> Result<()> {
+        self.send(self.staging.address, &transfer.slices)?;
+        self.done_with(matrix, &transfer.slices);
+        let sizes = [matrix.columns(), transfer.rows, transfer.slices.len()];
+        kernels.launch(self.gpu, Stream::Main, &pack(matrix.format(), sizes, order, self.staging.address, to), &|_| 0)
+    }
+
+    pub fn tiles(&mut self, kernels: &Kernels, mut to: u64, matrix: &Matrix, order: Order) -> Result<()> {
+        for transfer in self.divide(matrix, order) {
+            self.pack(kernels, to, matrix, order, &transfer)?;
+            to += (transfer.slices.len() * transfer.packed_bytes) as u64;
         }
         Ok(())
+    }
+
+    /// For tiles that do not stay together on the card. `deliver` queues the copies that take each piece to its home.
+    pub fn tiles_in_pieces(
+        &mut self,
+        kernels: &Kernels,
+        matrix: &Matrix,
+        order: Order,
+        mut deliver: impl FnMut(Piece) -> Result<()>,
+    ) -> Result<()> {
+        let matrix_bytes = order.packed_bytes(matrix.format(), matrix.rows(), matrix.columns());
+        let transfers = self.divide(matrix, order);
+        // The first transfer is the largest.
+        let packed = self.gpu.allocate(transfers[0].slices.len() * transfers[0].packed_bytes)?;
+        let mut done = 0;
+        for transfer in transfers {
+            self.pack(kernels, packed.address, matrix, order, &transfer)?;
+            let bytes = transfer.packed_bytes;
+            for address in (packed.address..).step_by(bytes).take(transfer.slices.len()) {
+                deliver(Piece { matrix: done / matrix_bytes, offset: done % matrix_bytes, address, bytes })?;
+                done += bytes;
+            }
+        }
+        self.gpu.finish()
     }
 }
 

@@ -16,9 +16,10 @@ pub use alphabet::byte_alphabet;
 pub use blocks::{GROUP, Unpacked};
 pub use format::Format;
 pub use metadata::{FromValue, Metadata, Value};
+pub use parse::holds_header;
 pub use random::Random;
 pub use reader::{Gguf, Tensor};
-pub use writer::{TensorEntry, write};
+pub use writer::{TensorEntry, write, write_header};
 
 use std::path::PathBuf;
 

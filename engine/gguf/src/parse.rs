@@ -18,7 +18,20 @@ pub struct Header {
     pub tensors: Vec<(TensorEntry, Range<usize>)>,
 }
 
-pub fn header(file: &[u8]) -> Result<Header> {
+/// Whether these first bytes of a file include all of a sound header.
+pub fn holds_header(start: &[u8]) -> bool {
+    listing(start).is_ok()
+}
+
+/// A header as it is stored.
+struct Listing {
+    metadata: Metadata,
+    /// Each with its offset in the data.
+    entries: Vec<(TensorEntry, usize)>,
+    bytes: usize,
+}
+
+fn listing(file: &[u8]) -> Result<Listing> {
     if file.starts_with(b"version https://git-lfs") {
         return Err("this is a Git LFS pointer, not the model; fetch the file with `git lfs pull`".into());
     }
@@ -42,13 +55,17 @@ pub fn header(file: &[u8]) -> Result<Header> {
         }
     }
     let entries = (0..tensor_count).map(|_| cursor.tensor()).collect::<Result<Vec<_>>>()?;
+    Ok(Listing { metadata, entries, bytes: file.len() - cursor.rest.len() })
+}
 
+pub fn header(file: &[u8]) -> Result<Header> {
+    let Listing { metadata, entries, bytes } = listing(file)?;
     let alignment = metadata.optional("general.alignment").map_err(|error| error.to_string())?;
     let alignment: usize = alignment.unwrap_or(DEFAULT_ALIGNMENT);
     if !alignment.is_power_of_two() {
         return Err(format!("the alignment, {alignment}, is not a power of two"));
     }
-    let data_start = (file.len() - cursor.rest.len()).next_multiple_of(alignment);
+    let data_start = bytes.next_multiple_of(alignment);
     let tensors = entries.into_iter().map(|(entry, offset)| {
         let start = data_start.saturating_add(offset);
         let end = start.saturating_add(entry.bytes());

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use memmap2::{Mmap, MmapMut, UncheckedAdvice};
+use memmap2::{Advice, Mmap, MmapMut, UncheckedAdvice};
 
 use crate::{Error, Format, Metadata, TensorEntry, layouts, parse};
 
@@ -62,6 +62,11 @@ impl Tensor {
         let entry =
             TensorEntry { name: self.name().into(), dims: vec![self.dims()[0], rows.len()], format: self.format() };
         Ok(Self { entry: entry.into(), range: 0..copy.len(), file: copy.make_read_only()?.into(), is_copy: true })
+    }
+
+    /// Keeps the system from reading ahead in this tensor.
+    pub fn expect_random_reads(&self) {
+        self.file.advise_range(Advice::Random, self.range.start, self.range.len()).ok();
     }
 
     pub fn decode(&self) -> Vec<f32> {

@@ -47,6 +47,17 @@ pub fn write(
     tensors: &[TensorEntry],
     fill: impl Fn(usize, usize, &mut [u8]) + Sync,
 ) -> Result<(), Error> {
+    write_file(path, metadata, tensors, Some(&fill))
+}
+
+/// Writes a sparse file whose tensors are all zero bytes.
+pub fn write_header(path: &Path, metadata: &Metadata, tensors: &[TensorEntry]) -> Result<(), Error> {
+    write_file(path, metadata, tensors, None)
+}
+
+type Fill<'a> = &'a (dyn Fn(usize, usize, &mut [u8]) + Sync);
+
+fn write_file(path: &Path, metadata: &Metadata, tensors: &[TensorEntry], fill: Option<Fill>) -> Result<(), Error> {
     let alignment = metadata.optional("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT).max(1);
     let mut header = [&b"GGUF"[..], &3u32.to_le_bytes()].concat();
     put_size(&mut header, tensors.len());
@@ -77,11 +88,13 @@ pub fn write(
         let partial = Partial::beside(path)?;
         let file = partial.file();
         file.set_len((data_start + offset) as u64)?;
-        pieces.par_iter().try_for_each_init(Vec::new, |buffer, &(index, row, at, length)| {
-            buffer.resize(length, 0);
-            fill(index, row, buffer);
-            file.write_all_at(buffer, (data_start + at) as u64)
-        })?;
+        if let Some(fill) = fill {
+            pieces.par_iter().try_for_each_init(Vec::new, |buffer, &(index, row, at, length)| {
+                buffer.resize(length, 0);
+                fill(index, row, buffer);
+                file.write_all_at(buffer, (data_start + at) as u64)
+            })?;
+        }
         // The header goes last, so that what a killed process leaves behind is not a GGUF file under any name.
         file.write_all_at(&header, 0)?;
         partial.finish(path)

@@ -48,6 +48,16 @@ impl fmt::Display for MemoryPlan {
     }
 }
 
+/// What a cache of experts has done since the start. An expert counts once in a step, however many tokens chose it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ExpertCounts {
+    pub hits: u64,
+    pub misses: u64,
+    /// From the host, including experts that a prompt fetched ahead and did not use.
+    pub fetched_bytes: u64,
+}
+
 /// A number of bytes, shown in MiB or GiB.
 pub struct Size(pub usize);
 
@@ -166,6 +176,11 @@ pub trait Backend {
     /// How many values have been clipped to f16's range since the start, at the least.
     fn saturations(&self) -> u64 {
         0
+    }
+
+    /// As of the last step collected. None unless experts are kept on the host.
+    fn expert_counts(&self) -> Option<ExpertCounts> {
+        None
     }
 
     /// The choices in effect that bear on accuracy or speed, as names and values, for the records of gates.

@@ -12,7 +12,7 @@ mod saturation;
 mod step;
 mod traffic;
 
-pub use backend::{Backend, BackendError, KernelTime, Limits, MemoryPlan, PAGE_TOKENS, Size, Snapshot};
+pub use backend::{Backend, BackendError, ExpertCounts, KernelTime, Limits, MemoryPlan, PAGE_TOKENS, Size, Snapshot};
 pub use batch::{Batch, Choice, Draw, MAX_EDITS, MAX_TOP_LOGPROBS, Output, Sequence};
 pub use draft::{DraftBlock, Drafts, MAX_DRAFT_DEPTH, Proposal};
 pub use forward::{Blocks, forward, forward_layer};

@@ -67,6 +67,11 @@ impl Matrix {
         self.tensor.release(addresses);
     }
 
+    /// Keeps the system from reading ahead in the file, for a table of which only scattered rows are read.
+    pub fn expect_random_reads(&self) {
+        self.tensor.expect_random_reads();
+    }
+
     pub fn decode_row(&self, index: usize, row: usize, out: &mut [f32]) {
         self.format().decode(&self.bytes(index)[row * self.row_bytes()..][..self.row_bytes()], out);
     }

@@ -1,11 +1,18 @@
 //! Placing a model on a card.
 
-use pronghorn_cuda::{CudaOptions, Gpu, TablePlace, plan_with_options};
-use pronghorn_model::Limits;
+use pronghorn_cuda::{Card, CudaOptions, Footprint, Gpu, TablePlace, footprint};
+use pronghorn_model::{Limits, Size};
+use pronghorn_runtime::DoesNotFit;
 
+use crate::room::{HOST_RESERVE, Room};
 use crate::{Defaults, Demand, Error, Placement, Target};
 
 const DEFAULTS: Defaults = Defaults { slots: 32, batch_tokens: 2048, max_pool: usize::MAX };
+/// Weights leave the card sooner than an unset context falls below this.
+pub const LEAST_CONTEXT: usize = 4096;
+/// Pinned buffers and snapshots may take this much of the host's reserve.
+const BUFFER_BYTES: usize = HOST_RESERVE / 8;
+const LEAST_SNAPSHOT_BYTES: usize = HOST_RESERVE / 4;
 
 pub fn open_gpu(portable: bool) -> Result<Gpu, pronghorn_cuda::Error> {
     let mut gpu = Gpu::open()?;
@@ -15,33 +22,146 @@ pub fn open_gpu(portable: bool) -> Result<Gpu, pronghorn_cuda::Error> {
     Ok(gpu)
 }
 
-pub fn place(gpu: Gpu, demand: &Demand) -> Result<Placement, Error> {
-    let model = demand.model;
-    let sizes = demand.sizes(&DEFAULTS);
-    let free = gpu.free_bytes()?.saturating_sub(demand.preferences.reserved_bytes);
-    let options_for = |table_place| {
-        let mut options = CudaOptions::default();
-        options.table_place = table_place;
-        options.draft_tokens = demand.workload.draft_tokens;
-        options.draft_block = demand.workload.draft_block.clone();
-        options.draft_depth = demand.workload.draft_depth;
-        options
-    };
-    let plan = |limits: &Limits, table_place| plan_with_options(gpu.card(), model, limits, options_for(table_place));
-    // What the kernels cannot do shows in any plan, so the search need not expect errors.
-    let least = Limits { slots: 1, pages: 1, batch_tokens: sizes.batch_tokens, batch_outputs: 1, context: 1 };
-    plan(&least, TablePlace::Device)?;
-    let fit = |table_place| demand.fit(&sizes, free, |limits| plan(limits, table_place).unwrap_or_default());
+/// Where the n-gram table is kept.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Table {
+    In(TablePlace),
+    Disk,
+}
 
-    let table_place = match demand.preferences.table_place {
-        Some(table_place) => table_place,
-        None if model.ngram().is_some() => choose_table_place(fit(TablePlace::Device).ok(), fit(TablePlace::Host).ok()),
-        None => TablePlace::Device,
-    };
-    let limits = fit(table_place);
-    let limits = limits.map_err(|shortfall| Error::TooLittleMemory { device: gpu.card().name.clone(), shortfall })?;
-    let plan = plan(&limits, table_place)?;
-    Ok(Placement { model: model.clone(), target: Target::Cuda(gpu, options_for(table_place)), limits, plan })
+impl Table {
+    pub fn apply(self, options: &mut CudaOptions) {
+        options.table_on_disk = self == Self::Disk;
+        if let Self::In(place) = self {
+            options.table_place = place;
+        }
+    }
+}
+
+pub struct Choice {
+    pub limits: Limits,
+    pub options: CudaOptions,
+}
+
+pub struct Planner<'a> {
+    pub demand: &'a Demand<'a>,
+    pub card: Card,
+    pub room: Room,
+    /// The user's choice.
+    pub table: Option<Table>,
+}
+
+impl<'a> Planner<'a> {
+    pub const LEAST_LIMITS: Limits = Limits { slots: 1, pages: 1, batch_tokens: 1, batch_outputs: 1, context: 1 };
+
+    pub fn new(card: Card, room: Room, demand: &'a Demand) -> Result<Self, Error> {
+        let preferences = demand.preferences;
+        let table = if preferences.table_on_disk { Some(Table::Disk) } else { preferences.table_place.map(Table::In) };
+        let planner = Self { demand, card, room, table };
+        // What the kernels cannot do shows in any plan, so the searches need not expect errors.
+        let least = Limits { batch_tokens: demand.sizes(&DEFAULTS).batch_tokens, ..Self::LEAST_LIMITS };
+        footprint(&planner.card, demand.model, &least, &planner.options(Table::Disk))?;
+        Ok(planner)
+    }
+
+    /// `gpu` is None if the card is imagined.
+    pub fn place(self, gpu: Option<Gpu>) -> Result<Placement, Error> {
+        let Choice { limits, options } = self.choose()?;
+        let Footprint { card: plan, host_bytes, .. } = footprint(&self.card, self.demand.model, &limits, &options)?;
+        let keeps_weights_on_host = options.expert_cache.is_some()
+            || options.host_layers > 0
+            || self.table_bytes() > 0 && options.table_place == TablePlace::Host && !options.table_on_disk;
+        let host_room = if self.card.integrated { self.room.card.saturating_sub(plan.total()) } else { self.room.host };
+        if keeps_weights_on_host && host_bytes > host_room + BUFFER_BYTES {
+            return Err(Error::TooLittleHostMemory { needed: host_bytes, free: host_room });
+        }
+        let spare_host_bytes = self.room.snapshots + self.room.host.saturating_sub(host_bytes);
+        Ok(Placement {
+            model: self.demand.model.clone(),
+            limits,
+            plan,
+            host_bytes,
+            snapshot_bytes: self.demand.workload.snapshot_bytes.min(spare_host_bytes.max(LEAST_SNAPSHOT_BYTES)),
+            target: Target::Cuda { card: self.card, gpu, options },
+        })
+    }
+
+    fn choose(&self) -> Result<Choice, Error> {
+        let too_little = |device: String| |shortfall| Error::TooLittleMemory { device, shortfall };
+        let has_budget = self.demand.preferences.expert_bytes.is_some() || self.demand.preferences.host_layers > 0;
+        if self.card.integrated {
+            if has_budget {
+                tracing::info!("no weights are kept off {}, since its memory is the host's", self.card.name);
+            }
+            return self.whole().map_err(too_little(self.card.name.clone()));
+        }
+        let may_fit = self.footprint(&Self::LEAST_LIMITS, &self.options(Table::Disk)).card.total() <= self.room.card;
+        let whole = if may_fit && !has_budget { self.whole().ok() } else { None };
+        match whole {
+            Some(whole) if self.has_useful_context(&whole.limits) => Ok(whole),
+            _ => {
+                let device =
+                    format!("{}, with {} of the host's memory to spare,", self.card.name, Size(self.room.host));
+                self.offload().or_else(|shortfall| whole.ok_or(shortfall)).map_err(too_little(device))
+            }
+        }
+    }
+
+    /// Of one sequence: with all weights on the card, and with as few as the host allows.
+    pub fn largest_contexts(&self) -> [Option<usize>; 2] {
+        let options = self.options(self.table.unwrap_or(Table::Disk));
+        let whole = self.fit(&Defaults { slots: 1, ..DEFAULTS }, &options).ok().map(|limits| limits.context);
+        [whole, if self.card.integrated { None } else { self.largest_offloaded_context() }]
+    }
+
+    /// With every matrix on the card.
+    fn whole(&self) -> Result<Choice, DoesNotFit> {
+        let fit = |table| self.fit(&DEFAULTS, &self.options(table));
+        let on_card = Table::In(TablePlace::Device);
+        let off_card = self.table_off_card(self.room.host);
+        let table = match self.table {
+            Some(table) => table,
+            None if self.table_bytes() == 0 => on_card,
+            None if choose_table_place(fit(on_card).ok(), fit(off_card).ok()) == TablePlace::Device => on_card,
+            None => off_card,
+        };
+        Ok(Choice { limits: fit(table)?, options: self.options(table) })
+    }
+
+    pub fn has_useful_context(&self, limits: &Limits) -> bool {
+        let sizes = self.demand.sizes(&DEFAULTS);
+        sizes.pool.is_some() || limits.context >= sizes.context.min(LEAST_CONTEXT)
+    }
+
+    fn table_bytes(&self) -> usize {
+        self.demand.model.ngram().map_or(0, |ngram| ngram.table.total_bytes())
+    }
+
+    pub fn table_off_card(&self, spare_host_bytes: usize) -> Table {
+        if self.table_bytes() <= spare_host_bytes { Table::In(TablePlace::Host) } else { Table::Disk }
+    }
+
+    pub fn options(&self, table: Table) -> CudaOptions {
+        let mut options = CudaOptions::default();
+        options.draft_tokens = self.demand.workload.draft_tokens;
+        options.draft_block = self.demand.workload.draft_block.clone();
+        options.draft_depth = self.demand.workload.draft_depth;
+        table.apply(&mut options);
+        options
+    }
+
+    /// Limits that the kernels cannot reach fit no card.
+    pub fn footprint(&self, limits: &Limits, options: &CudaOptions) -> Footprint {
+        footprint(&self.card, self.demand.model, limits, options).unwrap_or_else(|_| {
+            let mut impossible = Footprint::default();
+            impossible.card.scratch = usize::MAX;
+            impossible
+        })
+    }
+
+    pub fn fit(&self, defaults: &Defaults, options: &CudaOptions) -> Result<Limits, DoesNotFit> {
+        self.demand.fit(&self.demand.sizes(defaults), self.room.card, |limits| self.footprint(limits, options).card)
+    }
 }
 
 /// The n-gram table is a little faster on the card, but not worth a shorter context or fewer slots. The arguments are

@@ -2,17 +2,24 @@
 //! or options, and nothing in it names a flag: errors give sizes and causes, and the caller words the advice.
 
 mod cpu;
+mod describe;
 mod gpu;
+mod host;
+mod offload;
+mod room;
 
 use std::sync::Arc;
 
 use pronghorn_cpu::{CpuBackend, CpuOptions, InstructionSet};
-use pronghorn_cuda::{CudaBackend, CudaOptions, Gpu};
-use pronghorn_model::{Backend, BackendError, DraftBlock, Limits, MemoryPlan, Model, PAGE_TOKENS, Size};
+use pronghorn_cuda::{Card, CudaBackend, CudaOptions, Gpu};
+use pronghorn_model::{Backend, BackendError, DraftBlock, Limits, MemoryPlan, Model, Size};
 use pronghorn_runtime::{DoesNotFit, RequestedSizes, fit};
 
 pub use gpu::open_gpu;
 pub use pronghorn_cuda::TablePlace;
+
+use gpu::Planner;
+use room::Room;
 
 /// The most draft tokens in one step, over all its streams. Each takes a row of logits.
 const MAX_DRAFT_ROWS: usize = 64;
@@ -42,6 +49,16 @@ pub struct Preferences {
     pub reserved_bytes: usize,
     /// Use only the GPU instructions and limits that all supported cards have.
     pub portable: bool,
+    /// Leave the n-gram table in its file, whatever `table_place` says.
+    pub table_on_disk: bool,
+    /// Act as if the card had no more memory than this, in all.
+    pub card_bytes: Option<usize>,
+    /// Act as if the host had no more available than this.
+    pub host_bytes: Option<usize>,
+    /// The most that routed experts may take of the card. The smallest cache stands even if it is larger.
+    pub expert_bytes: Option<usize>,
+    /// The fewest layers whose other matrices stay on the host.
+    pub host_layers: usize,
 }
 
 /// What a command needs room for. Unset sizes are fitted.
@@ -60,6 +77,8 @@ pub struct Workload {
     pub draft_block: Option<Arc<DraftBlock>>,
     /// The longest draft from that block.
     pub draft_depth: usize,
+    /// Of the host's memory, for the prefix cache.
+    pub snapshot_bytes: usize,
 }
 
 impl Workload {
@@ -74,6 +93,8 @@ impl Workload {
 pub enum Error {
     #[error("{device} has too little memory: {shortfall}")]
     TooLittleMemory { device: String, shortfall: DoesNotFit },
+    #[error("the weights that are to stay on the host need {}, but it has {} to spare", Size(*.needed), Size(*.free))]
+    TooLittleHostMemory { needed: usize, free: usize },
     #[error(transparent)]
     Gpu(#[from] pronghorn_cuda::Error),
     #[error(transparent)]
@@ -85,11 +106,20 @@ pub struct Placement {
     target: Target,
     pub limits: Limits,
     pub plan: MemoryPlan,
+    /// What a GPU's backend holds on the host.
+    pub host_bytes: usize,
+    /// The workload's, or less if the host has no room for that.
+    pub snapshot_bytes: usize,
 }
 
 enum Target {
     Cpu(CpuOptions, Option<Arc<DraftBlock>>),
-    Cuda(Gpu, CudaOptions),
+    /// An imagined card has no `gpu`.
+    Cuda {
+        card: Card,
+        gpu: Option<Gpu>,
+        options: CudaOptions,
+    },
 }
 
 /// The sizes that a kind of device gets when none are set.
@@ -116,8 +146,40 @@ pub fn place(model: &Arc<Model>, preferences: &Preferences, workload: Workload) 
             tracing::info!("using the CPU, as {error}");
             cpu::place(&demand)
         }
-        opened => gpu::place(opened?, &demand),
+        opened => {
+            let gpu = opened?;
+            Planner::new(gpu.card().clone(), Room::of(&gpu, &demand)?, &demand)?.place(Some(gpu))
+        }
     }
+}
+
+/// What a machine that is not here would do with a model.
+#[non_exhaustive]
+pub struct Estimate {
+    /// It cannot be started.
+    pub placement: Placement,
+    /// The longest that one sequence can be with every matrix on the card.
+    pub largest_whole_context: Option<usize>,
+    /// The longest with as few on the card as the host allows.
+    pub largest_context: Option<usize>,
+}
+
+/// Plans for a desktop card of `card_bytes`, on a host of `preferences.host_bytes` or else like this one.
+pub fn estimate(
+    model: &Arc<Model>,
+    preferences: &Preferences,
+    workload: Workload,
+    card_bytes: usize,
+) -> Result<Estimate, Error> {
+    let alone = Demand { model, preferences, workload: Workload { pool: None, slots: Some(1), ..workload.clone() } };
+    let demand = Demand { model, preferences, workload };
+    let host_bytes = preferences.host_bytes.unwrap_or_else(|| host::free_memory(preferences));
+    let room = Room::imagined(card_bytes, host_bytes, &demand);
+    let mut card = Card::typical();
+    card.name = format!("a card of {}", Size(card_bytes));
+    let placement = Planner::new(card.clone(), room, &demand)?.place(None)?;
+    let [whole, offloaded] = Planner::new(card, room, &alone)?.largest_contexts();
+    Ok(Estimate { placement, largest_whole_context: whole, largest_context: whole.max(offloaded) })
 }
 
 impl Demand<'_> {
@@ -152,36 +214,11 @@ impl Demand<'_> {
 }
 
 impl Placement {
-    /// A line for each fact.
-    pub fn describe(&self) -> Vec<String> {
-        let Limits { slots, pages, batch_tokens, context, .. } = self.limits;
-        let (device, table_place) = match &self.target {
-            Target::Cpu(options, _) => {
-                let set = options.instruction_set.unwrap_or_else(InstructionSet::best);
-                (format!("CPU, {} threads, {set}", options.threads), "mapped from the file")
-            }
-            Target::Cuda(gpu, options) => match options.table_place {
-                TablePlace::Device => (gpu.card().name.clone(), "on the card"),
-                TablePlace::Host => (gpu.card().name.clone(), "in pinned host memory"),
-            },
-        };
-        let pool = pages * PAGE_TOKENS;
-        let mut lines = vec![
-            format!("device: {device}"),
-            format!("room: {slots} sequences of up to {context} tokens, {pool} in all, {batch_tokens} in a step"),
-            format!("memory: {}", self.plan),
-        ];
-        lines.extend(self.model.ngram().map(|ngram| {
-            format!("n-gram table: {} as {}, {table_place}", Size(ngram.table.total_bytes()), ngram.table.format())
-        }));
-        lines
-    }
-
     /// The device's highest bytes a second, where that is known.
     pub fn bandwidth(&self) -> Option<f64> {
         match &self.target {
             Target::Cpu(..) => None,
-            Target::Cuda(gpu, _) => Some(gpu.card().bandwidth),
+            Target::Cuda { card, .. } => Some(card.bandwidth),
         }
     }
 
@@ -189,11 +226,14 @@ impl Placement {
         self.describe().iter().for_each(|line| tracing::info!("{line}"));
         let backend: Box<dyn Backend> = match self.target {
             Target::Cpu(options, block) => {
-                cpu::keep_freed_memory();
                 Box::new(CpuBackend::with_draft_block(self.model, block, self.limits, options)?)
             }
-            Target::Cuda(gpu, options) => Box::new(CudaBackend::with_options(gpu, self.model, self.limits, options)?),
+            Target::Cuda { card, gpu, options } => {
+                let gpu = gpu.ok_or_else(|| pronghorn_cuda::Error::NoGpu(format!("{} is only imagined", card.name)))?;
+                Box::new(CudaBackend::with_options(gpu, self.model, self.limits, options)?)
+            }
         };
+        host::keep_freed_memory();
         // `gate run` copies this line into its records.
         let decisions: Vec<_> = backend.decisions().iter().map(|(name, value)| format!("{name}={value}")).collect();
         tracing::debug!("in effect: {}", decisions.join(" "));

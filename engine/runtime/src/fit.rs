@@ -28,6 +28,11 @@ impl DoesNotFit {
     pub fn remedy(&self) -> Remedy {
         self.remedy
     }
+
+    /// How much more would have to be free.
+    pub fn missing_bytes(&self) -> usize {
+        self.needed.total().saturating_sub(self.free)
+    }
 }
 
 /// The least change that would fit.
@@ -47,6 +52,31 @@ const TOKENS_PER_SLOT: usize = 2048;
 /// Positions of a prompt that can be scored in one step.
 const FEWEST_OUTPUTS: usize = 32;
 
+/// The most pages, up to `wanted`, whose `bytes` are within `free`. A plan is slow to make and nearly linear in its
+/// pages, so guesses are interpolated. A halving now and then bounds the search if it is not linear.
+fn most_that_fit(wanted: usize, free: usize, bytes: impl Fn(usize) -> usize) -> usize {
+    let (mut high, mut high_bytes) = (wanted, bytes(wanted));
+    if high_bytes <= free {
+        return wanted;
+    }
+    let (mut low, mut low_bytes) = (1, bytes(1));
+    if low_bytes > free {
+        return 0;
+    }
+    for round in 1.. {
+        if high - low == 1 {
+            break;
+        }
+        let share = if round % 4 == 0 { 0.5 } else { (free - low_bytes) as f64 / (high_bytes - low_bytes) as f64 };
+        let guess = (low + (share * (high - low) as f64) as usize).clamp(low + 1, high - 1);
+        match bytes(guess) {
+            fitting if fitting <= free => (low, low_bytes) = (guess, fitting),
+            too_many => (high, high_bytes) = (guess, too_many),
+        }
+    }
+    low
+}
+
 pub fn fit(sizes: &RequestedSizes, free: usize, plan: impl Fn(&Limits) -> MemoryPlan) -> Result<Limits, DoesNotFit> {
     let limits = |slots: usize, pages: usize| Limits {
         slots,
@@ -56,18 +86,7 @@ pub fn fit(sizes: &RequestedSizes, free: usize, plan: impl Fn(&Limits) -> Memory
         context: sizes.context.min(pages * PAGE_TOKENS),
     };
     let wanted = sizes.pool.unwrap_or(sizes.default_pool).div_ceil(PAGE_TOKENS).max(1);
-    let most_pages = |slots| {
-        let (mut low, mut high) = (if plan(&limits(slots, wanted)).total() <= free { wanted } else { 0 }, wanted);
-        while low < high {
-            let middle = (low + high).div_ceil(2);
-            if plan(&limits(slots, middle)).total() <= free {
-                low = middle;
-            } else {
-                high = middle - 1;
-            }
-        }
-        low
-    };
+    let most_pages = |slots| most_that_fit(wanted, free, |pages| plan(&limits(slots, pages)).total());
     let mut slots = sizes.slots.unwrap_or(sizes.default_slots);
     let enough =
         |slots: usize| if sizes.pool.is_some() { wanted } else { wanted.min(slots * TOKENS_PER_SLOT / PAGE_TOKENS) };
@@ -109,6 +128,24 @@ mod tests {
             ..MemoryPlan::default()
         };
         fit(&sizes, free * MIB, plan).map(|limits| (limits.slots, limits.pages)).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn the_search_is_exact_and_needs_few_plans() {
+        let linear: fn(usize) -> usize = |pages| 1000 + 70 * pages;
+        let bent: fn(usize) -> usize = |pages| 1000 + 70 * pages + pages.min(300).pow(3);
+        // Two plans for the ends, and at worst four for each of the 13 halvings.
+        for (bytes, most_plans) in [(linear, 4), (bent, 2 + 4 * 13)] {
+            for free in (0..28_000_000).step_by(99_991) {
+                let plans = std::cell::Cell::new(0);
+                let found = most_that_fit(5000, free, |pages| {
+                    plans.set(plans.get() + 1);
+                    bytes(pages)
+                });
+                assert_eq!(found, (1..=5000).take_while(|&pages| bytes(pages) <= free).count());
+                assert!(plans.get() <= most_plans, "{} plans", plans.get());
+            }
+        }
     }
 
     #[test]

@@ -114,6 +114,18 @@ fn the_block_drafts_with_the_seeds_that_will_verify_its_guesses() {
 }
 
 #[test]
+fn behind_a_cache_of_experts_the_block_drafts_for_one_stream_only() {
+    for (has_cache, streams, drafts) in [(false, 2, true), (true, 1, true), (true, 2, false)] {
+        let mut backend = Pretend::new(3, 20, 64, true).with_abilities(3, true).with_draft_block(3);
+        backend.expert_counts = has_cache.then(Default::default);
+        let (mut scheduler, mut log) = (backend.drafting_scheduler(0, |_| None), Log::default());
+        (0..streams).for_each(|seed| _ = scheduler.submit(request(text(10, seed), 50)).unwrap());
+        log.drain(&mut scheduler);
+        assert_eq!(log.drafts.drafted > 0, drafts, "{has_cache} {streams}");
+    }
+}
+
+#[test]
 fn synthetic_rates_decide_what_is_accepted() {
     for (rates, tokens_a_step) in [([0.84, 0.7, 0.58], 3.12), ([0.0; 3], 1.0), ([1.0; 3], 4.0)] {
         let mut backend = Pretend::new(2, 60, 64, true).with_abilities(3, true).with_draft_block(3);

@@ -14,17 +14,23 @@ pub struct Fields<'a> {
     /// What leads to this object from the top of the request, for messages.
     path: String,
     values: &'a Map<String, Value>,
+    /// The whole of `prompt`, if that is a list of ids at the top of the request.
+    pub prompt_ids: Option<&'a [u32]>,
     pub log: &'a RequestLog,
 }
 
 impl<'a> Fields<'a> {
     pub fn new(values: &'a Map<String, Value>, log: &'a RequestLog) -> Self {
-        Self { path: String::new(), values, log }
+        Self { path: String::new(), values, prompt_ids: None, log }
+    }
+
+    pub fn with_prompt_ids(self, prompt_ids: Option<&'a [u32]>) -> Self {
+        Self { prompt_ids, ..self }
     }
 
     fn inner(&self, name: &str, value: &'a Value) -> Result<Self> {
         let values = value.as_object().ok_or_else(|| self.wrong(name, "expected an object"))?;
-        Ok(Self { path: format!("{}{name}.", self.path), values, log: self.log })
+        Ok(Self { path: format!("{}{name}.", self.path), values, prompt_ids: None, log: self.log })
     }
 
     /// Whether these are the fields of that very object.
@@ -67,7 +73,7 @@ impl<'a> Fields<'a> {
     pub fn object(&self, name: &str) -> Result<Self> {
         match self.raw(name) {
             Some(value) => self.inner(name, value),
-            None => Ok(Self { path: format!("{}{name}.", self.path), values: &EMPTY, log: self.log }),
+            None => Ok(Self { path: format!("{}{name}.", self.path), values: &EMPTY, prompt_ids: None, log: self.log }),
         }
     }
 

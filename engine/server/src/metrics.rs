@@ -97,10 +97,21 @@ impl Metrics {
             ("pronghorn:request_memory_bytes", "The memory that requests hold, of their budget", request_bytes as f64),
             (&cache, "The size of the pool", 1.0),
         ];
+        let experts = self.load.experts.into_iter().flat_map(|counts| {
+            [
+                ("pronghorn:expert_cache_hits_total", "Experts that a step found on the card", counts.hits as f64),
+                ("pronghorn:expert_cache_misses_total", "Experts that a step did not find there", counts.misses as f64),
+                (
+                    "pronghorn:expert_fetched_bytes_total",
+                    "Bytes of experts fetched from the host",
+                    counts.fetched_bytes as f64,
+                ),
+            ]
+        });
         let histograms =
             self.first_tokens.render("vllm:time_to_first_token_seconds", "Time to an answer's first token")
                 + &self.gaps.render("vllm:inter_token_latency_seconds", "Time between an answer's tokens");
-        series.into_iter().fold(histograms, |mut text, (series, help, value)| {
+        series.into_iter().chain(experts).fold(histograms, |mut text, (series, help, value)| {
             let name = series.split('{').next().unwrap_or(series);
             let kind = if name.ends_with("_total") || name.ends_with("_max") { "counter" } else { "gauge" };
             _ = writeln!(text, "# HELP {name} {help}.\n# TYPE {name} {kind}\n{series} {value}");

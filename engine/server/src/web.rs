@@ -97,5 +97,6 @@ async fn status(shared: State<Arc<Shared>>) -> Result<Json<Value>> {
         "pages": {"total": service.limits.pages, "active": metrics.load.pages, "cached": metrics.load.cached_pages},
         "placement": service.offer.placement,
         "memory": memory,
+        "expert_cache": metrics.load.experts.map(|counts| json!({"hits": counts.hits, "misses": counts.misses})),
     })))
 }

@@ -2,8 +2,10 @@
 
 mod draft;
 mod shape;
+mod topics;
 mod vocabulary;
 mod weights;
 
 pub use shape::{BUILT_IN, Shape};
+pub use topics::TOPIC_TOKENS;
 pub use weights::Recipe;

@@ -7,6 +7,7 @@ use pronghorn_gguf::{Format, Metadata, TensorEntry, Value};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
+use crate::topics::Topics;
 use crate::vocabulary::Vocabulary;
 
 pub const BUILT_IN: [(&str, &str); 3] = [
@@ -37,6 +38,7 @@ pub struct Shape {
     pub(crate) tensors: Vec<TensorEntry>,
     pub(crate) vocabulary: Vocabulary,
     pub(crate) architecture: String,
+    pub(crate) topics: Option<Topics>,
 }
 
 impl Shape {
@@ -77,6 +79,7 @@ impl Shape {
             metadata,
             tensors,
             vocabulary: manifest.vocabulary,
+            topics: None,
         })
     }
 

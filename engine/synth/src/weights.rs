@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use pronghorn_gguf::{Random, TensorEntry};
 
 use crate::Shape;
+use crate::topics::EMBEDDING;
 
 /// The file depends only on its shape and on this.
 #[derive(Clone, Copy, Default)]
@@ -19,7 +20,7 @@ pub struct Recipe {
 impl Recipe {
     fn spread(&self, tensor: &TensorEntry) -> f32 {
         let gain = match tensor.name.as_str() {
-            "token_embd.weight" => return if self.sensitive { 0.5 } else { 8.0 },
+            EMBEDDING => return if self.sensitive { 0.5 } else { 8.0 },
             "per_layer_token_embd.weight" => return 1.0,
             "output.weight" => 3.0,
             name if self.sensitive && name.ends_with("attn_output.weight") => 4.0,
@@ -44,6 +45,13 @@ impl Recipe {
 }
 
 impl Shape {
+    /// A sparse file whose weights are all zero, which is enough to plan for the shape.
+    pub fn write_header(&self, path: &Path) -> Result<()> {
+        let mut metadata = self.metadata.clone();
+        self.vocabulary.write_keys(&mut metadata);
+        Ok(pronghorn_gguf::write_header(path, &metadata, &self.tensors)?)
+    }
+
     pub fn write(&self, path: &Path, recipe: Recipe) -> Result<()> {
         for TensorEntry { name, format, .. } in &self.tensors {
             ensure!(format.is_float() || recipe.special(name).is_none(), "tensor {name} cannot be {format}");
@@ -57,6 +65,12 @@ impl Shape {
             match recipe.special(&tensor.name) {
                 Some(draw) => tensor.format.fill_floats(bytes, || draw(&mut random)),
                 None => tensor.format.fill_random(bytes, recipe.spread(tensor), &mut random),
+            }
+            if let Some(topics) = self.topics.filter(|_| tensor.name == EMBEDDING) {
+                let fill = |bytes: &mut [u8], random: &mut Random| {
+                    tensor.format.fill_random(bytes, recipe.spread(tensor), random)
+                };
+                topics.share(tensor, first_row, bytes, fill);
             }
             if tensor.name == "output.weight" {
                 // With logits of zero these are never drawn, so generation gives valid text and runs to its limit.

@@ -2,19 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
-use pronghorn_model::{FeedForward, Size};
+use pronghorn_gguf::Gguf;
+use pronghorn_model::{DraftBlock, FeedForward, Size};
+use pronghorn_synth::{BUILT_IN, Shape};
 
-use crate::device::{DeviceFlags, Workload};
-use crate::flags::{ModelFlags, count};
+use crate::device::{DEFAULT_SNAPSHOT_BYTES, DeviceFlags, DeviceKind, Workload, parse_size};
+use crate::drafts::DEFAULT_DRAFT_DEPTH;
+use crate::flags::{Loaded, ModelFlags, count};
 use crate::terminal::printable;
 
 #[derive(Args)]
 pub struct Inspect {
-    /// A GGUF file; the same as -m
+    /// A GGUF file, as for -m, or the shape of a published one: qwen3-30b-a3b, qwen3.6-35b-a3b or qwen3.8-flash-next
     file: Option<PathBuf>,
     #[command(flatten)]
     model: ModelFlags,
@@ -26,11 +30,62 @@ pub struct Inspect {
     /// Plan for this many sequences at once
     #[arg(long, alias = "np", value_name = "N", value_parser = count(1024))]
     parallel: Option<usize>,
+    /// Plan for a desktop card of this size, such as 16G. Of a model on the hub, only the header is then fetched
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "card_memory")]
+    card: Option<usize>,
+    /// Plan for that card in a host with this much memory [what this one has available]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, requires = "card", conflicts_with = "host_memory")]
+    host: Option<usize>,
 }
 
 impl Inspect {
-    pub fn run(self) -> Result<()> {
-        let loaded = self.file.map_or(self.model, |file| ModelFlags { model: Some(file), hf_repo: None }).load()?;
+    /// A shape, or a header from the hub, becomes a sparse file in `folder`.
+    fn open(&self, folder: &Path) -> Result<Gguf> {
+        let is_shape = |file: &Path| !file.exists() && BUILT_IN.iter().any(|(name, _)| file == Path::new(name));
+        match (&self.file, &self.model) {
+            (Some(file), _) if is_shape(file) => {
+                let path = folder.join("shape.gguf");
+                Shape::open(&file.to_string_lossy())?.write_header(&path)?;
+                Ok(Gguf::open(path)?)
+            }
+            (Some(file), _) => ModelFlags { model: Some(file.clone()), hf_repo: None }.open(),
+            (None, ModelFlags { model: None, hf_repo: Some(name) }) if self.card.is_some() => {
+                Ok(Gguf::open(crate::hub::fetch_header(name, folder)?)?)
+            }
+            (None, model) => model.open(),
+        }
+    }
+
+    /// What `serve` would do with no more flags.
+    fn placement(&mut self, loaded: &Loaded) -> Result<Vec<String>> {
+        let mut workload = Workload::new(self.ctx_size, self.parallel, None);
+        workload.snapshot_bytes = DEFAULT_SNAPSHOT_BYTES;
+        match DraftBlock::load(&loaded.file, &loaded.model) {
+            Ok(block) => workload.draft_block = block.map(Arc::new),
+            Err(error) => tracing::warn!("planning without the draft block, which cannot be used: {error}"),
+        }
+        if workload.draft_block.is_some() {
+            workload.draft_depth = DEFAULT_DRAFT_DEPTH;
+            workload.draft_tokens = DEFAULT_DRAFT_DEPTH;
+        }
+        let Some(card_bytes) = self.card else { return Ok(self.device.place(&loaded.model, workload)?.describe()) };
+        ensure!(self.device.device != DeviceKind::Cpu, "--card contradicts --device cpu");
+        self.device.host_memory = self.host.or(self.device.host_memory);
+        let estimate = self.device.estimate(&loaded.model, workload, card_bytes)?;
+        let mut lines = estimate.placement.describe();
+        let largest = estimate.largest_context.unwrap_or(0).max(estimate.placement.limits.context);
+        lines.push(match estimate.largest_whole_context {
+            Some(whole) if whole < largest => {
+                format!("largest context: {largest} tokens, or {whole} with every matrix on the card")
+            }
+            _ => format!("largest context: {largest} tokens"),
+        });
+        Ok(lines)
+    }
+
+    pub fn run(mut self) -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let loaded = Loaded::new(self.open(folder.path())?)?;
         let (model, mut out) = (&loaded.model, io::stdout());
         let name = loaded.file.metadata().optional::<String>("general.name")?;
         writeln!(out, "model: {} ({})", printable(name.as_deref().unwrap_or("unnamed")), model.architecture)?;
@@ -52,7 +107,6 @@ impl Inspect {
         }
         let formats: Vec<_> = formats.into_iter().map(|(format, bytes)| format!("{format} {}", Size(bytes))).collect();
         writeln!(out, "formats: {}", formats.join(", "))?;
-        let placement = self.device.place(model, Workload::new(self.ctx_size, self.parallel, None))?;
-        Ok(writeln!(out, "{}", placement.describe().join("\n"))?)
+        Ok(writeln!(out, "{}", self.placement(&loaded)?.join("\n"))?)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 use pronghorn_gguf::Format;
 use pronghorn_model::Size;
@@ -28,6 +28,10 @@ pub struct Synth {
     /// Append a draft (MTP) block, for the two hybrids
     #[arg(long)]
     draft: bool,
+    /// Make routing depend on the topic, which is 1,024 neighbouring ids: of an embedding's runs of 256 columns, all
+    /// tokens share the first A and each topic the next B
+    #[arg(long, value_name = "A,B", value_parser = parse_topics)]
+    topics: Option<(usize, usize)>,
     /// Store every quantised tensor whose rows allow it in this format
     #[arg(long = "type", value_name = "FORMAT")]
     format: Option<Format>,
@@ -38,6 +42,11 @@ pub struct Synth {
     sensitive: bool,
 }
 
+fn parse_topics(text: &str) -> Result<(usize, usize)> {
+    let (common, topical) = text.split_once(',').context("expected two numbers, such as 1,3")?;
+    Ok((common.trim().parse()?, topical.trim().parse()?))
+}
+
 impl Synth {
     pub fn run(self) -> Result<()> {
         let mut shape = Shape::open(&self.shape)?;
@@ -45,6 +54,7 @@ impl Synth {
         self.experts.map(|count| shape.set_experts(count)).transpose()?;
         self.ngram_rows.map(|count| shape.set_ngram_rows(count)).transpose()?;
         self.vocabulary.map(|count| shape.set_vocabulary(count)).transpose()?;
+        self.topics.map(|(common, topical)| shape.set_topics(common, topical)).transpose()?;
         if self.draft {
             shape.add_draft_block()?;
         }

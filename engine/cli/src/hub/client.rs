@@ -31,7 +31,7 @@ pub struct Listing {
 pub struct File {
     pub path: String,
     oid: String,
-    size: u64,
+    pub size: u64,
     /// Present for large files, whose id is then their SHA-256.
     lfs: Option<Object>,
 }
@@ -135,6 +135,15 @@ impl Client {
         Ok(Listing { commit, files })
     }
 
+    /// The file from its start, unverified. The transfer ends when the reader is dropped.
+    pub fn read(&self, commit: &str, file: &File) -> Result<impl Read + use<>> {
+        Ok(self.get(&self.address(commit, file), 0)?.into_body())
+    }
+
+    fn address(&self, commit: &str, file: &File) -> String {
+        format!("{}/resolve/{commit}/{}", self.repository, file.path.replace(' ', "%20"))
+    }
+
     /// Puts the file in `folder/blobs`, and links it from the commit's snapshot.
     pub fn download(&self, commit: &str, file: &File, folder: &Path) -> Result<()> {
         let (blob, link) =
@@ -159,8 +168,7 @@ impl Client {
 
     fn complete(&self, commit: &str, file: &File, partial: &mut fs::File) -> Result<()> {
         let held = Some(partial.metadata()?.len()).filter(|&length| length < file.size).unwrap_or(0);
-        let response =
-            self.get(&format!("{}/resolve/{commit}/{}", self.repository, file.path.replace(' ', "%20")), held)?;
+        let response = self.get(&self.address(commit, file), held)?;
         let (resumed, body) = (response.status() == 206, response.into_body());
         partial.set_len(if resumed { held } else { 0 })?;
         partial.rewind()?;

@@ -3,6 +3,7 @@
 pub mod cache;
 mod choose;
 mod client;
+mod header;
 mod sidecar;
 
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::convert::{Config, Convert, Precision};
 use choose::Choice;
 use client::{Client, Listing};
+pub use header::fetch_header;
 
 /// Our own folder in a repository's cache, with a folder for each commit.
 const CONVERTED: &str = "pronghorn";

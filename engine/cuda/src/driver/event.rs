@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys;
 
-use super::{Gpu, call};
+use super::{Gpu, Stream, call};
 use crate::Result;
 
 pub struct Event(sys::CUevent);
@@ -16,9 +16,14 @@ impl Gpu {
         Ok(Event(event))
     }
 
-    /// Makes the event stand for everything that has been queued so far.
-    pub(crate) fn mark(&self, event: &Event) -> Result<()> {
-        call!(cuEventRecord(event.0, self.stream))
+    /// Makes the event stand for everything that has been queued on the stream so far.
+    pub(crate) fn mark(&self, stream: Stream, event: &Event) -> Result<()> {
+        call!(cuEventRecord(event.0, self.handle(stream)))
+    }
+
+    /// Holds back what is queued on the stream from now on, until the event has happened.
+    pub(crate) fn wait_for(&self, stream: Stream, event: &Event) -> Result<()> {
+        call!(cuStreamWaitEvent(self.handle(stream), event.0, 0))
     }
 }
 

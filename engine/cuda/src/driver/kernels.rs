@@ -2,10 +2,11 @@
 
 use std::ffi::{CString, c_int};
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
 
-use super::{Gpu, call};
+use super::{Gather, Gpu, Stream, call};
 use crate::Result;
 use crate::launch::Geometry;
 
@@ -14,7 +15,25 @@ pub struct Function {
     function: sys::CUfunction,
 }
 
-pub struct Graph(sys::CUgraphExec);
+pub struct Graph {
+    executable: sys::CUgraphExec,
+    /// The graph has pointers to these.
+    _gathers: Vec<Arc<Gather>>,
+}
+
+/// A graph while it is being recorded.
+pub struct Recording<'a> {
+    gpu: &'a Gpu,
+    gathers: Vec<Arc<Gather>>,
+}
+
+impl Recording<'_> {
+    pub fn gather(&mut self, gather: Gather) -> Result<()> {
+        let gather = Arc::new(gather);
+        self.gathers.push(gather.clone());
+        self.gpu.gather(&gather)
+    }
+}
 
 impl Gpu {
     pub(crate) fn load(&self, cubin: &[u8], name: &str) -> Result<Function> {
@@ -35,7 +54,14 @@ impl Gpu {
     }
 
     /// `arguments` is the kernel's whole `Args`. If `early`, the kernel may start before the one before it has ended.
-    pub(crate) fn launch(&self, function: &Function, geometry: Geometry, arguments: &[u64], early: bool) -> Result<()> {
+    pub(crate) fn launch(
+        &self,
+        stream: Stream,
+        function: &Function,
+        geometry: Geometry,
+        arguments: &[u64],
+        early: bool,
+    ) -> Result<()> {
         let mut attribute = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
@@ -50,7 +76,7 @@ impl Gpu {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: geometry.shared_bytes as u32,
-            hStream: self.stream,
+            hStream: self.handle(stream),
             attrs: &mut attribute,
             numAttrs: u32::from(early && self.card.hopper),
         };
@@ -59,18 +85,20 @@ impl Gpu {
     }
 
     /// Records what `work` launches, without running it.
-    pub(crate) fn record(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
+    pub(crate) fn record(&self, work: impl FnOnce(&mut Recording) -> Result<()>) -> Result<Graph> {
         let (mut graph, mut executable) = (null_mut(), null_mut());
         call!(cuStreamBeginCapture_v2(self.stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
-        let outcome = work();
+        let mut recording = Recording { gpu: self, gathers: Vec::new() };
+        let outcome = work(&mut recording);
         outcome.and(call!(cuStreamEndCapture(self.stream, &mut graph)))?;
-        let made = call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)).map(|()| Graph(executable));
+        let made = call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0));
+        let made = made.map(|()| Graph { executable, _gathers: recording.gathers });
         call!(cuGraphDestroy(graph))?;
-        made.and_then(|made| call!(cuGraphUpload(made.0, self.stream)).map(|()| made))
+        made.and_then(|made| call!(cuGraphUpload(made.executable, self.stream)).map(|()| made))
     }
 
     pub(crate) fn replay(&self, graph: &Graph) -> Result<()> {
-        call!(cuGraphLaunch(graph.0, self.stream))
+        call!(cuGraphLaunch(graph.executable, self.stream))
     }
 }
 
@@ -82,6 +110,6 @@ impl Drop for Function {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        call!(cuGraphExecDestroy(self.0)).ok();
+        call!(cuGraphExecDestroy(self.executable)).ok();
     }
 }

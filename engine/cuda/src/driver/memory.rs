@@ -1,4 +1,4 @@
-//! Memory on the card and pinned on the host, and copies between them.
+//! Memory on the card and on the host, and copies between them.
 
 use std::ptr::null_mut;
 
@@ -6,7 +6,7 @@ use cudarc::driver::sys;
 use memmap2::{Advice, MmapMut};
 use rayon::prelude::*;
 
-use super::{Gpu, call};
+use super::{Gpu, Pageable, call};
 use crate::{Error, Result};
 
 const PAGE_BYTES: usize = 4 << 10;
@@ -16,36 +16,39 @@ pub struct Buffer {
     pub address: u64,
 }
 
-/// Host memory that the card reads and writes at [`Pinned::address`]. The host must leave it alone from when it queues
-/// work that uses it until that work has ended.
-pub struct Pinned {
+/// Host memory for copies to and from the card. If it is pinned, kernels can use it at [`HostMemory::address`], and the
+/// host must leave it alone from when it queues work that uses it until that work has ended.
+pub struct HostMemory {
     pointer: *mut u8,
     length: usize,
     /// Where the memory is, unless the driver allocated it.
     mapping: Option<MmapMut>,
+    /// Set once it is pinned.
+    address: Option<u64>,
 }
 
 // SAFETY: the memory belongs to this value alone, and the driver may be called from any thread.
-unsafe impl Send for Pinned {}
+unsafe impl Send for HostMemory {}
+// SAFETY: a shared reference allows only reads, but for `raw_bytes`, whose user must be alone.
+unsafe impl Sync for HostMemory {}
 
-/// Lets another thread pin memory for the card.
+/// Lets any thread pin memory for the card.
 pub struct Context(pub(super) sys::CUcontext);
 
 // SAFETY: a context may be current in several threads, and the primary context is never released.
 unsafe impl Send for Context {}
 
 impl Context {
-    /// For copies only, not for kernels. Most of [`Gpu::pin`]'s time goes to clearing small pages on one core.
-    pub fn pin_quickly(&self, length: usize) -> Result<Pinned> {
-        let mut mapping = MmapMut::map_anon(length.max(1)).map_err(|cause| Error::HostMemory { length, cause })?;
-        mapping.advise(Advice::HugePage).ok();
-        mapping
-            .par_chunks_mut(HUGE_PAGE_BYTES)
-            .for_each(|part| part.chunks_mut(PAGE_BYTES).for_each(|page| page[0] = 0));
-        let pointer = mapping.as_mut_ptr();
+    /// The memory stays usable for copies if this fails, which it does where the system caps pinned memory.
+    /// For large sizes this is faster than [`Gpu::pin`], most of whose time goes to clearing small pages on one core.
+    pub fn pin(&self, memory: &mut HostMemory) -> Result<()> {
+        let touch = |part: &mut [u8]| part.chunks_mut(PAGE_BYTES).for_each(|page| page[0] = 0);
+        memory.bytes().par_chunks_mut(HUGE_PAGE_BYTES).for_each(touch);
         call!(cuCtxSetCurrent(self.0))?;
-        call!(cuMemHostRegister_v2(pointer.cast(), mapping.len(), 0))?;
-        Ok(Pinned { pointer, length, mapping: Some(mapping) })
+        call!(cuMemHostRegister_v2(memory.pointer.cast(), memory.length.max(1), sys::CU_MEMHOSTREGISTER_DEVICEMAP))?;
+        // Under WSL2 the card has an address of its own for registered memory.
+        let address = memory.address.insert(0);
+        call!(cuMemHostGetDevicePointer_v2(address, memory.pointer.cast(), 0))
     }
 }
 
@@ -62,10 +65,10 @@ impl Gpu {
         Ok(buffer)
     }
 
-    pub(crate) fn pin(&self, length: usize) -> Result<Pinned> {
+    pub(crate) fn pin(&self, length: usize) -> Result<HostMemory> {
         let mut pointer = null_mut();
         call!(cuMemHostAlloc(&mut pointer, length.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
-        Ok(Pinned { pointer: pointer.cast(), length, mapping: None })
+        Ok(HostMemory { pointer: pointer.cast(), length, mapping: None, address: Some(pointer as u64) })
     }
 
     pub(crate) fn clear(&self, address: u64, bytes: usize) -> Result<()> {
@@ -77,15 +80,15 @@ impl Gpu {
     }
 
     /// Queues a copy of the first `bytes` of `from`.
-    pub(crate) fn send(&self, to: u64, from: &Pinned, bytes: usize) -> Result<()> {
+    pub(crate) fn send(&self, to: u64, from: &HostMemory, bytes: usize) -> Result<()> {
         assert!(bytes <= from.length);
         call!(cuMemcpyHtoDAsync_v2(to, from.pointer.cast(), bytes, self.stream))
     }
 
-    /// Queues a copy into the first `bytes` of `to`.
-    pub(crate) fn fetch(&self, to: &mut Pinned, from: u64, bytes: usize) -> Result<()> {
-        assert!(bytes <= to.length);
-        call!(cuMemcpyDtoHAsync_v2(to.pointer.cast(), from, bytes, self.stream))
+    /// Queues a copy into `to`, at `offset`.
+    pub(crate) fn fetch(&self, to: &mut HostMemory, offset: usize, from: u64, bytes: usize) -> Result<()> {
+        assert!(offset + bytes <= to.length);
+        call!(cuMemcpyDtoHAsync_v2(to.pointer.wrapping_add(offset).cast(), from, bytes, self.stream))
     }
 
     #[cfg(test)]
@@ -100,10 +103,21 @@ impl Gpu {
     }
 }
 
-impl Pinned {
-    /// Every supported card shares one address space with the host.
+impl HostMemory {
+    /// Zeroed, and not pinned.
+    pub fn pageable(length: usize) -> Result<Self> {
+        let mut mapping = MmapMut::map_anon(length.max(1)).map_err(|cause| Error::HostMemory { length, cause })?;
+        mapping.advise(Advice::HugePage).ok();
+        Ok(Self { pointer: mapping.as_mut_ptr(), length, mapping: Some(mapping), address: None })
+    }
+
+    /// For kernels. It is null if the memory is not pinned.
     pub fn address(&self) -> u64 {
-        self.pointer as u64
+        self.address.unwrap_or(0)
+    }
+
+    pub(super) fn raw_bytes(&self) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.pointer, self.length)
     }
 
     /// Reads one item of an array that fills the memory, while the card may be writing others.
@@ -119,17 +133,25 @@ impl Pinned {
     }
 }
 
+impl Pageable for HostMemory {
+    /// Only for memory that the card no longer writes.
+    fn contents(&self) -> &[u8] {
+        // SAFETY: as for `bytes`.
+        unsafe { &*self.raw_bytes() }
+    }
+}
+
 impl Drop for Buffer {
     fn drop(&mut self) {
         call!(cuMemFree_v2(self.address)).ok();
     }
 }
 
-impl Drop for Pinned {
+impl Drop for HostMemory {
     fn drop(&mut self) {
         if self.mapping.is_none() {
             call!(cuMemFreeHost(self.pointer.cast())).ok();
-        } else {
+        } else if self.address.is_some() {
             // A copy may still be queued.
             call!(cuCtxSynchronize()).ok();
             call!(cuMemHostUnregister(self.pointer.cast())).ok();

@@ -1,9 +1,10 @@
 //! The CUDA driver, loaded at run time. All of the backend's `unsafe` is here and in `nvrtc`.
 //!
-//! There is one stream, and everything stays on the thread that opened the card. Device addresses are plain numbers:
-//! a wrong one makes the card fault, which is reported as an error.
+//! Everything stays on the thread that opened the card, and on one stream unless it names another. Device addresses are
+//! plain numbers: a wrong one makes the card fault, which is reported as an error.
 
 mod event;
+mod gather;
 mod kernels;
 mod memory;
 
@@ -13,13 +14,23 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 pub use event::Event;
+pub use gather::{Gather, Pageable};
 pub use kernels::{Function, Graph};
-pub use memory::{Buffer, Context, Pinned};
+pub use memory::{Buffer, Context, HostMemory};
 
 use crate::{Card, Error, Result};
 
-/// The oldest driver with the launch interface that we use.
-const OLDEST_DRIVER: c_int = 12030;
+/// The oldest driver that loads what NVRTC 12 makes.
+const OLDEST_DRIVER: c_int = 12000;
+/// The oldest driver that lets a kernel in a graph start early, which Hopper's kernels rely on.
+const OLDEST_HOPPER_DRIVER: c_int = 12030;
+
+#[derive(Clone, Copy)]
+pub enum Stream {
+    Main,
+    /// For copies that go on beside the main stream's kernels, within a graph.
+    Background,
+}
 
 fn check(call: &'static str, result: CUresult) -> Result<()> {
     match result {
@@ -43,6 +54,7 @@ pub struct Gpu {
     context: sys::CUcontext,
     pub(crate) driver_major: c_int,
     stream: sys::CUstream,
+    background: sys::CUstream,
 }
 
 impl Gpu {
@@ -56,7 +68,7 @@ impl Gpu {
         call!(cuDriverGetVersion(&mut version))?;
         if version < OLDEST_DRIVER {
             return Err(Error::Unsupported(format!(
-                "a driver for CUDA {}.{} (12.3 is needed)",
+                "a driver for CUDA {}.{} (12.0 is needed)",
                 version / 1000,
                 version % 1000 / 10
             )));
@@ -77,15 +89,29 @@ impl Gpu {
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             bandwidth: (250 * kilohertz * attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?) as f64,
             hopper: capability == 90,
+            integrated: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
         };
         if capability < 80 {
             return Err(Error::Unsupported(format!("{}, which is older than Ampere,", card.name)));
         }
-        let (mut context, mut stream) = (null_mut(), null_mut());
+        let (mut context, mut stream, mut background) = (null_mut(), null_mut(), null_mut());
         call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         call!(cuCtxSetCurrent(context))?;
         call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-        Ok(Self { card, driver_major: version / 1000, context, stream })
+        call!(cuStreamCreate(&mut background, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+        let mut gpu = Self { card, driver_major: version / 1000, context, stream, background };
+        if gpu.card.hopper && version < OLDEST_HOPPER_DRIVER {
+            tracing::warn!("using the portable kernels, which are slower, as Hopper's need a driver for CUDA 12.3");
+            gpu.make_portable();
+        }
+        Ok(gpu)
+    }
+
+    fn handle(&self, stream: Stream) -> sys::CUstream {
+        match stream {
+            Stream::Main => self.stream,
+            Stream::Background => self.background,
+        }
     }
 
     pub fn card(&self) -> &Card {
@@ -98,9 +124,19 @@ impl Gpu {
         self.card.hopper = false;
     }
 
+    /// On an integrated card the driver counts the host's page cache as taken, so more than this can be had.
     pub fn free_bytes(&self) -> Result<usize> {
+        self.free_and_total_bytes().map(|(free, _)| free)
+    }
+
+    /// By the driver itself and by every process.
+    pub fn used_bytes(&self) -> Result<usize> {
+        self.free_and_total_bytes().map(|(free, total)| total.saturating_sub(free))
+    }
+
+    fn free_and_total_bytes(&self) -> Result<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
-        call!(cuMemGetInfo_v2(&mut free, &mut total)).map(|()| free)
+        call!(cuMemGetInfo_v2(&mut free, &mut total)).map(|()| (free, total))
     }
 
     pub(crate) fn finish(&self) -> Result<()> {
@@ -111,5 +147,6 @@ impl Gpu {
 impl Drop for Gpu {
     fn drop(&mut self) {
         call!(cuStreamDestroy_v2(self.stream)).ok();
+        call!(cuStreamDestroy_v2(self.background)).ok();
     }
 }

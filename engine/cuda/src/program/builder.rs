@@ -7,7 +7,7 @@ use pronghorn_model::{Attention, Blocks, DeltaNet, Entry, Experts, Limits, Matri
 
 use super::matmul::{Activations, Problem, Shape};
 use super::residual::PendingResult;
-use super::{Blueprint, Program, ProgramKind};
+use super::{Background, Blueprint, HostGather, Program, ProgramKind};
 use crate::Card;
 use crate::descriptor::{AttentionShape, OUTPUT_COUNT, TOKEN_COUNT};
 use crate::formats::as_packed;
@@ -32,7 +32,15 @@ pub struct Builder<'a> {
     pub residual: Buffer<f32>,
     /// The header that the next launches read.
     pub descriptor: Argument,
-    /// Where that header has the true number of rows, in bytes.
+    pub background: Vec<Background>,
+    pub gathers: Vec<HostGather>,
+    /// For each layer of experts so far, the number of launches at its end.
+    pub expert_layer_ends: Vec<usize>,
+    /// Whether the matrices of the block that is being written stay on the host.
+    pub is_on_host: bool,
+    host_layers: usize,
+    host_embedding: bool,
+    /// Where the header has the true number of rows, in bytes.
     count_offset: usize,
     next_starts_early: bool,
     draft_tokens: usize,
@@ -67,6 +75,12 @@ impl<'a> Builder<'a> {
             pending: None,
             residual: scratch::RESIDUAL,
             descriptor: Region::Step.into(),
+            background: Vec::new(),
+            gathers: Vec::new(),
+            expert_layer_ends: Vec::new(),
+            is_on_host: false,
+            host_layers: blueprint.host_layers,
+            host_embedding: blueprint.host_embedding,
             count_offset: if kind == ProgramKind::Head { OUTPUT_COUNT } else { TOKEN_COUNT },
             next_starts_early: false,
             draft_tokens: blueprint.draft_tokens,
@@ -111,6 +125,19 @@ impl<'a> Builder<'a> {
         self.count_offset = count_offset;
     }
 
+    pub fn launch_count(&self) -> usize {
+        self.launches.len()
+    }
+
+    /// Writes a block of a layer, given its input.
+    fn write_block(&mut self, layer: usize, entry: &Entry, write: impl FnOnce(&mut Self, Activations)) -> Written {
+        self.is_on_host = layer < self.host_layers;
+        let input = self.block_input(entry);
+        write(self, input);
+        self.is_on_host = false;
+        Ok(())
+    }
+
     /// Keeps the next launch from starting before the last has ended.
     pub fn finish_earlier_launches(&mut self) {
         self.next_starts_early = false;
@@ -120,7 +147,7 @@ impl<'a> Builder<'a> {
     pub fn with_embedding(&mut self, launch: Launch, embedding: &Matrix) -> Launch {
         launch
             .define("Format", as_packed(embedding.format()).name())
-            .argument("tiles", self.layout.tiles(embedding, Order::Natural))
+            .argument("tiles", self.layout.tiles(embedding, Order::Natural, self.host_embedding))
             .argument("table", self.layout.table(embedding.format()))
     }
 
@@ -165,6 +192,8 @@ impl<'a> Builder<'a> {
             kind: self.kind,
             rows: self.rows,
             launches: self.launches,
+            background: self.background,
+            gathers: self.gathers,
             pending_parts: self.pending.map_or(0, |pending| pending.parts),
             first_stamp: self.first_stamp,
         }
@@ -192,27 +221,19 @@ impl Blocks for Builder<'_> {
     }
 
     fn attention(&mut self, layer: usize, entry: &Entry, attention: &Attention) -> Written {
-        let input = self.block_input(entry);
-        self.add_attention(layer, attention, input);
-        Ok(())
+        self.write_block(layer, entry, |builder, input| builder.add_attention(layer, attention, input))
     }
 
     fn delta_net(&mut self, layer: usize, entry: &Entry, net: &DeltaNet) -> Written {
-        let input = self.block_input(entry);
-        self.add_delta_net(layer, net, input);
-        Ok(())
+        self.write_block(layer, entry, |builder, input| builder.add_delta_net(layer, net, input))
     }
 
-    fn dense(&mut self, _: usize, entry: &Entry, mlp: &Mlp) -> Written {
-        let input = self.block_input(entry);
-        self.add_mlps(&[mlp], None, input);
-        Ok(())
+    fn dense(&mut self, layer: usize, entry: &Entry, mlp: &Mlp) -> Written {
+        self.write_block(layer, entry, |builder, input| builder.add_mlps(&[mlp], None, input))
     }
 
-    fn experts(&mut self, _: usize, entry: &Entry, experts: &Experts) -> Written {
-        let input = self.block_input(entry);
-        self.add_experts(experts, input);
-        Ok(())
+    fn experts(&mut self, layer: usize, entry: &Entry, experts: &Experts) -> Written {
+        self.write_block(layer, entry, |builder, input| builder.add_experts(layer, experts, input))
     }
 
     /// The head is a program of its own.

@@ -13,14 +13,16 @@ const ONE_ROUTER_TOKENS: usize = 32;
 const ONE_ROUTER_TERMS: usize = 8192;
 
 impl Builder<'_> {
-    pub fn add_experts(&mut self, block: &Experts, input: Activations) {
+    pub fn add_experts(&mut self, layer: usize, block: &Experts, input: Activations) {
         let shared = block.shared.as_ref();
         let matrices: Vec<_> = [&block.router].into_iter().chain(shared.map(|shared| &shared.gate)).collect();
         let logits = self.project("router", Matmul::of(&matrices, input).split_k(), scratch::PROJECTIONS);
-        let routing = self.routing(block);
+        let mut routing = self.routing(block);
         self.route(&routing, &logits);
+        routing.cached = self.fetch_experts(layer, &routing);
         let mlps: Vec<_> = shared.map(|shared| &shared.mlp).into_iter().chain([&block.routed]).collect();
         self.add_mlps(&mlps, Some(routing), input);
+        self.expert_layer_ends.push(self.launch_count());
     }
 
     fn routing(&mut self, block: &Experts) -> Routing {
@@ -38,6 +40,7 @@ impl Builder<'_> {
             group_tokens,
             max_groups,
             member_stride,
+            cached: None,
             counters: self.counters(1 + experts),
             groups: self.layout.scratch(scratch::GROUPS, max_groups),
             members: self.layout.scratch(scratch::MEMBERS, experts * member_stride),
@@ -74,9 +77,10 @@ impl Builder<'_> {
             let routed = |index| routing.is_some() && index + 1 == mlps.len();
             mlps.iter().enumerate().map(|(index, mlp)| Operand { routed: routed(index), ..matrices(mlp) }).collect()
         };
-        let prefetch = routing.and(mlps.last()).map(|Mlp { down, .. }| Prefetch {
+        let is_on_card = !self.is_on_host && routing.is_some_and(|routing| routing.cached.is_none());
+        let prefetch = mlps.last().filter(|_| is_on_card).map(|Mlp { down, .. }| Prefetch {
             what: "EXPERT",
-            start: self.layout.tiles(down, Order::Natural),
+            start: self.layout.tiles(down, Order::Natural, false),
             size: Order::Natural.packed_bytes(down.format(), down.rows(), down.columns()),
         });
         let gate_and_up = operands(|mlp| Operand { second: Some(&mlp.up), ..Operand::plain(&mlp.gate) });

@@ -7,6 +7,7 @@ mod attention;
 mod builder;
 mod delta_net;
 mod draft;
+mod experts;
 mod feed_forward;
 mod head;
 mod matmul;
@@ -15,13 +16,14 @@ mod residual;
 mod support;
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 use pronghorn_model::{Limits, MAX_DRAFT_DEPTH, Model, forward};
 
 use crate::descriptor::structs::Sampled;
 use crate::descriptor::{self, AttentionShape};
 use crate::launch::{Argument, Launch, Region, Variant};
-use crate::layout::{Layout, Upload};
+use crate::layout::{Layout, Unpinned};
 use crate::{Card, CudaOptions, Result, STEPS_IN_FLIGHT, upload};
 use builder::Builder;
 pub use head::head_input;
@@ -61,11 +63,38 @@ impl ProgramKind {
     }
 }
 
+/// A launch that runs beside the program's others, and after the background launch before it.
+pub struct Background {
+    pub launch: Launch,
+    /// It starts when this many of the program's launches have ended.
+    pub after: usize,
+    /// The launch with this index waits for it.
+    pub before: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum GatherSource {
+    /// Of a layer.
+    Experts(usize),
+    NgramTable,
+}
+
+/// A pause in which the host copies items that the card has requested into pinned memory.
+pub struct HostGather {
+    pub source: GatherSource,
+    pub item_bytes: usize,
+    pub requests: Range<usize>,
+    /// The launch with this index waits for it.
+    pub before: usize,
+}
+
 pub struct Program {
     pub kind: ProgramKind,
     /// Tokens, or for the head outputs.
     pub rows: usize,
     pub launches: Vec<Launch>,
+    pub background: Vec<Background>,
+    pub gathers: Vec<HostGather>,
     /// Of the last block's result.
     pub pending_parts: usize,
     /// The index of its first launch's time stamp.
@@ -83,6 +112,8 @@ pub struct Blueprint {
     /// Both are 0 if there is no draft block.
     pub draft_depth: usize,
     pub proposals: usize,
+    host_layers: usize,
+    host_embedding: bool,
 }
 
 /// `first` and its doubles while they are below `last`, and then `last`.
@@ -107,6 +138,16 @@ fn program_sizes(limits: &Limits, draft_tokens: usize) -> Vec<(ProgramKind, usiz
 impl Blueprint {
     /// The options' sizes are lowered to what the kernels can do for the model.
     pub fn new(model: &Model, limits: &Limits, card: &Card, options: &CudaOptions) -> Result<Self> {
+        Self::with_unpinned(model, limits, card, options, &Unpinned::default())
+    }
+
+    pub fn with_unpinned(
+        model: &Model,
+        limits: &Limits,
+        card: &Card,
+        options: &CudaOptions,
+        unpinned: &Unpinned,
+    ) -> Result<Self> {
         let block = options.draft_block.as_deref();
         support::check(model, limits)?;
         block.map(|block| support::check_draft_block(block, model, limits)).transpose()?;
@@ -115,8 +156,17 @@ impl Blueprint {
         let draft_tokens = options.draft_tokens.max(draft_depth).min(most);
         let proposals = block.map_or(0, |_| limits.slots.min(limits.batch_tokens).min(MAX_PROPOSALS));
         let attention = AttentionShape::new(model, card);
-        let mut blueprint =
-            Self { programs: Vec::new(), layout: Layout::default(), attention, draft_tokens, draft_depth, proposals };
+        let mut blueprint = Self {
+            programs: Vec::new(),
+            layout: Layout::new(model, options, unpinned),
+            attention,
+            draft_tokens,
+            draft_depth,
+            proposals,
+            host_layers: options.host_layers.min(model.layers.len()),
+            // The head reads all of a tied embedding at every step.
+            host_embedding: options.host_embedding && model.embedding.name() != model.output.name(),
+        };
         let mut shapes = HashMap::new();
         let drafts = (1..=draft_depth)
             .flat_map(|depth| doubling(1, proposals).map(move |rows| (ProgramKind::Draft { depth }, rows)));
@@ -155,11 +205,10 @@ impl Blueprint {
 
     /// Every kernel that it needs, the slow ones to compile first.
     pub fn variants(&self) -> Vec<Variant> {
-        let packers = self.layout.uploads.iter().filter_map(|(_, upload)| match upload {
-            Upload::Tiles(matrix, order) => Some(upload::pack(matrix.format(), [0; 3], *order, 0, 0).variant),
-            Upload::Bytes(_) => None,
-        });
-        let launches = self.programs.iter().flat_map(|program| &program.launches);
+        let packers =
+            self.layout.matrices().map(|(matrix, order)| upload::pack(matrix.format(), [0; 3], order, 0, 0).variant);
+        let background = self.programs.iter().flat_map(|program| &program.background).map(|work| &work.launch);
+        let launches = self.programs.iter().flat_map(|program| &program.launches).chain(background);
         let distinct: HashSet<&Variant> = launches.map(|launch| &launch.variant).collect();
         let mut variants: Vec<_> = distinct.into_iter().cloned().chain(packers.collect::<HashSet<_>>()).collect();
         variants.sort_by_key(|variant| (variant.kernel != "gemm", variant.kernel != "matmul"));

@@ -2,10 +2,10 @@
 
 use pronghorn_model::Ngram;
 
-use super::ProgramKind;
 use super::builder::Builder;
 use super::matmul::Matmul;
-use crate::launch::{Launch, Region};
+use super::{GatherSource, ProgramKind};
+use crate::launch::{Argument, Launch, Region};
 use crate::layout::SlotSection;
 use crate::scratch;
 
@@ -13,7 +13,30 @@ use crate::scratch;
 const ID_RING: usize = 64;
 pub const MAX_NGRAM_SIZE: usize = 32;
 
+/// As in kernels/ngram_gather.cu.
+enum Role {
+    Whole,
+    Requesting,
+    Receiving,
+}
+
 impl Builder<'_> {
+    /// `launch` lacks only its role and where the rows are.
+    fn gather_rows(&mut self, ngram: &Ngram, launch: Launch) {
+        let complete = |role: Role, [requests, rows]: [Argument; 2]| {
+            launch.clone().constants([("ROLE", role as usize)]).argument("requests", requests).argument("rows", rows)
+        };
+        if !self.layout.unpinned.table {
+            let table = self.layout.reserve(Region::NgramTable, ngram.table.total_bytes());
+            return self.push(complete(Role::Whole, [Argument::NULL, table]));
+        }
+        let (rows, row_bytes) = (self.rows * ngram.head_ranges.len(), ngram.table.row_bytes());
+        let bounce = self.layout.reserve_bounce(rows, rows * row_bytes);
+        self.push(complete(Role::Requesting, bounce));
+        self.gather_on_host(GatherSource::NgramTable, row_bytes, 0..rows);
+        self.push(complete(Role::Receiving, bounce));
+    }
+
     pub fn add_ngram(&mut self, ngram: &Ngram) {
         let (width, streams, heads) = (self.model.width, self.model.streams, ngram.head_ranges.len());
         // Wanted only for completing the residual: the gate normalises it again, in f32.
@@ -29,12 +52,11 @@ impl Builder<'_> {
             .array("multipliers", ngram.multipliers.iter().copied())
             .array("first_rows", ngram.head_ranges.iter().map(|range| range.0))
             .array("row_counts", ngram.head_ranges.iter().map(|range| range.1))
-            .argument("rows", self.layout.reserve(Region::NgramTable, ngram.table.total_bytes()))
             .argument("table", self.layout.table(ngram.table.format()))
             .argument("scale", ngram.table_scale)
             .argument("state", state)
             .argument("gathered", gathered.address);
-        self.push(launch);
+        self.gather_rows(ngram, launch);
 
         let projected =
             self.project("n-gram in", Matmul::of(&[&ngram.key, &ngram.value], gathered), scratch::PROJECTIONS);

@@ -32,7 +32,10 @@ impl Scheduler<'_> {
     fn choose_depth(&self, drafting: &Drafting, streams: &[usize], spare_rows: usize) -> usize {
         let tasks = || streams.iter().map(|&index| &self.running[index]).filter(|task| task.wants_block_draft());
         let proposals = tasks().count();
-        if !(1..=self.abilities.proposals).contains(&proposals) {
+        // Several streams behind a cache of experts are bound by its misses, and guesses add misses. Those slow later
+        // steps too, by what they evict, which the times of steps do not show.
+        let adds_misses = streams.len() > 1 && self.backend.expert_counts().is_some();
+        if adds_misses || !(1..=self.abilities.proposals).contains(&proposals) {
             return 0;
         }
         let deepest = drafting.block_depth.min(self.abilities.draft_depth).min(spare_rows / proposals);

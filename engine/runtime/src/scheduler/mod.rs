@@ -14,7 +14,7 @@ mod task;
 
 use std::time::Instant;
 
-use pronghorn_model::{Abilities, Backend, BackendError, Limits, Model};
+use pronghorn_model::{Abilities, Backend, BackendError, ExpertCounts, Limits, Model};
 
 use crate::draft::{Acceptance, Lookup, StepCosts};
 use crate::pages::Pages;
@@ -54,6 +54,8 @@ pub struct Load {
     pub pages: usize,
     /// Held only by the prefix cache.
     pub cached_pages: usize,
+    /// None unless the backend has a cache of experts.
+    pub experts: Option<ExpertCounts>,
 }
 
 #[derive(Debug, Default)]
@@ -178,6 +180,7 @@ impl<'a> Scheduler<'a> {
             waiting: self.waiting.len(),
             pages: self.limits.pages - self.pages.available(),
             cached_pages: self.pages.available() - self.pages.free(),
+            experts: self.backend.expert_counts(),
         }
     }
 

@@ -7,8 +7,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use pronghorn_gguf::Random;
 use pronghorn_model::{
-    Abilities, Backend, BackendError, Batch, Choice, Drafts, Draw, Input, KernelTime, Limits, PAGE_TOKENS, Snapshot,
-    Step, Ticket,
+    Abilities, Backend, BackendError, Batch, Choice, Drafts, Draw, ExpertCounts, Input, KernelTime, Limits,
+    PAGE_TOKENS, Snapshot, Step, Ticket,
 };
 use pronghorn_runtime::{
     DraftCounts, Drafter, Drafting, Event, Guess, Request, RequestId, Sampler, Scheduler, Settings,
@@ -44,6 +44,7 @@ pub struct Pretend {
     pub pieces_ahead: usize,
     /// Each sample's position and seed.
     pub seeds: BTreeSet<(usize, u64)>,
+    pub expert_counts: Option<ExpertCounts>,
 }
 
 impl Pretend {
@@ -58,6 +59,7 @@ impl Pretend {
             drafts: Drafts::default(),
             pieces_ahead: 0,
             seeds: BTreeSet::new(),
+            expert_counts: None,
         }
     }
 
@@ -108,6 +110,10 @@ impl Drafter for Seer {
 }
 
 impl Backend for Pretend {
+    fn expert_counts(&self) -> Option<ExpertCounts> {
+        self.expert_counts
+    }
+
     fn limits(&self) -> Limits {
         self.limits
     }

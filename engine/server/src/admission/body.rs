@@ -10,10 +10,11 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use pronghorn_chat::{JsonSize, replace_lone_surrogates};
-use serde_json::{Map, Value};
+use serde_json::Value;
 use tokio::time::timeout;
 
 use super::Reservation;
+use super::parsed::Parsed;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::log::RequestLog;
@@ -81,7 +82,7 @@ async fn receive(body: &mut BodyDataStream, reservation: &mut Reservation) -> Re
 }
 
 /// The parser itself stops at 128 levels of nesting.
-pub fn parse(mut bytes: Vec<u8>) -> Result<Map<String, Value>> {
+pub fn parse(mut bytes: Vec<u8>) -> Result<Parsed> {
     let size = JsonSize::of(&bytes);
     if size.values > MAX_VALUES {
         return Err(ApiError::too_large(format!("the body has over {MAX_VALUES} values")));
@@ -117,9 +118,10 @@ impl Posted {
         let size = bytes.len();
         // A short request may stand for a long stored conversation, which shows only once it is parsed.
         let read = move || {
-            let values = parse(bytes)?;
+            let Parsed { values, prompt_ids } = parse(bytes)?;
             let stored = stored_bytes(&service, &Fields::new(&values, &log));
-            let finish = move || work(&service, Fields::new(&values, &log), reservation);
+            let finish =
+                move || work(&service, Fields::new(&values, &log).with_prompt_ids(prompt_ids.as_deref()), reservation);
             if stored == 0 { finish().map(Break) } else { Ok(Continue((stored, finish))) }
         };
         match lanes.for_json(size).run(read).await? {

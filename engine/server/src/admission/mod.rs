@@ -3,6 +3,7 @@
 mod body;
 mod budget;
 mod lanes;
+mod parsed;
 
 pub use body::{MAX_BODY_BYTES, Posted, footprint, parse};
 pub use budget::{Budget, Reservation};

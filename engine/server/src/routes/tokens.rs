@@ -116,12 +116,15 @@ pub fn raw_prompt(tokenizer: &Tokenizer, fields: &Fields, name: &str, prompt: &V
 
 /// Each comes with a checkpoint just before its end, so that asking again computes one token.
 pub fn prompts(tokenizer: &Tokenizer, fields: &Fields) -> Result<Vec<(Vec<u32>, Vec<usize>)>> {
-    let with_checkpoint = |prompt| {
-        let tokens = raw_prompt(tokenizer, fields, "prompt", prompt)?;
+    let with_checkpoint = |tokens: Vec<u32>| {
         let checkpoint = tokens.len().saturating_sub(1);
-        Ok((tokens, vec![checkpoint]))
+        (tokens, vec![checkpoint])
     };
-    inputs(fields, "prompt")?.iter().map(with_checkpoint).collect()
+    if let Some(ids) = fields.prompt_ids {
+        return Ok(vec![with_checkpoint(ids.to_vec())]);
+    }
+    let read = |prompt| raw_prompt(tokenizer, fields, "prompt", prompt).map(with_checkpoint);
+    inputs(fields, "prompt")?.iter().map(read).collect()
 }
 
 /// A draw as chat and `/completion` report it. With `post_sampling_probs` they give plain probabilities.

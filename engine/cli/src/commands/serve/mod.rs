@@ -1,6 +1,7 @@
 //! `serve`: the server, with llama-server's flags.
 
-pub mod chat;
+pub mod budgets;
+mod chat;
 pub mod compatible;
 mod defaults;
 mod embeddings;
@@ -156,6 +157,8 @@ impl Serve {
         workload.pool = pool.or((!self.fit).then_some(model.context_length));
         workload.slots = usize::try_from(self.parallel).ok().filter(|&slots| slots > 0);
         workload.context = self.kv_unified_per_slot.map(|tokens| tokens.min(model.context_length));
+        let wanted_snapshots = usize::try_from(self.cache_ram).map_or(usize::MAX, |mebibytes| mebibytes << 20);
+        workload.snapshot_bytes = wanted_snapshots;
         drafts.make_room(&mut workload);
         let longest = workload.context.unwrap_or(model.context_length);
         let least = self.fit_ctx.filter(|_| workload.pool.is_none()).map(|wanted| wanted.min(longest));
@@ -169,8 +172,11 @@ impl Serve {
         }
         offer.placement = placement.describe();
         offer.memory_plan = Some(placement.plan);
+        let snapshot_budget = placement.snapshot_bytes;
         let mut backend = placement.start()?;
-        let snapshot_budget = usize::try_from(self.cache_ram).map_or(usize::MAX, |mebibytes| mebibytes << 20);
+        if model.is_recurrent() && snapshot_budget < wanted_snapshots {
+            tracing::info!("--cache-ram is held to {}, which is what the host has to spare", Size(snapshot_budget));
+        }
         if snapshot_budget < backend.snapshot_bytes() {
             tracing::info!("--cache-ram holds no snapshot of this model, so every prompt is computed whole");
         }

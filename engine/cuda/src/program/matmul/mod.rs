@@ -9,9 +9,13 @@ use pronghorn_model::Matrix;
 pub use shape::{Problem, Shape, block_tokens};
 
 use super::builder::Builder;
-use crate::launch::{Argument, Launch, Traffic};
+use super::experts::{CachedExperts, copy_weights};
+use crate::launch::{Argument, Launch, Region, Traffic};
 use crate::layout::{Order, padded};
-use crate::scratch::{Buffer, Half};
+use crate::scratch::{self, Buffer, Half};
+
+/// With more rows than a block of kernels/matmul.cu takes, a matrix is read more than once.
+const MAX_ROWS_READING_ONCE: usize = 64;
 
 /// As in kernels/epilogue.cuh.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,6 +67,8 @@ pub struct Routing {
     pub groups: Argument,
     pub members: Argument,
     pub member_stride: usize,
+    /// None if the experts are all on the card.
+    pub cached: Option<CachedExperts>,
 }
 
 impl Routing {
@@ -135,9 +141,7 @@ impl<'a> Matmul<'a> {
     fn traffic(&self) -> Traffic {
         let mut traffic = Traffic::default();
         for operand in &self.operands {
-            let size = |matrix: &Matrix| {
-                matrix.count() * self.order().packed_bytes(matrix.format(), matrix.rows(), matrix.columns())
-            };
+            let size = |matrix| self.order().total_bytes(matrix);
             let bytes = size(operand.first) + operand.second.map_or(0, size);
             match self.routing.filter(|_| operand.routed) {
                 Some(routing) => traffic.routed = (bytes, routing.share_used(1)),
@@ -188,6 +192,43 @@ impl Builder<'_> {
         Activations { address: output.region().into(), stride }
     }
 
+    /// Where the kernel finds each operand's first and second matrix.
+    fn locate_weights(&mut self, matmul: &Matmul) -> Vec<[Argument; 2]> {
+        let mut staged_bytes = 0;
+        let mut addresses = Vec::new();
+        for operand in &matmul.operands {
+            let cached = matmul.routing.and_then(|routing| routing.cached).filter(|_| operand.routed);
+            addresses.push(match (cached.map(|cached| cached.offsets), operand.second) {
+                (Some([gate, up, _]), Some(_)) => [gate.into(), up.into()],
+                (Some([_, _, down]), None) => [down.into(); 2],
+                (None, second) => {
+                    let mut locate = |matrix| self.locate_matrix(matrix, matmul.order(), &mut staged_bytes);
+                    let first = locate(operand.first);
+                    [first, second.map_or(first, locate)]
+                }
+            });
+        }
+        if staged_bytes > 0 {
+            // Matmuls read their weights before they wait.
+            self.finish_earlier_launches();
+        }
+        addresses
+    }
+
+    /// A matrix on the host that would cross the link several times is first copied to the card.
+    fn locate_matrix(&mut self, matrix: &Matrix, order: Order, staged_bytes: &mut usize) -> Argument {
+        let tiles = self.layout.tiles(matrix, order, self.is_on_host);
+        if !matches!(tiles, Argument::Address(Region::HostWeights, _)) || self.rows <= MAX_ROWS_READING_ONCE {
+            return tiles;
+        }
+        let bytes = order.total_bytes(matrix);
+        let staged = self.layout.scratch(scratch::STAGED_WEIGHTS, *staged_bytes + bytes).offset_by(*staged_bytes);
+        *staged_bytes += bytes;
+        let copy = copy_weights("MATRIX", self.card.multiprocessors);
+        self.push(copy.argument("from", tiles).argument("to", staged).argument("bytes", bytes));
+        staged
+    }
+
     /// Returns how many rows of the output each token has.
     pub fn multiply<T>(
         &mut self,
@@ -211,21 +252,23 @@ impl Builder<'_> {
         };
         let rows_per_token = routing.map_or(parts, |routing| routing.experts_per_token);
         let output = self.per_row(output, rows_per_token * output_stride);
-        let mut launch = launch
+        let weights = self.locate_weights(&matmul);
+        let cached = routing.and_then(|routing| routing.cached);
+        let launch = launch
             .label(label)
             .traffic(matmul.traffic())
             .constants([("PARTS", parts), ("ROWS_PER_TOKEN", rows_per_token), ("EXPERTS", routing.is_some().into())])
             .constants([("SEGMENTS", operands.len()), ("WIDTH", self.model.width)])
+            .constants([("CACHED", cached.is_some().into())])
+            .constants([("FILLS_CACHE", cached.is_some_and(|cached| cached.fills_cache).into())])
             .define("EPILOGUE", name)
             .define("KINDS", distinct.join(", "))
             .array("kind", kinds.iter().map(|kind| distinct.partition_point(|other| other < kind)))
             .array("first_output", matmul.first_outputs())
             .array("pairs", operands.iter().map(|operand| matmul.pairs(operand)))
-            .array("columns", operands.iter().map(|operand| padded(operand.first.columns())));
-        for (side, name) in ["first", "second"].into_iter().enumerate() {
-            launch = launch
-                .array(name, operands.iter().map(|operand| self.layout.tiles(operand.both()[side], matmul.order())));
-        }
+            .array("columns", operands.iter().map(|operand| padded(operand.first.columns())))
+            .array("first", weights.iter().map(|[first, _]| *first))
+            .array("second", weights.iter().map(|[_, second]| *second));
         let matrices = operands.iter().flat_map(Operand::both);
         let launch = launch
             .array("tables", matrices.map(|matrix| self.layout.table(matrix.format())))
@@ -235,6 +278,7 @@ impl Builder<'_> {
             .argument("output", output)
             .argument("output_stride", output_stride)
             .argument("normed", matmul.normed)
+            .argument("locations", cached.map_or(Argument::NULL, |cached| cached.locations))
             .argument("counters", routing.map_or(Argument::NULL, |routing| routing.counters))
             .argument("groups", routing.map_or(Argument::NULL, |routing| routing.groups))
             .argument("members", routing.map_or(Argument::NULL, |routing| routing.members))

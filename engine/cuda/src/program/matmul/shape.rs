@@ -113,6 +113,12 @@ impl Problem {
     }
 
     pub fn solve(&self, card: &Card) -> Shape {
+        // Wide formats with many tokens may leave a small card no room to load one stage during another.
+        let best = self.best_shape(card, 2).or_else(|| self.best_shape(card, 1));
+        best.expect("two warps with one stage fit every supported card")
+    }
+
+    fn best_shape(&self, card: &Card, fewest_stages: usize) -> Option<Shape> {
         let warps: usize = self.works.iter().map(|work| work.pairs * work.groups).sum();
         let main = self.works.iter().max_by_key(|work| work.pairs * work.groups).unwrap_or(&self.works[0]);
         let plentiful = warps >= PLENTY_OF_WARPS * card.multiprocessors;
@@ -127,7 +133,7 @@ impl Problem {
                     && 32 * row_warps * k_warps >= self.tokens
                     && k_warps <= main.units.div_ceil(parts)
                     && shape.shared_bytes(&self.works) <= budget;
-                if possible && shape.stages(main) > 1 {
+                if possible && shape.stages(main) >= fewest_stages {
                     let cycles = match known == Some((row_warps, k_warps)) {
                         // Experts stream best with as many blocks at once as fit.
                         true if self.routed && (row_warps, k_warps) == (4, 1) => 1.0 / resident as f64,
@@ -137,7 +143,7 @@ impl Problem {
                 }
             }
         }
-        best.expect("two warps with two stages fit every supported card").1
+        best.map(|(_, shape)| shape)
     }
 
     /// The row and column warps, where measurements overrule the model.

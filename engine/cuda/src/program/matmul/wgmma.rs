@@ -4,6 +4,7 @@ use super::{Matmul, Operand, Plan};
 use crate::formats::{Tiling, as_packed};
 use crate::launch::Launch;
 use crate::program::builder::Builder;
+use crate::program::experts::BACKGROUND_BLOCKS;
 
 /// The pairs of tiles in a job.
 const JOB_PAIRS: usize = 8;
@@ -77,7 +78,9 @@ impl Builder<'_> {
         let all_tables: usize = table_bytes.iter().sum();
         let stages = ((self.card.shared_bytes - OTHER_SHARED_BYTES - all_tables) / stage_bytes).min(MAX_STAGES);
 
-        let launch = Launch::new("gemm", [self.card.multiprocessors, 1], 384)
+        // A block takes a whole multiprocessor, so some are left to the copies that go on in the background.
+        let left = if self.background.is_empty() { 0 } else { BACKGROUND_BLOCKS.min(self.card.multiprocessors / 2) };
+        let launch = Launch::new("gemm", [self.card.multiprocessors - left, 1], 384)
             .shared(1024 + stages * stage_bytes + all_tables)
             .constants([("TOKENS", tokens), ("STAGES", stages), ("STAGE_BYTES", stage_bytes)])
             .array("heads", tilings.iter().map(|tiling| 16 * tiling.head))

@@ -40,7 +40,7 @@ pub fn read(service: &Service, fields: &Fields) -> Result<Input> {
 
     let instructions = fields.get::<String>("instructions")?;
     input.turn.conversation.messages.extend(instructions.map(|text| Message::new(Role::System, text)));
-    let items = parse(format!(r#"{{"input":{}}}"#, input.history).into())?;
+    let items = parse(format!(r#"{{"input":{}}}"#, input.history).into())?.values;
     Fields::new(&items, fields.log).objects("input")?.iter().try_for_each(|item| input.add_item(item))?;
 
     input.turn.choice = ToolChoice::read(fields)?;

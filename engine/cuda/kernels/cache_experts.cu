@@ -1,0 +1,144 @@
+// Decides, once a layer's tokens are routed, which experts the cache admits and where the matmuls find each one.
+// There is one block, and a thread has one of the layer's places.
+//
+// The missed expert with the best score replaces the resident with the worst, the second best the second worst, and so
+// on while that is a gain. An expert that this step uses is never replaced.
+#include "expert_cache.cuh"
+#include "step.cuh"
+
+// How missed experts reach the card, as in src/program/experts.rs.
+enum Fetch { DIRECT, ON_DEMAND, STREAMED, THROUGH_BOUNCE };
+
+// A use counts half as much when each sequence has had this many more tokens.
+constexpr float HALF_LIFE_TOKENS = 64;
+// A step counts as at most this many tokens, so that one prompt does not drive out every other stream's experts.
+constexpr float MAX_STEP_TOKENS = 64;
+constexpr float EMPTY_SLOT_SCORE = -1;
+constexpr float PROTECTED_SCORE = 1e30f;
+
+struct Counts {
+    int hits;
+    int misses;
+    int candidates;  // Misses that have no slot.
+    int copies;
+};
+
+DEVICE u8* slot_address(const Args& args, int place) {
+    const int own_slots = args.own_slots.number();
+    if (place < own_slots) {
+        return (u8*)args.slots + place * args.bytes.bits;
+    }
+    return (u8*)args.borrowed + (place - own_slots) * args.bytes.bits;
+}
+
+// How many of the `scores` come before the one at `index`, from the lowest up. Among equals the earlier comes first.
+DEVICE int rank_of(const float* scores, int count, int index) {
+    const float score = scores[index];
+    int rank = 0;
+#pragma unroll 8
+    for (int other = 0; other < count; other++) {
+        rank += scores[other] < score || (scores[other] == score && other < index);
+    }
+    return rank;
+}
+
+// Arranges for the expert that was missed at `place` to arrive. `slot` is null if the cache does not admit it.
+DEVICE Location fetch(const Args& args, int expert, int place, u8* slot, Counts& counts) {
+    if constexpr (FETCH == DIRECT) {
+        return {host_address(args, expert), slot};
+    }
+    u8* to = slot ? slot : staging_address(args, place);
+    if (FETCH == STREAMED && !slot) {
+        return {to, nullptr};
+    }
+    const int index = atomicAdd(&counts.copies, 1);
+    const u8* from = FETCH == STREAMED ? staging_address(args, place) : host_address(args, expert);
+    if constexpr (FETCH == THROUGH_BOUNCE) {
+        ((u64*)args.requests)[1 + index] = expert - args.fixed.number();
+        from = (const u8*)args.bounce + index % args.bounce_experts.number() * args.bytes.bits;
+    }
+    ((Transfer*)args.copies)[index] = {from, to};
+    return {to, nullptr};
+}
+
+KERNEL(cache_experts) {
+    __shared__ Place places[EXPERTS];
+    __shared__ float slot_scores[EXPERTS];
+    __shared__ float candidate_scores[EXPERTS];  // Negated, so that the best has rank 0.
+    __shared__ int victims[EXPERTS];  // Places, by rank.
+    __shared__ Counts counts;
+    const Step* step = args.step;
+    const int place = threadIdx.x;
+    const bool exists = place < EXPERTS;
+    const int own_slots = args.own_slots.number();
+    // The other ways of fetching use the staging buffers, in which the borrowed slots lie.
+    const int slots = own_slots + (FETCH == DIRECT ? args.borrowed_slots.number() : 0);
+    const float tokens = step->tokens.count;
+    const float weight = fminf(1, MAX_STEP_TOKENS / tokens);
+    const float decay = fast_exp2(-tokens * weight / (step->pieces.count * HALF_LIFE_TOKENS));
+    if (place == 0) {
+        counts = {};
+    }
+    __syncthreads();
+    begin_brief(args.stamp);
+
+    Place mine = exists ? ((const Place*)args.places)[place] : Place{};
+    const int uses = exists ? ((const int*)args.counters)[1 + mine.expert] : 0;
+    const bool is_slot = place < slots;
+    const bool is_hit = uses > 0 && is_slot && mine.is_loaded;
+    const bool is_candidate = uses > 0 && !is_slot;
+    mine.score = mine.score * decay + uses * weight;
+    mine.is_loaded = is_slot && (mine.is_loaded || uses > 0);
+    if (exists) {
+        const bool is_protected = uses > 0 || place < args.fixed.number();
+        places[place] = mine;
+        slot_scores[place] = is_protected ? PROTECTED_SCORE : mine.is_loaded ? mine.score : EMPTY_SLOT_SCORE;
+    }
+    if (uses > 0) {
+        atomicAdd(is_hit ? &counts.hits : &counts.misses, 1);
+    }
+    int candidate = 0;
+    if (is_candidate) {
+        candidate = atomicAdd(&counts.candidates, 1);
+        candidate_scores[candidate] = -mine.score;
+    }
+    __syncthreads();
+
+    const int candidates = counts.candidates;
+    if (candidates > 0 && is_slot) {
+        victims[rank_of(slot_scores, slots, place)] = place;
+    }
+    __syncthreads();
+
+    u8* slot = is_slot ? slot_address(args, place) : nullptr;
+    if (is_candidate) {
+        const int rank = rank_of(candidate_scores, candidates, candidate);
+        if (rank < slots && slot_scores[victims[rank]] < mine.score) {
+            const int victim = victims[rank];
+            places[place] = {places[victim].expert, places[victim].score, false};
+            places[victim] = {mine.expert, mine.score, true};
+            slot = slot_address(args, victim);
+        }
+    }
+    if (uses > 0) {
+        const Location location = is_hit ? Location{slot, nullptr} : fetch(args, mine.expert, place, slot, counts);
+        ((Location*)args.locations)[mine.expert] = location;
+    }
+    __syncthreads();
+
+    if (exists) {
+        ((Place*)args.places)[place] = places[place];
+    }
+    if (place == 0) {
+        *(int*)args.copy_count = counts.copies;
+        if constexpr (FETCH == THROUGH_BOUNCE) {
+            *(u64*)args.requests = counts.copies;
+        }
+        // The totals since the start, in the order of `ExpertCounts`.
+        u64* totals = args.totals;
+        const int fetched = FETCH == STREAMED ? EXPERTS - own_slots : counts.misses;
+        atomicAdd(totals, (u64)counts.hits);
+        atomicAdd(totals + 1, (u64)counts.misses);
+        atomicAdd(totals + 2, fetched * args.bytes.bits);
+    }
+}
