@@ -44,11 +44,11 @@ impl HostRegions {
         let mut total_bytes = 0;
         for (&region, &bytes) in regions {
             let mut memory = HostMemory::pageable(bytes)?;
-            // Once the system has refused, a smaller region that it allowed would only take the headroom's place.
             total_bytes += bytes;
             if total_bytes > max_pinned_bytes {
                 refusal = Some(format!("at most {} may be pinned", Size(max_pinned_bytes)));
             }
+            // Once the system has refused, a smaller region that it allowed would only take the headroom's place.
             refusal = refusal.or_else(|| context.pin(&mut memory).err().map(|error| error.to_string()));
             match (region, &refusal) {
                 (_, None) => {}
