@@ -57,6 +57,25 @@ aarch64() {
         grep -q "neon-i8mm matches the twin" target/aarch64.txt
 }
 
+# It has a toolchain and a target folder of its own, so it runs from the start, whenever the other steps leave a core idle.
+has_aarch64="hash aarch64-linux-gnu-gcc qemu-aarch64"
+mkdir -p target
+if $has_aarch64 2>/dev/null; then
+    (renice -n 19 -p $BASHPID && CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-target}/aarch64 aarch64) >target/aarch64.log 2>&1 &
+    aarch64_process=$!
+fi
+
+await_aarch64() {
+    wait "$aarch64_process" || { cat target/aarch64.log; false; }
+}
+
+# In the workspace's target folder and profile, most of the libraries have been checked already.
+fuzz_targets() (
+    CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+    export CARGO_TARGET_DIR CARGO_PROFILE_DEV_OPT_LEVEL=1 CARGO_PROFILE_DEV_DEBUG=false
+    cd fuzz && cargo fmt --check && cargo clippy --locked -- -D warnings
+)
+
 step "python packages" python_packages
 export PATH="$PWD/target/python/bin:$PATH"
 nvrtc=$(echo "$PWD"/target/python/lib/python3*/site-packages/nvidia/cu13/lib)
@@ -67,7 +86,7 @@ step "llama.cpp source" python3 oracles/llama_cpp.py fetch
 step_given "cargo fmt --version" rustfmt cargo fmt --all --check
 step clang-format bash -c "git ls-files -z '*.cu' '*.cuh' '*.h' '*.cpp' | xargs -0 clang-format --dry-run -Werror"
 step_given "cargo clippy --version" clippy cargo clippy --workspace --all-targets --locked -- -D warnings
-step_given "cargo clippy --version" "fuzz targets" bash -c "cd fuzz && cargo fmt --check && cargo clippy --locked -- -D warnings"
+step_given "cargo clippy --version" "fuzz targets" fuzz_targets
 step "ruff format" ruff format --check --quiet
 step "ruff check" ruff check --quiet
 step mypy mypy
@@ -78,11 +97,11 @@ step_given "compgen -G ${CARGO_TARGET_DIR:-target}/semver/checker-*/bin/*" "publ
 step tests cargo test --workspace --locked --no-fail-fast
 step_given "nvidia-smi -L" "GPU tests" cargo test --workspace --locked --no-fail-fast -- --ignored
 
-# The kernels that most cards run, on the CPU.
+# The kernels that most cards run, on the CPU. Each further model takes g++ about 20 seconds, so this leaves out the tests
+# that go through every architecture.
 step_given "g++ --version" "emulated kernels" engine/cuda/emulator/run.sh \
-    cargo test --workspace --locked --test fixtures --test embeddings --test take_back --test offload -- --ignored portable
+    cargo test --workspace --locked --test take_back --test offload -- --ignored portable
 step_given "g++ --version" "mock drivers" cargo test --workspace --locked --test drivers -- --ignored
-step_given "hash aarch64-linux-gnu-gcc qemu-aarch64" aarch64 aarch64
 
 # The tests have just built these.
 check() { "${CARGO_TARGET_DIR:-target}/debug/$1"; }
@@ -91,6 +110,7 @@ step_given "chromium --version" "browser tests" npm test --silent
 step "specs and records" agent_record
 step "oracle pins" check check-oracle-pins
 step "published tables" check check-model-checklist
+step_given "$has_aarch64" aarch64 await_aarch64
 
 printf '%s\n' "${results[@]}"
 cat target/owed.txt
