@@ -2,8 +2,9 @@
 
 use pronghorn_cpu::InstructionSet;
 use pronghorn_cuda::{CudaOptions, TablePlace};
-use pronghorn_model::{FeedForward, Limits, PAGE_TOKENS, Size};
+use pronghorn_model::{Limits, PAGE_TOKENS, Size};
 
+use crate::offload::routed_experts;
 use crate::{Placement, Target};
 
 impl Placement {
@@ -34,11 +35,7 @@ impl Placement {
 
     fn describe_offload(&self, options: &CudaOptions) -> Vec<String> {
         let mut lines = Vec::new();
-        let experts = self.model.layers.iter().find_map(|layer| match &layer.feed {
-            FeedForward::Experts(experts) => Some(experts.router.rows()),
-            FeedForward::Dense(_) => None,
-        });
-        if let Some((cache, experts)) = options.expert_cache.zip(experts) {
+        if let Some((cache, experts)) = options.expert_cache.zip(routed_experts(&self.model)) {
             let bytes = Size(cache.card_bytes(&self.model, options.draft_block.as_deref()));
             let mut line = format!("expert cache: {bytes}, for {} of each layer's {experts}", cache.slots);
             if cache.fixed > 0 {

@@ -1,7 +1,7 @@
 //! Placing a model that does not fit its card whole, or that the user keeps partly off it.
 
 use pronghorn_cuda::{CudaOptions, ExpertCache};
-use pronghorn_model::{FeedForward, Limits, PAGE_TOKENS};
+use pronghorn_model::{FeedForward, Limits, Model, PAGE_TOKENS};
 use pronghorn_runtime::DoesNotFit;
 
 use crate::Defaults;
@@ -36,6 +36,14 @@ fn least(most: usize, holds: impl Fn(usize) -> bool) -> usize {
     (0..most).collect::<Vec<_>>().partition_point(|&count| !holds(count))
 }
 
+/// In each layer that has any. None for a dense model.
+pub fn routed_experts(model: &Model) -> Option<usize> {
+    model.layers.iter().find_map(|layer| match &layer.feed {
+        FeedForward::Experts(experts) => Some(experts.router.rows()),
+        FeedForward::Dense(_) => None,
+    })
+}
+
 impl Planner<'_> {
     pub fn offload(&self) -> Result<Choice, DoesNotFit> {
         let [faster @ .., smallest] = ATTEMPTS;
@@ -67,14 +75,6 @@ impl Planner<'_> {
         Ok(Choice { limits, options })
     }
 
-    fn experts(&self) -> Option<usize> {
-        let counts = self.demand.model.layers.iter().filter_map(|layer| match &layer.feed {
-            FeedForward::Experts(experts) => Some(experts.router.rows()),
-            FeedForward::Dense(_) => None,
-        });
-        counts.max()
-    }
-
     fn default_pool(&self) -> usize {
         let page_bytes = self.footprint(&Self::LEAST_LIMITS, &self.options(Table::Disk)).card.cache.max(1);
         (self.room.card / POOL_SHARE / page_bytes * PAGE_TOKENS).clamp(LEAST_CONTEXT, MAX_POOL)
@@ -88,7 +88,7 @@ impl Planner<'_> {
         options.host_embedding = true;
         options.host_embedding = host_bytes(&options) <= self.room.host;
         options.host_layers = self.demand.preferences.host_layers;
-        if let Some(experts) = self.experts() {
+        if let Some(experts) = routed_experts(model) {
             let for_experts = self.room.host.saturating_sub(host_bytes(&options));
             let cache_fixing = |fixed: usize| {
                 let mut cache = ExpertCache::new(fixed);
@@ -119,7 +119,7 @@ impl Planner<'_> {
     /// Gives the cache what is left of the card, within the user's budget. None if every expert then fits anyway.
     fn grow(&self, smallest: ExpertCache, limits: &Limits, options: &CudaOptions) -> Option<ExpertCache> {
         let (model, block) = (self.demand.model, self.demand.workload.draft_block.as_deref());
-        let experts = self.experts()?;
+        let experts = routed_experts(model)?;
         let spare = self.room.card.saturating_sub(self.footprint(limits, options).card.total());
         let budget = self.demand.preferences.expert_bytes;
         let most_bytes = (smallest.card_bytes(model, block) + spare).min(budget.unwrap_or(usize::MAX));
