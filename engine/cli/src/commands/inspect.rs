@@ -39,18 +39,20 @@ pub struct Inspect {
 }
 
 impl Inspect {
-    /// A shape, or a header from the hub, becomes a sparse file in `folder`.
-    fn open(&self, folder: &Path) -> Result<Gguf> {
+    /// A shape, or a header from the hub, becomes a sparse file that is deleted as soon as it is mapped.
+    fn open(&self) -> Result<Gguf> {
         let is_shape = |file: &Path| !file.exists() && BUILT_IN.iter().any(|(name, _)| file == Path::new(name));
         match (&self.file, &self.model) {
             (Some(file), _) if is_shape(file) => {
-                let path = folder.join("shape.gguf");
+                let folder = tempfile::tempdir()?;
+                let path = folder.path().join("shape.gguf");
                 Shape::open(&file.to_string_lossy())?.write_header(&path)?;
                 Ok(Gguf::open(path)?)
             }
             (Some(file), _) => ModelFlags { model: Some(file.clone()), hf_repo: None }.open(),
             (None, ModelFlags { model: None, hf_repo: Some(name) }) if self.card.is_some() => {
-                Ok(Gguf::open(crate::hub::fetch_header(name, folder)?)?)
+                let folder = tempfile::tempdir()?;
+                Ok(Gguf::open(crate::hub::fetch_header(name, folder.path())?)?)
             }
             (None, model) => model.open(),
         }
@@ -84,8 +86,7 @@ impl Inspect {
     }
 
     pub fn run(mut self) -> Result<()> {
-        let folder = tempfile::tempdir()?;
-        let loaded = Loaded::new(self.open(folder.path())?)?;
+        let loaded = Loaded::new(self.open()?)?;
         let (model, mut out) = (&loaded.model, io::stdout());
         let name = loaded.file.metadata().optional::<String>("general.name")?;
         writeln!(out, "model: {} ({})", printable(name.as_deref().unwrap_or("unnamed")), model.architecture)?;
