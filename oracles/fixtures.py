@@ -92,6 +92,11 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen4exp": ("qwen4_exp_text", HYBRID | EXPERTS | SHARED | FLASH),
     "qwen3next": ("qwen3_next", HYBRID | DENSE | EXPERTS | SHARED | NEXT),
 }
+# Each original context is shorter than POSITIONS.
+YARN: dict[str, dict[str, Any]] = {
+    "qwen3moe": {"factor": 4.0, "original_max_position_embeddings": 128, "beta_fast": 8.0, "beta_slow": 2.0},
+    "qwen4exp": {"factor": 3.0, "original_max_position_embeddings": 64},
+}
 
 
 def redraw(name: str, weight: torch.Tensor) -> torch.Tensor:
@@ -108,18 +113,20 @@ def redraw(name: str, weight: torch.Tensor) -> torch.Tensor:
     return torch.randn_like(weight) * gain / weight.shape[-1] ** 0.5
 
 
-def save_tokenizer(folder: Path, words: tuple[str, ...] = ()) -> None:
-    """`words` take the places of the last merges. No text is encoded to them."""
+def save_tokenizer(
+    folder: Path, words: tuple[str, ...] = (), special: tuple[str, ...] = (), template: str = TEMPLATE
+) -> None:
+    """`words` and then `special` take the places of the last merges. No text is encoded to the words."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     merges = [(first, second) for first in "\u0120tea" for second in "ethanoirsld"]
-    merges = merges[: END_OF_TEXT - len(alphabet) - len(words)]
+    merges = merges[: END_OF_TEXT - len(alphabet) - len(words) - len(special)]
     vocabulary = {token: index for index, token in enumerate([*alphabet, *map("".join, merges), *words])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.add_special_tokens([*special, *SPECIAL])
     fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=SPECIAL[2])
-    fast.chat_template = TEMPLATE
+    fast.chat_template = template
     fast.save_pretrained(folder)
 
 
@@ -171,8 +178,9 @@ def convert(folder: Path, out: Path, *flags: str) -> None:
     def load_sparse(*arguments: Any, **options: Any) -> Any:
         """transformers renames the sparse layers, and the converter would then write them as dense."""
         values = load(*arguments, **options)
-        if "layer_types" in values:
-            values["layer_types"] = [kind.replace("indexed_", "full_") for kind in values["layer_types"]]
+        text = values.get("text_config", values)
+        if "layer_types" in text:
+            text["layer_types"] = [kind.replace("indexed_", "full_") for kind in text["layer_types"]]
         return values
 
     command = ["convert", str(folder), "--outfile", str(out), "--outtype", "f16", "--model-name", out.stem, *flags]
@@ -189,10 +197,10 @@ def configure(name: str, **changes: Any) -> Any:
     return transformers.AutoConfig.for_model(kind, **copy.deepcopy(COMMON | settings | changes))
 
 
-def random_model(name: str) -> Any:
+def random_model(name: str, **changes: Any) -> Any:
     """The same weights at every call."""
     torch.manual_seed(list(MODELS).index(name))
-    model = transformers.AutoModelForCausalLM.from_config(configure(name), dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_config(configure(name, **changes), dtype=torch.float32).eval()
     for key, weight in model.named_parameters():
         weight.copy_(redraw(key, weight).half())
     return model
@@ -233,6 +241,15 @@ def make(name: str) -> None:
     write_expected(FOLDER / f"{name}.expected.gguf", {"tokens": tokens}, {"logits": logits})
 
 
+def make_yarn(name: str) -> None:
+    """Only the logits: the model is that of `make`, with its rotary embedding stretched."""
+    rope = configure(name).rope_parameters | YARN[name] | {"rope_type": "yarn"}
+    model = random_model(name, rope_parameters=rope)
+    tokens = choose_tokens(model)
+    logits = model(torch.tensor([tokens])).logits[0]
+    write_expected(FOLDER / f"yarn-{name}.expected.gguf", {"tokens": tokens}, {"logits": logits})
+
+
 def require_the_pin() -> None:
     if transformers.__version__ != pinned("transformers")["pin"]:
         sys.exit(f"error: transformers is {transformers.__version__}, not the version in oracles/transformers.md")
@@ -244,6 +261,8 @@ def main() -> None:
     with torch.no_grad():
         for name in sys.argv[1:] or MODELS:
             make(name)
+            if name in YARN:
+                make_yarn(name)
 
 
 if __name__ == "__main__":

@@ -140,7 +140,9 @@ impl DraftFlags {
 }
 
 fn load_sidecar(path: &Path, loaded: &Loaded) -> Result<DraftBlock> {
-    let block = DraftBlock::load(&Gguf::open(path)?, &loaded.model).with_context(|| path.display().to_string())?;
+    let mut file = Gguf::open(path)?;
+    crate::rope::copy_scaling(loaded.file.metadata(), file.metadata_mut());
+    let block = DraftBlock::load(&file, &loaded.model).with_context(|| path.display().to_string())?;
     block.with_context(|| {
         format!("{} has no draft (MTP) block, and separate draft models are not supported", path.display())
     })

@@ -11,6 +11,7 @@ mod flags;
 mod hub;
 mod llama;
 mod logging;
+mod rope;
 mod source;
 mod spelling;
 mod terminal;

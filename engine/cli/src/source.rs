@@ -8,6 +8,7 @@ use pronghorn_gguf::{Gguf, Value};
 
 use crate::flags::ModelFlags;
 use crate::hub;
+use crate::rope::RopeFlags;
 
 #[derive(Args)]
 pub struct SourceFlags {
@@ -23,9 +24,8 @@ pub struct SourceFlags {
     /// Metadata in place of the file's, where TYPE is int, float, bool or str
     #[arg(long, value_name = "KEY=TYPE:VALUE", value_delimiter = ',', value_parser = parse_override)]
     override_kv: Vec<(String, Value)>,
-    /// In place of the file's; 0 keeps that
-    #[arg(long, value_name = "N")]
-    rope_freq_base: Option<f32>,
+    #[command(flatten)]
+    rope: RopeFlags,
 }
 
 fn parse_override(text: &str) -> Result<(String, Value)> {
@@ -56,10 +56,7 @@ impl SourceFlags {
                 tracing::warn!("--override-kv adds {key}, which the file does not have");
             }
         }
-        if let Some(base) = self.rope_freq_base.filter(|&base| base != 0.0) {
-            let architecture: String = metadata.required("general.architecture")?;
-            metadata.insert(format!("{architecture}.rope.freq_base"), base);
-        }
+        self.rope.apply(metadata)?;
         Ok(file)
     }
 }

@@ -70,7 +70,7 @@ fn a_wrong_file_is_refused_with_its_cause() {
     type Change = fn(&mut Metadata, &mut Vec<TensorEntry>);
     let changes: [(&str, Change); 9] = [
         ("architecture gemma3", |metadata, _| drop(metadata.insert("general.architecture", "gemma3"))),
-        ("rope scaling yarn", |metadata, _| drop(metadata.insert("qwen3.rope.scaling.type", "yarn"))),
+        ("rope scaling longrope", |metadata, _| drop(metadata.insert("qwen3.rope.scaling.type", "longrope"))),
         ("sliding_window = 64", |metadata, _| drop(metadata.insert("qwen3.attention.sliding_window", 64u32))),
         ("pre-tokenizer tekken", |metadata, _| drop(metadata.insert("tokenizer.ggml.pre", "tekken"))),
         ("block_count cannot be 4000000000", |metadata, _| {

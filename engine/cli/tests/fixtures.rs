@@ -7,30 +7,13 @@ use std::sync::Arc;
 use common::{Fixture, GPU_TOLERANCE, LIMITS, NAMES};
 use pronghorn_cpu::{CpuBackend, CpuOptions};
 use pronghorn_cuda::{CudaBackend, Gpu, TablePlace};
-use pronghorn_model::{Backend, Entry, Model, PAGE_TOKENS};
+use pronghorn_gguf::{Gguf, Value};
+use pronghorn_model::{Backend, Entry, Model};
 
 fn check_all_feedings(tolerance: f32, start: impl Fn(Arc<Model>) -> Box<dyn Backend>) {
     for name in NAMES {
         let fixture = Fixture::open(name);
-        let backend = &mut *start(fixture.model.clone().into());
-        let check = |feeding: &str, error: f32| {
-            eprintln!("{name}, {feeding}: {error:.5}");
-            assert!(error < tolerance, "{name}, {feeding}: the worst position is off by {error}");
-        };
-        let (all, pages) = (fixture.tokens.len(), [5, 0, 7]);
-        check("whole", fixture.run(backend, 0, &pages, 0..all, &[all]));
-        check("token by token in the same slot", fixture.run(backend, 0, &pages, 0..all, &[1]));
-        check("in odd chunks", fixture.run(backend, 1, &[1, 2, 3], 0..all, &[1, 2, 3, 9, 1, 5, 37, 70]));
-        check("in ragged batches", fixture.run_ragged(backend));
-
-        // Cut inside a page and inside an index block, and resumed elsewhere once the first run has moved on.
-        let cut = PAGE_TOKENS + 14;
-        fixture.run(backend, 0, &pages, 0..cut, &[cut]);
-        let snapshot = backend.snapshot(0).unwrap();
-        fixture.run(backend, 0, &pages, cut..cut + 21, &[21]);
-        backend.restore(2, &snapshot).unwrap();
-        backend.copy_page(pages[1], 8).unwrap();
-        check("after a restore", fixture.run(backend, 2, &[pages[0], 8, 4], cut..all, &[1, 1, 30]));
+        fixture.check_feedings(name, &mut *start(fixture.model.clone().into()), tolerance);
     }
 }
 
@@ -54,6 +37,34 @@ fn the_gpu_matches_transformers() {
 fn the_portable_kernels_match_transformers_with_the_table_on_the_host() {
     check_all_feedings(GPU_TOLERANCE, |model| {
         Box::new(CudaBackend::new(portable_gpu(), model, LIMITS, TablePlace::Host).unwrap())
+    });
+}
+
+fn check_yarn(tolerance: f32, start: impl Fn(Arc<Model>) -> Box<dyn Backend>) {
+    let betas = [("yarn_beta_fast", 8.0), ("yarn_beta_slow", 2.0)];
+    for (name, factor, original, betas) in [("qwen3moe", 4.0, 128u32, &betas[..]), ("qwen4exp", 3.0, 64, &[])] {
+        let mut file = Gguf::open(common::path(name)).unwrap();
+        let mut set = |key: &str, value: Value| file.metadata_mut().insert(format!("{name}.rope.scaling.{key}"), value);
+        set("type", "yarn".into());
+        set("factor", Value::F32(factor));
+        set("original_context_length", original.into());
+        betas.iter().for_each(|&(key, beta)| drop(set(key, Value::F32(beta))));
+        let fixture = Fixture::of(&file, &format!("yarn-{name}"));
+        assert!(fixture.tokens.len() > original as usize);
+        fixture.check_feedings(name, &mut *start(fixture.model.clone().into()), tolerance);
+    }
+}
+
+#[test]
+fn the_cpu_matches_transformers_under_yarn() {
+    check_yarn(common::CPU_TOLERANCE, |model| Box::new(CpuBackend::new(model, LIMITS, CpuOptions::default()).unwrap()));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_gpu_matches_transformers_under_yarn() {
+    check_yarn(GPU_TOLERANCE, |model| {
+        Box::new(CudaBackend::new(Gpu::open().unwrap(), model, LIMITS, TablePlace::Device).unwrap())
     });
 }
 

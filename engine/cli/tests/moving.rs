@@ -84,6 +84,11 @@ fn flags_give_requests_their_defaults() {
     let rotated = content(&start("llama", "--rope-freq-base 7").unwrap(), json!({}));
     assert_ne!(rotated, content(&plain, json!({})));
     assert_eq!(rotated, content(&start("llama", "--override-kv llama.rope.freq_base=float:7").unwrap(), json!({})));
+    let yarn = start("qwen3", "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 4096 -c 20000 -np 1").unwrap();
+    assert_eq!(get(&yarn, "/props")["default_generation_settings"]["n_ctx"], 16384);
+    let [plain, linear, inverse] = ["", "--rope-scale 4", "--rope-freq-scale 0.25"]
+        .map(|flags| content(&start("qwen3", flags).unwrap(), json!({})));
+    assert!(linear == inverse && linear != plain && ![plain, linear].contains(&content(&yarn, json!({}))));
     assert!(start("llama", "--kv-unified-per-slot 8192 -fitc 8192").is_ok());
 }
 
@@ -218,9 +223,7 @@ fn ollamas_layout_gives_the_originals_text_and_rotated_weights_are_refused() {
     }
     common::edit("llama", file.path(), |metadata, _| drop(metadata.insert("prism.hadamard.version", 1u32)));
     assert!(serve().err().unwrap().contains("prism.hadamard.version"));
-    assert!(
-        start("llama", "--override-kv llama.rope.scaling.type=str:yarn").err().unwrap().contains("rope scaling yarn")
-    );
+    assert!(start("llama", "--rope-scaling yarn --rope-scale 4").err().unwrap().contains("rope scaling yarn"));
 }
 
 #[test]

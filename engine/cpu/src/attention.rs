@@ -118,7 +118,7 @@ impl Pass<'_> {
                     add_scaled(&mut mean, 1.0 / block_tokens as f32, &ring[kept(position)..][..size]);
                 }
                 self.multiplier.isa.rms_norm(&mut mean, size, &indexer.key_norm, self.model.epsilon);
-                Rope::new(&self.model.rotation, start).apply(&mut mean);
+                Rope::new(&self.model.rotation, token.piece.images.position(start)).apply(&mut mean);
                 index_keys.write(token.piece.pages, token.position / block_tokens, &mean);
             }
         }

@@ -102,6 +102,6 @@ impl Chain<'_> {
             output.choice = Choice::Sample { sampling: *sampling, seed, edits: edits.clone(), allowed: None };
         }
         let piece = Piece::new(Input::Tokens(&self.tokens[depth..]), position, self.piece.slot, self.piece.pages);
-        (piece, output)
+        (piece.with_images(self.piece.images), output)
     }
 }

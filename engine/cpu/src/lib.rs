@@ -25,6 +25,7 @@ mod rounded;
 mod simd;
 mod slot;
 mod state;
+mod vision;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -40,6 +41,7 @@ use matmul::Multiplier;
 use pass::Pass;
 use slot::Slot;
 use state::{Cache, Paged, State};
+pub use vision::CpuEncoder;
 
 /// As on the GPU. The memory for taking drafts back comes from the heap, and only while they are provisional.
 const MAX_DRAFT_TOKENS: usize = 63;
@@ -75,6 +77,11 @@ impl CpuOptions {
     pub fn chosen_instruction_set(&self) -> Result<InstructionSet, BackendError> {
         let set = self.instruction_set.unwrap_or_else(InstructionSet::best);
         Isa::new(set).map(|_| set)
+    }
+
+    fn multiplier(&self) -> Result<Multiplier, BackendError> {
+        Multiplier::new(self.threads, Isa::new(self.chosen_instruction_set()?)?, self.exact)
+            .map_err(|error| BackendError::Device(format!("cannot start {} threads: {error}", self.threads)))
     }
 }
 
@@ -139,8 +146,7 @@ impl CpuBackend {
         if set == InstructionSet::Scalar {
             tracing::warn!("without AVX2 or Arm's dot-product instructions, the slow scalar kernels are used");
         }
-        let mut multiplier = Multiplier::new(options.threads, Isa::new(set)?, options.exact)
-            .map_err(|error| BackendError::Device(format!("cannot start {} threads: {error}", options.threads)))?;
+        let mut multiplier = options.multiplier()?;
         multiplier.repack(&matrices(&model, draft_block.as_deref()), options.weight_bytes, options.waits_for_experts);
         let whole = draft_block.as_ref().map(|block| block.after(&model));
         Ok(Self {
@@ -214,6 +220,7 @@ impl Backend for CpuBackend {
         let mut abilities = Abilities::default();
         abilities.draft_tokens = MAX_DRAFT_TOKENS;
         abilities.hidden_states = true;
+        abilities.image_width = self.model.width;
         if self.draft_block.is_some() {
             abilities.draft_depth = MAX_DRAFT_DEPTH;
             abilities.proposals = self.limits.slots;

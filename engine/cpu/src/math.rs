@@ -1,6 +1,6 @@
 //! Small operations on vectors.
 
-use pronghorn_model::Rotation;
+use pronghorn_model::{Position, Rotation};
 
 use crate::isa::vectorised;
 
@@ -145,9 +145,16 @@ pub struct Rope {
 }
 
 impl Rope {
-    pub fn new(rotation: &Rotation, position: usize) -> Self {
-        let sin_cos = rotation.frequencies.iter().map(|frequency| (position as f32 * frequency).sin_cos()).collect();
-        Self { sin_cos, neighbours: rotation.neighbours }
+    pub fn new(rotation: &Rotation, position: Position) -> Self {
+        let angles =
+            rotation.frequencies.iter().zip(position.iter().cycle()).map(|(frequency, &at)| at as f32 * frequency);
+        Self { sin_cos: angles.map(f32::sin_cos).collect(), neighbours: rotation.neighbours }
+    }
+
+    /// For the vision encoder, whose pairs turn first with the row and then with the column.
+    pub fn of_patch(frequencies: &[f32], place: [usize; 2]) -> Self {
+        let angles = place.into_iter().flat_map(|at| frequencies.iter().map(move |frequency| at as f32 * frequency));
+        Self { sin_cos: angles.map(f32::sin_cos).collect(), neighbours: false }
     }
 
     pub fn apply(&self, head: &mut [f32]) {

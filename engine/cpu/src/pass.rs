@@ -78,7 +78,8 @@ impl<'a> Pass<'a> {
             piece_rows.push((piece.slot, tokens.len()..tokens.len() + ids.len()));
             for (position, &id) in (piece.position..).zip(ids) {
                 let draft = position.checked_sub(piece.end() - piece.provisional);
-                tokens.push(Token { piece, id, position, draft, rope: Rope::new(&model.rotation, position) });
+                let rope = Rope::new(&model.rotation, piece.images.position(position));
+                tokens.push(Token { piece, id, position, draft, rope });
             }
         }
         multiplier.take_weight_bytes();
@@ -179,7 +180,11 @@ impl Blocks for Pass<'_> {
     fn embed(&mut self, embedding: &Matrix) -> Result<(), Infallible> {
         let Model { width, streams, .. } = *self.model;
         self.residual.values = self.multiplier.pool.make_rows(self.tokens.len(), streams * width, |token, row| {
-            embedding.decode_row(0, self.tokens[token].id as usize, &mut row[..width]);
+            let Token { piece, id, position, .. } = self.tokens[token];
+            match piece.images.embedding(position) {
+                Some(of_image) => row[..width].copy_from_slice(of_image),
+                None => embedding.decode_row(0, id as usize, &mut row[..width]),
+            }
             (1..streams).for_each(|stream| row.copy_within(..width, stream * width));
         });
         Ok(())

@@ -173,7 +173,7 @@ NOTHING(cuEventCreate);
 NOTHING(cuEventDestroy_v2);
 NOTHING(cuEventRecord);
 NOTHING(cuEventSynchronize);
-NOTHING(cuStreamCreate);
+NOTHING(cuStreamCreateWithPriority);
 NOTHING(cuStreamDestroy_v2);
 NOTHING(cuStreamSynchronize);
 NOTHING(cuStreamWaitEvent);

@@ -4,6 +4,7 @@
 // For a PROMPT, a tile has 16 × TILES rows for each warp, and every warp meets every key. Otherwise it has 16 rows, of
 // ONE_TOKEN or of a token and its drafts, and the warps share out the keys. That form also does sparse attention,
 // where it reads only the blocks that select_blocks.cu listed.
+#include "attention_output.cuh"
 #include "cache.cuh"
 #include "online_softmax.cuh"
 #if FUSED_ROPE

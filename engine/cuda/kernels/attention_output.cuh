@@ -2,9 +2,6 @@
 #pragma once
 #include "input.cuh"
 
-// Stands for minus infinity as the largest score so far, where a difference of two infinities would be NaN.
-constexpr float NO_SCORE = -1e30f;
-
 // What one key split gives for one head of one token.
 struct Partial {
     float2 sums[HEAD_SIZE / 2];

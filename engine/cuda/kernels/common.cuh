@@ -10,6 +10,8 @@
 
 constexpr u32 WARP = 0xffffffff;
 constexpr float F16_MAX = 65504;
+// Stands for minus infinity as the largest score so far, where a difference of two infinities would be NaN.
+constexpr float NO_SCORE = -1e30f;
 
 // An argument: an address or a number.
 struct Any {

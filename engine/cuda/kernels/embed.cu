@@ -1,6 +1,6 @@
-// Starts each stream of the residual as the token's embedding. A block is a token.
+// Starts each stream of the residual as the token's embedding, or as its row of an image. A block is a token.
 #include "embedding.cuh"
-#include "step.cuh"
+#include "images.cuh"
 
 KERNEL(embed) {
     const Step* step = args.step;
@@ -19,6 +19,15 @@ KERNEL(embed) {
         // For the n-gram embedding and the draft block, whose kernels read ids only once they have waited.
         step->items(step->tokens)[blockIdx.x].id = id;
     }
+#if IMAGES
+    if (is_in_image(step, token)) {
+        const float4* row = (const float4*)args.image_rows + blockIdx.x * WIDTH / 4;
+        for (int quad = threadIdx.x; quad < STREAMS * WIDTH / 4; quad += THREADS) {
+            ((float4*)args.residual)[blockIdx.x * STREAMS * WIDTH / 4 + quad] = row[quad % (WIDTH / 4)];
+        }
+        return;
+    }
+#endif
     decode_embedding(args, id, [&](int column, const u32(&pairs)[4]) {
         UNROLL for (int stream = 0; stream < STREAMS; stream++) {
             float4* out = (float4*)args.residual + ((blockIdx.x * STREAMS + stream) * WIDTH + column) / 4;

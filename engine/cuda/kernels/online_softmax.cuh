@@ -1,17 +1,8 @@
 // Flash attention's inner step: a warp's online softmax over 16 × TILES rows of queries.
 #pragma once
-#include "attention_output.cuh"
-
-constexpr int VECTORS = HEAD_SIZE / 8;  // Of 16 bytes, in a head.
-constexpr int ROW_BYTES = 16 * VECTORS;
+#include "head_rows.cuh"
 
 constexpr float LOG2_E = 1.442695f;
-
-// Where a 16-byte vector lies in shared memory. Vectors move only within their 128 bytes, which keeps the copies whole,
-// and so that the same vector of eight rows is in different banks.
-DEVICE u32 offset_of(u32 row, u32 vector) {
-    return row * ROW_BYTES + 16 * (vector ^ (row % 8 & VECTORS - 1));
-}
 
 // With g = lane / 4, index r is for the warp's row g + 8r. Scores are in base 2.
 struct OnlineSoftmax {

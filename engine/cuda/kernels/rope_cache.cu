@@ -1,12 +1,13 @@
 // Normalises and rotates queries and keys, and appends to the cache. A warp is one head of one token.
 #include "cache.cuh"
+#include "images.cuh"
 #include "rope.cuh"
 
 constexpr int LARGEST = HEAD_SIZE > INDEX_SIZE ? HEAD_SIZE : INDEX_SIZE;
 
 // `read(i)` gives the head's elements. `norm` is null if it has none.
 template <int SIZE, class Read>
-DEVICE void normalise_and_rotate(const Args& args, Read read, const float* norm, int position, u16* out) {
+DEVICE void normalise_and_rotate(const Args& args, Read read, const float* norm, Position position, u16* out) {
     __shared__ float staged[THREADS / 32][LARGEST];
     float* head = staged[threadIdx.x / 32];
     float squares = 0;
@@ -26,7 +27,7 @@ DEVICE void normalise_and_rotate(const Args& args, Read read, const float* norm,
         float first = factor * head[a];
         float second = factor * head[b];
         if (pair < PAIRS) {
-            rotate(first, second, rope_angle(position, ((const float*)args.frequencies)[pair]));
+            rotate(first, second, rope_angle(position.of_pair(pair), ((const float*)args.frequencies)[pair]));
         }
         const u32 rotated = to_halves(first, second);
         out[a] = (u16)rotated;
@@ -57,7 +58,7 @@ DEVICE void pool_index_key(const Args& args, const Token& token, int row) {
             return sum / BLOCK_TOKENS;
         };
         u16* out = index_key_at(args.cache, cache_row(step, token, start));
-        normalise_and_rotate<INDEX_SIZE>(args, mean, args.index_key_norm, start, out);
+        normalise_and_rotate<INDEX_SIZE>(args, mean, args.index_key_norm, position_at(step, token, start), out);
     }
     if (start <= piece.position && (finishes || token.position == end - 1)) {
         const int first_open = (end - piece.provisional) / BLOCK_TOKENS * BLOCK_TOKENS;
@@ -82,15 +83,15 @@ KERNEL(rope_cache) {
         return;
     }
 
+    const Position position = position_at(step, token, token.position);
     const float* projections = (const float*)args.projections + (u64)row * STRIDE;
     auto from = [&](int column) { return [=](int i) { return projections[column + i]; }; };
     if (head < HEADS) {
         u16* out = (u16*)args.queries + (row * HEADS + head) * HEAD_SIZE;
-        normalise_and_rotate<HEAD_SIZE>(args, from(head * HEAD_SIZE * (1 + GATED)), args.query_norm, token.position,
-                                        out);
+        normalise_and_rotate<HEAD_SIZE>(args, from(head * HEAD_SIZE * (1 + GATED)), args.query_norm, position, out);
     } else if (const int key = head - HEADS; key < KV_HEADS) {
         u16* out = key_at(args.cache, row_in_cache, key);
-        normalise_and_rotate<HEAD_SIZE>(args, from(KEY_COLUMN + key * HEAD_SIZE), args.key_norm, token.position, out);
+        normalise_and_rotate<HEAD_SIZE>(args, from(KEY_COLUMN + key * HEAD_SIZE), args.key_norm, position, out);
     } else if (const int value = key - KV_HEADS; value < KV_HEADS) {
         const float2* pairs = (const float2*)(projections + VALUE_COLUMN + value * HEAD_SIZE);
         u32* out = (u32*)(key_at(args.cache, row_in_cache, value) + KEYS_SIZE);
@@ -102,7 +103,7 @@ KERNEL(rope_cache) {
     } else if (const int index = value - KV_HEADS; index < INDEX_HEADS) {
         u16* out = (u16*)args.index_queries + (row * INDEX_HEADS + index) * INDEX_SIZE;
         const auto read = from(INDEX_QUERY_COLUMN + index * INDEX_SIZE);
-        normalise_and_rotate<INDEX_SIZE>(args, read, args.index_query_norm, token.position, out);
+        normalise_and_rotate<INDEX_SIZE>(args, read, args.index_query_norm, position, out);
     } else if (index == INDEX_HEADS) {
         pool_index_key(args, token, row);
 #endif

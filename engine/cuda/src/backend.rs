@@ -19,7 +19,7 @@ use crate::memory::{HostRegions, Memory};
 use crate::program::{Blueprint, ProgramKind, head_input};
 use crate::slots::SlotLog;
 use crate::snapshots::Snapshots;
-use crate::{CudaOptions, Result, STEPS_IN_FLIGHT, TablePlace, graphs, profile, scratch};
+use crate::{CudaOptions, Result, STEPS_IN_FLIGHT, TablePlace, graphs, image_rows, profile, scratch};
 
 type Answer<T> = std::result::Result<T, BackendError>;
 
@@ -53,6 +53,8 @@ pub struct CudaBackend {
 /// What the host holds for a step until it has ended.
 struct Flight {
     outbox: HostMemory,
+    /// None unless the backend takes images.
+    image_outbox: Option<HostMemory>,
     /// The expert cache's totals at the step's end.
     expert_counts: HostMemory,
     ended: Event,
@@ -77,14 +79,16 @@ impl CudaBackend {
         tracing::debug!("the host's memory is claimed");
         let kernels = Kernels::load(&gpu, blueprint.variants())?;
         tracing::debug!("the kernels are loaded");
-        let memory = Memory::load(&gpu, &kernels, &model, &blueprint.layout, on_host)?;
+        let memory = Memory::load(&gpu, &kernels, model.ngram(), &blueprint.layout, on_host)?;
         tracing::debug!("the weights are on the card");
         let graphs = blueprint.programs.iter().map(|program| graphs::record(&gpu, &kernels, &memory, &model, program));
         let graphs = graphs.collect::<Result<_>>()?;
         let descriptor_bytes = blueprint.layout.sizes[&Region::Step];
+        let image_bytes = blueprint.layout.sizes.get(&scratch::IMAGE_ROWS.region());
         let flight = |_| {
             Ok(Flight {
                 outbox: gpu.pin(descriptor_bytes)?,
+                image_outbox: image_bytes.map(|&bytes| gpu.pin(bytes)).transpose()?,
                 expert_counts: gpu.pin(EXPERT_COUNTS_BYTES)?,
                 ended: gpu.event()?,
                 logprobs: Vec::new(),
@@ -174,6 +178,7 @@ impl Backend for CudaBackend {
         abilities.draft_tokens = self.blueprint.draft_tokens;
         abilities.overlap = true;
         abilities.hidden_states = true;
+        abilities.image_width = if self.blueprint.takes_images { self.model.width } else { 0 };
         abilities.draft_depth = self.blueprint.draft_depth;
         abilities.proposals = self.blueprint.proposals;
         abilities
@@ -203,6 +208,7 @@ impl Backend for CudaBackend {
             pending_parts: self.blueprint.programs[programs[0]].pending_parts,
             first_sample: flight_index * self.blueprint.samples_per_step(&self.limits),
             streams: self.model.streams,
+            takes_images: self.blueprint.takes_images,
         };
         self.descriptor.write(step, &plan);
 
@@ -213,6 +219,9 @@ impl Backend for CudaBackend {
         flight.draft_depth = step.draft_depth;
         flight.outbox.bytes()[..bytes.len()].copy_from_slice(bytes);
         self.gpu.send(self.memory.address(Region::Step), &flight.outbox, bytes.len())?;
+        if let Some(outbox) = &mut flight.image_outbox {
+            image_rows::send(&self.gpu, step, outbox, self.memory.address(scratch::IMAGE_ROWS.region()))?;
+        }
         for piece in step.pieces.iter().filter(|piece| piece.position == 0 && self.snapshot_bytes() > 0) {
             self.gpu.clear(self.slot_address(piece.slot)?, self.snapshot_bytes())?;
         }

@@ -45,7 +45,9 @@ pub const FILES: &[(&str, &str)] = &files![
     "formats/simple.cuh",
     "fused_rope.cuh",
     "gemm.cu",
+    "head_rows.cuh",
     "hopper.cuh",
+    "images.cuh",
     "input.cuh",
     "low_rank.cu",
     "matmul.cu",
@@ -65,6 +67,12 @@ pub const FILES: &[(&str, &str)] = &files![
     "select_blocks.cu",
     "step.cuh",
     "tile.cuh",
+    "vision.cuh",
+    "vision_attention.cu",
+    "vision_gelu.cu",
+    "vision_norm.cu",
+    "vision_patches.cu",
+    "vision_rope.cu",
 ];
 static DESCRIPTOR_HEADER: LazyLock<String> = LazyLock::new(generated_header);
 /// A cached cubin ends with the digest of its key and its bytes, so that a damaged one is never given to the driver.

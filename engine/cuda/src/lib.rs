@@ -4,9 +4,11 @@ mod backend;
 mod compile;
 mod descriptor;
 mod driver;
+mod encoder;
 mod expert_cache;
 mod formats;
 mod graphs;
+mod image_rows;
 mod kernels;
 mod launch;
 mod layout;
@@ -27,6 +29,7 @@ use pronghorn_model::{BackendError, DraftBlock, Limits, MemoryPlan, Model};
 
 pub use backend::CudaBackend;
 pub use driver::Gpu;
+pub use encoder::CudaEncoder;
 pub use expert_cache::ExpertCache;
 
 use launch::Region;
@@ -52,6 +55,8 @@ pub enum Error {
     Compile { kernel: &'static str, log: String },
     #[error("{length} bytes of host memory could not be had: {cause}")]
     HostMemory { length: usize, cause: std::io::Error },
+    #[error("the vision encoder's thread failed: {0}")]
+    EncoderThread(String),
     #[error("the GPU failed in {call} with {failure}")]
     Driver { call: &'static str, failure: String },
 }
@@ -126,6 +131,8 @@ pub struct CudaOptions {
     pub host_embedding: bool,
     /// Of weights on the host. Past this, as past the system's own cap, the host copies what each step needs.
     pub max_pinned_bytes: usize,
+    /// Whether sequences may have images.
+    pub takes_images: bool,
 }
 
 impl Default for CudaOptions {
@@ -140,6 +147,7 @@ impl Default for CudaOptions {
             host_layers: 0,
             host_embedding: false,
             max_pinned_bytes: usize::MAX,
+            takes_images: false,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
-use pronghorn_model::{Matrix, Model, Size, addresses};
+use pronghorn_model::{Matrix, Ngram, Size, addresses};
 
 use crate::driver::{Buffer, Gpu, HostMemory};
 use crate::expert_cache::{CachedLayer, ordered_matrices};
@@ -92,7 +92,13 @@ struct Loader<'a> {
 }
 
 impl Memory {
-    pub fn load(gpu: &Gpu, kernels: &Kernels, model: &Model, layout: &Layout, claimed: HostRegions) -> Result<Self> {
+    pub fn load(
+        gpu: &Gpu,
+        kernels: &Kernels,
+        ngram: Option<&Ngram>,
+        layout: &Layout,
+        claimed: HostRegions,
+    ) -> Result<Self> {
         let uploader = Uploader::new(gpu, layout.matrices())?;
         let mut loader = Loader { gpu, kernels, uploader, on_card: BTreeMap::new(), on_host: claimed.regions };
         for (&region, &bytes) in &layout.sizes {
@@ -108,7 +114,7 @@ impl Memory {
         for (&index, layer) in &layout.expert_cache.layers {
             loader.load_experts(index, layer)?;
         }
-        model.ngram().map(|ngram| loader.load_table(&ngram.table)).transpose()?;
+        ngram.map(|ngram| loader.load_table(&ngram.table)).transpose()?;
         gpu.finish()?;
         let on_host = loader.on_host.into_iter().map(|(region, memory)| (region, Arc::new(memory))).collect();
         Ok(Self { on_card: loader.on_card, on_host })

@@ -41,6 +41,8 @@ buffers! {
     RESIDUAL: f32,
     /// The draft block's, which is filled before the head has read the trunk's.
     DRAFT_RESIDUAL: f32,
+    /// `[token][width]`: the embeddings of those tokens that belong to images.
+    IMAGE_ROWS: f32,
     /// `[token][stream]`: how much of a block's result each residual stream takes.
     SHARES: f32,
     /// `[token][part][width]`, divided by `F16_HEADROOM`: a block's result, until it is added to the residual.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use pronghorn_gguf::{Format, Gguf};
-use pronghorn_model::{Backend, Batch, DraftBlock, Limits, Model, Output, PAGE_TOKENS, Sequence};
+use pronghorn_model::{Backend, Batch, DraftBlock, Limits, Model, Output, PAGE_TOKENS, Sequence, Vision};
 use pronghorn_synth::{Recipe, Shape};
 
 use crate::compile::{Compiler, FILES};
@@ -70,8 +70,12 @@ fn every_kernel_compiles_for_every_supported_architecture() {
         expert_cache: Some(ExpertCache::new(2)),
         ..options()
     };
+    let vision = Vision::load(&Gguf::open("../cli/tests/fixtures/vision.mmproj.gguf").unwrap()).unwrap();
     for card in [80, 90, 120].map(card) {
-        let variants = one_of_each(&Blueprint::new(&fixture(), &LIMITS, &card, &options).unwrap());
+        let options = CudaOptions { takes_images: card.capability != 120, ..options.clone() };
+        let mut variants = one_of_each(&Blueprint::new(&fixture(), &LIMITS, &card, &options).unwrap());
+        let of_encoder = one_of_each(&Blueprint::of_encoder(&vision, 64, &card).unwrap());
+        variants.extend(of_encoder.into_iter().filter(|variant| !matches!(variant.kernel, "matmul" | "gemm")));
         for kernel in FILES.iter().filter_map(|file| file.0.strip_suffix(".cu")) {
             let launched = variants.iter().any(|variant| variant.kernel == kernel);
             assert_eq!(launched, card.hopper || kernel != "gemm", "{kernel}");

@@ -20,6 +20,7 @@ pub fn pack(format: Format, [columns, rows, matrices]: [usize; 3], order: Order,
     let units = order.rows(rows) / 16 * columns.div_ceil(tiling.unit_columns());
     Launch::new("pack", [units, matrices], tiling.unit_columns() / 2)
         .constants([("HEAD", tiling.head), ("BODY", tiling.body), ("TABLE", tiling.table)])
+        .constants([("RAGGED", (!columns.is_multiple_of(32)).into())])
         .define("Format", format.name())
         .argument("rows", rows)
         .argument("columns", columns)

@@ -64,6 +64,16 @@ impl Tensor {
         Ok(Self { entry: entry.into(), range: 0..copy.len(), file: copy.make_read_only()?.into(), is_copy: true })
     }
 
+    /// A matrix of F32 that lies in no file.
+    pub fn from_rows(name: &str, columns: usize, values: &[f32]) -> io::Result<Self> {
+        let mut copy = MmapMut::map_anon(size_of_val(values))?;
+        for (place, value) in copy.as_chunks_mut().0.iter_mut().zip(values) {
+            *place = value.to_le_bytes();
+        }
+        let entry = TensorEntry { name: name.into(), dims: vec![columns, values.len() / columns], format: Format::F32 };
+        Ok(Self { entry: entry.into(), range: 0..copy.len(), file: copy.make_read_only()?.into(), is_copy: true })
+    }
+
     /// Keeps the system from reading ahead in this tensor.
     pub fn expect_random_reads(&self) {
         self.file.advise_range(Advice::Random, self.range.start, self.range.len()).ok();

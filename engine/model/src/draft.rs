@@ -2,7 +2,8 @@
 //!
 //! The block's row at position `p` pairs token `p` with the hidden state of token `p − 1`, and predicts token `p + 1`.
 //! Row 0 has a hidden state of zeros. Every step fills the block's cache from the trunk's hidden states. A draft then
-//! runs the block on the token just sampled, and again on each guess with the block's own hidden state.
+//! runs the block on the token just sampled, and again on each guess with the block's own hidden state. The block
+//! sees an image only through those hidden states: its tokens have the placeholder's embedding.
 
 use std::time::Duration;
 

@@ -9,7 +9,7 @@ pub struct Model {
     /// Copies of the residual, each `width` wide: 1, or more under the gated residual.
     pub streams: usize,
     pub vocabulary: usize,
-    /// The context that the model was trained for.
+    /// The context that the model was trained for, or the longer one that YaRN reaches.
     pub context_length: usize,
     pub epsilon: f32,
     pub rotation: Rotation,

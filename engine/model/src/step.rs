@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use crate::{
-    BackendError, Batch, Choice, Draw, Limits, MAX_EDITS, MAX_TOP_LOGPROBS, Output, PAGE_TOKENS, Proposal, Sequence,
+    BackendError, Batch, Choice, Draw, Images, Limits, MAX_EDITS, MAX_TOP_LOGPROBS, Output, PAGE_TOKENS, Proposal,
+    Sequence,
 };
 
 /// What a backend can do beyond running a [`Batch`]. The default is nothing.
@@ -20,6 +21,8 @@ pub struct Abilities {
     pub proposals: usize,
     /// Whether it gives its outputs' [hidden states](crate::Backend::hidden_state).
     pub hidden_states: bool,
+    /// The width of the embeddings of a piece's [images](Piece::images): 0 if it takes none.
+    pub image_width: usize,
 }
 
 #[derive(Clone, Default)]
@@ -46,6 +49,8 @@ pub struct Piece<'a> {
     pub slot: usize,
     /// Enough for the old tokens and the new.
     pub pages: &'a [u32],
+    /// Of the whole sequence, since earlier images shift the positions of later tokens.
+    pub images: &'a Images,
 }
 
 #[derive(Clone, Copy)]
@@ -88,7 +93,11 @@ impl Ticket {
 impl<'a> Piece<'a> {
     /// A piece with no provisional tokens.
     pub fn new(input: Input<'a>, position: usize, slot: usize, pages: &'a [u32]) -> Self {
-        Self { input, position, provisional: 0, slot, pages }
+        Self { input, position, provisional: 0, slot, pages, images: Images::NONE }
+    }
+
+    pub fn with_images(self, images: &'a Images) -> Self {
+        Self { images, ..self }
     }
 
     pub fn with_provisional(self, provisional: usize) -> Self {
@@ -126,6 +135,8 @@ impl<'a> Piece<'a> {
         }
         let well_formed = self.provisional == 0 || self.provisional <= self.token_count() && self.is_decode();
         require(well_formed, "provisional tokens must be the whole of a piece, or all but its first")?;
+        require(self.images.is_empty() || abilities.image_width > 0, "this backend takes no images")?;
+        self.images.check(limits.context, abilities.image_width).map_err(BackendError::Invalid)?;
         require(self.end() <= limits.context, "a sequence is longer than the context")?;
         require(self.pages.len() >= self.end().div_ceil(PAGE_TOKENS), "a sequence has too few pages")?;
         require(self.pages.iter().all(|&page| (page as usize) < limits.pages), "a page is out of range")
@@ -164,10 +175,14 @@ impl<'a> Step<'a> {
     /// For a backend with no abilities.
     pub(crate) fn as_batch(&self) -> Result<Batch<'a>, BackendError> {
         let sequence = |piece: &Piece<'a>| match *piece {
-            Piece { input: Input::Tokens(tokens), provisional: 0, position, slot, pages } => {
+            Piece { input: Input::Tokens(tokens), provisional: 0, position, slot, pages, images }
+                if images.is_empty() =>
+            {
                 Ok(Sequence { tokens, position, slot, pages })
             }
-            _ => Err(BackendError::Invalid("this backend takes only known tokens, and none provisionally".into())),
+            _ => Err(BackendError::Invalid(
+                "this backend takes only known tokens of text, and none provisionally".into(),
+            )),
         };
         require(self.proposals.is_empty(), "this backend has no draft block")?;
         let sequences = self.pieces.iter().map(sequence).collect::<Result<_, _>>()?;

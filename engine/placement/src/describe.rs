@@ -27,6 +27,7 @@ impl Placement {
         if let Target::Cuda { options, .. } = &self.target {
             lines.extend(self.describe_offload(options));
         }
+        lines.extend(self.encoder.iter().map(|encoder| encoder.describe()));
         lines.extend(self.model.ngram().map(|ngram| {
             format!("n-gram table: {} as {}, {table_place}", Size(ngram.table.total_bytes()), ngram.table.format())
         }));

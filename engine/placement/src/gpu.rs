@@ -5,7 +5,7 @@ use pronghorn_model::{Limits, Size};
 use pronghorn_runtime::DoesNotFit;
 
 use crate::room::{HOST_RESERVE, Room};
-use crate::{Defaults, Demand, Error, Placement, Target};
+use crate::{Defaults, Demand, EncoderPlacement, Error, Placement, Target};
 
 const DEFAULTS: Defaults = Defaults { slots: 32, batch_tokens: 2048, max_pool: usize::MAX };
 /// Weights leave the card sooner than an unset context falls below this.
@@ -49,15 +49,22 @@ pub struct Planner<'a> {
     pub room: Room,
     /// The user's choice.
     pub table: Option<Table>,
+    /// Its memory is not part of `room`.
+    encoder: Option<EncoderPlacement>,
 }
 
 impl<'a> Planner<'a> {
     pub const LEAST_LIMITS: Limits = Limits { slots: 1, pages: 1, batch_tokens: 1, batch_outputs: 1, context: 1 };
 
-    pub fn new(card: Card, room: Room, demand: &'a Demand) -> Result<Self, Error> {
+    pub fn new(card: Card, mut room: Room, demand: &'a Demand) -> Result<Self, Error> {
         let preferences = demand.preferences;
         let table = if preferences.table_on_disk { Some(Table::Disk) } else { preferences.table_place.map(Table::In) };
-        let planner = Self { demand, card, room, table };
+        let encoder = EncoderPlacement::new(demand, Some(&card))?;
+        if let Some(encoder) = &encoder {
+            let memory = if encoder.is_on_card() || card.integrated { &mut room.card } else { &mut room.host };
+            *memory = memory.saturating_sub(encoder.bytes());
+        }
+        let planner = Self { demand, card, room, table, encoder };
         // What the kernels cannot do shows in any plan, so the searches need not expect errors.
         let least = Limits { batch_tokens: demand.sizes(&DEFAULTS).batch_tokens, ..Self::LEAST_LIMITS };
         footprint(&planner.card, demand.model, &least, &planner.options(Table::Disk))?;
@@ -78,6 +85,7 @@ impl<'a> Planner<'a> {
         let spare_host_bytes = self.room.snapshots + self.room.host.saturating_sub(host_bytes);
         Ok(Placement {
             model: self.demand.model.clone(),
+            encoder: self.encoder,
             limits,
             plan,
             host_bytes,
@@ -88,20 +96,23 @@ impl<'a> Planner<'a> {
 
     fn choose(&self) -> Result<Choice, Error> {
         let too_little = |device: String| |shortfall| Error::TooLittleMemory { device, shortfall };
+        let card = match self.encoder.as_ref().filter(|encoder| encoder.is_on_card()) {
+            Some(encoder) => format!("{}, less {} for the vision encoder", self.card.name, Size(encoder.bytes())),
+            None => self.card.name.clone(),
+        };
         let has_budget = self.demand.preferences.expert_bytes.is_some() || self.demand.preferences.host_layers > 0;
         if self.card.integrated {
             if has_budget {
                 tracing::info!("no weights are kept off {}, since its memory is the host's", self.card.name);
             }
-            return self.whole().map_err(too_little(self.card.name.clone()));
+            return self.whole().map_err(too_little(card));
         }
         let may_fit = self.footprint(&Self::LEAST_LIMITS, &self.options(Table::Disk)).card.total() <= self.room.card;
         let whole = if may_fit && !has_budget { self.whole().ok() } else { None };
         match whole {
             Some(whole) if self.has_useful_context(&whole.limits) => Ok(whole),
             _ => {
-                let device =
-                    format!("{}, with {} of the host's memory to spare,", self.card.name, Size(self.room.host));
+                let device = format!("{card}, with {} of the host's memory to spare,", Size(self.room.host));
                 self.offload().or_else(|shortfall| whole.ok_or(shortfall)).map_err(too_little(device))
             }
         }
@@ -146,6 +157,7 @@ impl<'a> Planner<'a> {
         options.draft_tokens = self.demand.workload.draft_tokens;
         options.draft_block = self.demand.workload.draft_block.clone();
         options.draft_depth = self.demand.workload.draft_depth;
+        options.takes_images = self.demand.workload.vision.is_some();
         table.apply(&mut options);
         options
     }

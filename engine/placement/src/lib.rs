@@ -3,6 +3,7 @@
 
 mod cpu;
 mod describe;
+mod encoder;
 mod gpu;
 mod host;
 mod offload;
@@ -12,12 +13,13 @@ use std::sync::Arc;
 
 use pronghorn_cpu::{CpuBackend, CpuOptions, InstructionSet};
 use pronghorn_cuda::{Card, CudaBackend, CudaOptions, Gpu};
-use pronghorn_model::{Backend, BackendError, DraftBlock, Limits, MemoryPlan, Model, Size};
+use pronghorn_model::{Backend, BackendError, DraftBlock, Encoder, Limits, MemoryPlan, Model, Size, Vision};
 use pronghorn_runtime::{DoesNotFit, RequestedSizes, fit};
 
 pub use gpu::open_gpu;
 pub use pronghorn_cuda::TablePlace;
 
+use encoder::EncoderPlacement;
 use gpu::Planner;
 use room::Room;
 
@@ -59,6 +61,8 @@ pub struct Preferences {
     pub expert_bytes: Option<usize>,
     /// The fewest layers whose other matrices stay on the host.
     pub host_layers: usize,
+    /// Encode images on the CPU, even if the model is on a card.
+    pub encoder_on_cpu: bool,
 }
 
 /// What a command needs room for. Unset sizes are fitted.
@@ -79,6 +83,10 @@ pub struct Workload {
     pub draft_depth: usize,
     /// Of the host's memory, for the prefix cache.
     pub snapshot_bytes: usize,
+    /// The encoder of its images, if it has any.
+    pub vision: Option<Arc<Vision>>,
+    /// Of the largest image.
+    pub image_tokens: usize,
 }
 
 impl Workload {
@@ -104,6 +112,7 @@ pub enum Error {
 pub struct Placement {
     model: Arc<Model>,
     target: Target,
+    encoder: Option<EncoderPlacement>,
     pub limits: Limits,
     pub plan: MemoryPlan,
     /// What a GPU's backend holds on the host.
@@ -220,6 +229,11 @@ impl Placement {
             Target::Cpu(..) => None,
             Target::Cuda { card, .. } => Some(card.bandwidth),
         }
+    }
+
+    /// None unless the workload has images.
+    pub fn start_encoder(&self) -> Result<Option<Box<dyn Encoder>>, Error> {
+        self.encoder.as_ref().map(EncoderPlacement::start).transpose()
     }
 
     pub fn start(self) -> Result<Box<dyn Backend>, Error> {

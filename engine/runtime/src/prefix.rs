@@ -10,7 +10,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::hash::{BuildHasher, RandomState};
 
-use pronghorn_model::{PAGE_TOKENS, Snapshot};
+use pronghorn_model::{Images, PAGE_TOKENS, Snapshot};
 
 use crate::pages::{Holder, Pages};
 
@@ -23,8 +23,39 @@ pub type EntryId = u64;
 type PrefixHash = u64;
 const EMPTY_PREFIX: PrefixHash = 0;
 
+/// No token has this bit.
+const IMAGE_MARK: u32 = 1 << 31;
+
+/// The start of a sequence, as the cache compares it.
+pub struct Prefix {
+    /// All images have the same placeholders, so here those are replaced by the words of each image's id, marked.
+    tokens: Vec<u32>,
+    /// Where each image starts, and its whole id.
+    images: Vec<(usize, [u8; 32])>,
+}
+
+impl Prefix {
+    pub fn new(tokens: &[u32], images: &Images) -> Self {
+        let mut prefix = Self { tokens: tokens.to_vec(), images: Vec::new() };
+        for placed in images.iter().take_while(|placed| placed.start < tokens.len()) {
+            let words = placed.image.id().as_chunks().0.iter().cycle().take(placed.image.tokens());
+            for (token, &word) in prefix.tokens[placed.start..].iter_mut().zip(words) {
+                *token = IMAGE_MARK | u32::from_le_bytes(word);
+            }
+            prefix.images.push((placed.start, *placed.image.id()));
+        }
+        prefix
+    }
+
+    /// Whether both begin with the same `length` tokens, of the same images.
+    fn agrees(&self, other: &Self, length: usize) -> bool {
+        let [own, others] = [self, other].map(|prefix| prefix.images.iter().take_while(|(start, _)| *start < length));
+        self.tokens[..length] == other.tokens[..length] && own.eq(others)
+    }
+}
+
 pub struct Entry {
-    pub tokens: Vec<u32>,
+    pub prefix: Prefix,
     pub pages: Vec<u32>,
     pub snapshot: Option<Snapshot>,
 }
@@ -81,7 +112,8 @@ pub struct PrefixCache {
 }
 
 impl PrefixCache {
-    pub fn find(&self, tokens: &[u32]) -> Match {
+    pub fn find(&self, prefix: &Prefix) -> Match {
+        let tokens = &prefix.tokens;
         let known: Vec<_> = self.hashes(tokens).take_while(|hash| self.containing.0.contains_key(hash)).collect();
         let mut found = Match { tokens_read: known.len() * PAGE_TOKENS, ..Match::default() };
         let Some(&deepest) = known.last() else { return found };
@@ -98,18 +130,19 @@ impl PrefixCache {
                 break;
             }
             let entry = self.entry(id);
-            let matching = entry.tokens[start..].iter().zip(&tokens[start..]).take_while(|(a, b)| a == b).count();
+            let matching =
+                entry.prefix.tokens[start..].iter().zip(&tokens[start..]).take_while(|(a, b)| a == b).count();
             let common = start + matching;
             found.tokens_read += matching + 1;
             found.common = found.common.max(common);
-            if common > best && (entry.snapshot.is_none() || common == entry.tokens.len()) {
+            if common > best && (entry.snapshot.is_none() || common == entry.prefix.tokens.len()) {
                 found.usable = Some((id, common));
             }
         }
 
         // A collision must cost a miss, and never a wrong answer.
         found.tokens_read += found.usable.map_or(0, |(_, length)| length);
-        found.usable = found.usable.filter(|&(id, length)| self.entry(id).tokens[..length] == tokens[..length]);
+        found.usable = found.usable.filter(|&(id, length)| self.entry(id).prefix.agrees(prefix, length));
         found
     }
 
@@ -142,11 +175,11 @@ impl PrefixCache {
     /// Adds an entry, and drops those that it makes needless.
     pub fn insert(&mut self, entry: Entry, pages: &mut Pages) {
         pages.hold(&entry.pages, Holder::Cache);
-        let hashes: Vec<_> = self.hashes(&entry.tokens).collect();
+        let hashes: Vec<_> = self.hashes(&entry.prefix.tokens).collect();
         let is_covered = |id: &EntryId| {
             let old = self.entry(*id);
-            let last_page = old.tokens.len() / PAGE_TOKENS * PAGE_TOKENS;
-            old.snapshot.is_none() && entry.tokens[last_page..].starts_with(&old.tokens[last_page..])
+            let last_page = old.prefix.tokens.len() / PAGE_TOKENS * PAGE_TOKENS;
+            old.snapshot.is_none() && entry.prefix.tokens[last_page..].starts_with(&old.prefix.tokens[last_page..])
         };
         let covered: Vec<_> = hashes.iter().flat_map(|&hash| self.ending_at.get(hash)).filter(is_covered).collect();
         for old in covered {
@@ -185,7 +218,7 @@ impl PrefixCache {
             return true;
         }
         pages.release(&entry.pages.split_off(kept), Holder::Cache);
-        entry.tokens.truncate(kept * PAGE_TOKENS);
+        entry.prefix.tokens.truncate(kept * PAGE_TOKENS);
         self.ending_at.remove(hashes[hashes.len() - 1], id);
         for hash in hashes.drain(kept + 1..) {
             self.containing.remove(hash, id);
@@ -213,18 +246,19 @@ mod tests {
                 let tokens: Vec<u32> = (0..length).map(|_| u32::from(random.below(150) == 0)).collect();
                 let (mut common, mut usable) = (0, 0);
                 for Stored { entry, .. } in cache.entries.values() {
-                    let same = entry.tokens.iter().zip(&tokens).take_while(|(a, b)| a == b).count();
+                    let same = entry.prefix.tokens.iter().zip(&tokens).take_while(|(a, b)| a == b).count();
                     common = common.max(same);
-                    usable = usable.max(if recurrent && same < entry.tokens.len() { 0 } else { same });
+                    usable = usable.max(if recurrent && same < entry.prefix.tokens.len() { 0 } else { same });
                 }
-                let found = cache.find(&tokens);
+                let prefix = Prefix::new(&tokens, Images::NONE);
+                let found = cache.find(&prefix);
                 assert_eq!((found.common, found.usable.map_or(0, |(_, length)| length)), (common, usable));
                 hits += usize::from(usable > PAGE_TOKENS);
 
                 cache.make_room(40, &mut pages);
                 let held: Vec<_> = (0..length.div_ceil(PAGE_TOKENS)).map(|_| pages.take().unwrap()).collect();
                 let snapshot = recurrent.then(|| Snapshot::new(()));
-                cache.insert(Entry { tokens, pages: held.clone(), snapshot }, &mut pages);
+                cache.insert(Entry { prefix, pages: held.clone(), snapshot }, &mut pages);
                 pages.release(&held, Holder::Sequence);
                 if random.below(2) == 0 {
                     cache.shrink(&mut pages);

@@ -1,6 +1,6 @@
 //! What is asked of the scheduler, and what comes back.
 
-use pronghorn_model::{Draw, Mask};
+use pronghorn_model::{Draw, Images, Mask};
 
 use crate::{Pooling, Sampler};
 
@@ -10,6 +10,8 @@ pub type RequestId = u64;
 #[non_exhaustive]
 pub struct Request {
     pub prompt: Vec<u32>,
+    /// The prompt has the model's placeholder token wherever one of these lies.
+    pub images: Images,
     /// Generation also ends when the context is full.
     pub max_tokens: usize,
     pub sampler: Sampler,
@@ -50,6 +52,7 @@ impl Request {
         let (endings, checkpoints) = (Vec::new(), Vec::new());
         Self {
             prompt,
+            images: Images::default(),
             max_tokens,
             sampler,
             endings,

@@ -2,9 +2,9 @@
 
 mod common;
 
-use common::{Log, Pretend, VOCABULARY, answer, request, text};
+use common::{Log, Pretend, VOCABULARY, answer, answer_with_images, request, text};
 use pronghorn_gguf::Random;
-use pronghorn_model::{Mask, PAGE_TOKENS};
+use pronghorn_model::{Image, Mask, PAGE_TOKENS};
 use pronghorn_runtime::{Event, Guidance, Request, RequestId, Scheduler};
 
 #[test]
@@ -247,4 +247,70 @@ fn a_short_turn_takes_one_step_and_the_next_resumes_at_its_end() {
     assert_eq!(ask(332), (316, 2));
     assert_eq!(ask(700), (332, 3));
     assert_eq!(ask(700), (699, 2));
+}
+
+/// Its placeholders are whatever the text has there. The id has its rows and one more byte, which every embedding shows.
+fn with_image(
+    mut request: Request,
+    start: usize,
+    (rows, columns): (usize, usize),
+    (byte, value): (usize, u8),
+) -> Request {
+    let mut id = [0; 32];
+    id[byte] = value;
+    id[4] = rows as u8;
+    let embeddings = (0..rows * columns).map(|token| (1000 * token + 256 * byte + usize::from(value)) as f32).collect();
+    request.images.push(start, Image::new(id, rows, columns, embeddings).into());
+    request
+}
+
+#[test]
+fn the_cache_holds_across_an_image_and_never_across_another_of_its_size() {
+    let prompt = text(200, 1);
+    // The last two ids differ from the first only in bits that the image's tokens do not show.
+    for (grid, other) in [((9, 8), (0, 2)), ((1, 2), (31, 1)), ((9, 8), (3, 128))] {
+        let mut backend = Pretend::new(2, 20, 48, false).with_abilities(0, true).with_images();
+        let (mut scheduler, mut log) = (backend.scheduler(0), Log::default());
+        let cached = [(0, 0), (0, 0), other].map(|id| {
+            let request = with_image(request(prompt.clone(), 5), 70, grid, id);
+            let expected = answer_with_images(&prompt, &request.images, 5);
+            let id = scheduler.submit(request).unwrap();
+            log.drain(&mut scheduler);
+            assert_eq!(log.requests[&id].tokens, expected);
+            log.requests[&id].cached
+        });
+        assert!(cached[..2] == [0, 199] && cached[2] <= 70, "{cached:?}");
+    }
+}
+
+#[test]
+fn requests_with_images_get_their_own_answers_through_pauses_and_shared_prefixes() {
+    for (seed, recurrent) in [(1, false), (2, true)] {
+        let mut random = Random::new(seed);
+        let mut backend = Pretend::new(4, 8, 40, recurrent).with_abilities(0, true).with_images();
+        let (mut scheduler, mut log) = (backend.scheduler(8), Log::default());
+        let mut expected = Vec::new();
+        for _ in 0..400 {
+            let mut request = request(text(120 + random.below(30), 1), 1 + random.below(90));
+            request.checkpoints = vec![50, 118];
+            for start in [20, 90] {
+                request = with_image(request, start, (3 + random.below(2), 5), (random.below(2), 1));
+            }
+            let answer = answer_with_images(&request.prompt, &request.images, request.max_tokens);
+            expected.push((scheduler.submit(request).unwrap(), answer));
+        }
+        log.drain(&mut scheduler);
+        assert!(expected.iter().all(|(id, answer)| log.requests[id].tokens == *answer));
+        assert!(log.pauses > 0 && log.requests.values().any(|seen| seen.cached > 90));
+    }
+}
+
+#[test]
+fn an_image_is_refused_if_the_backend_takes_none_or_it_lies_outside_the_prompt() {
+    let refusal = |mut backend: Pretend, start| {
+        let request = with_image(request(text(10, 1), 1), start, (2, 2), (0, 0));
+        backend.scheduler(0).submit(request).unwrap_err().to_string()
+    };
+    assert_eq!(refusal(Pretend::new(1, 1, 8, false), 0), "this backend takes no images");
+    assert!(refusal(Pretend::new(1, 1, 8, false).with_images(), 7).contains("outside its sequence"));
 }

@@ -134,7 +134,7 @@ fn a_neutral_value_is_never_refused() {
             assert_eq!(translated(&format!("serve {} 7", row.name()), &[]).refused.len(), 1);
         }
     }
-    let translation = translated("serve -sm none -mg 0 -ts 1.0 --rope-scaling none --mirostat 0.00", &[]);
+    let translation = translated("serve -sm none -mg 0 -ts 1.0 --yarn-ext-factor -1 --mirostat 0.00", &[]);
     assert!(translation.ignored.len() == 5 && translation.refused.is_empty());
 }
 
@@ -155,7 +155,7 @@ fn each_variable_acts_as_its_flag_and_the_command_line_wins() {
     assert_eq!(words(&translation), "serve --hf-file=a.gguf --temp=0.1 --temp=0.5 --min-p=0 --no-slots");
     assert!(translation.refused.is_empty() && translation.unknown_variables == ["LLAMA_ARG_TEMP"]);
 
-    for variable in ["LLAMA_ARG_NO_KV_OFFLOAD", "LLAMA_ARG_ROPE_SCALING_TYPE", "LLAMA_ARG_RPC", "LLAMA_ARG_NO_JINJA"] {
+    for variable in ["LLAMA_ARG_NO_KV_OFFLOAD", "LLAMA_ARG_CONTEXT_SHIFT", "LLAMA_ARG_RPC", "LLAMA_ARG_NO_JINJA"] {
         assert!(translated("serve", &[(variable, "1")]).refusals()[0].starts_with(variable));
     }
 }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use pronghorn_gguf::{Gguf, Metadata, TensorEntry};
-use pronghorn_model::{Backend, Batch, Limits, Model, Output, Sequence};
+use pronghorn_model::{Backend, Images, Input, Limits, Model, Output, PAGE_TOKENS, Piece, Step};
 
 pub const LIMITS: Limits = Limits { slots: 3, pages: 9, batch_tokens: 192, batch_outputs: 192, context: 192 };
 /// The error that keys and values in f16 leave, with room to spare.
@@ -31,14 +31,20 @@ pub fn relative_error(got: &[f32], expected: &[f32]) -> f32 {
 pub struct Fixture {
     pub model: Model,
     pub tokens: Vec<u32>,
+    pub images: Images,
     logits: Vec<f32>,
 }
 
 impl Fixture {
     pub fn open(name: &str) -> Self {
-        let expected = Gguf::open(path(&format!("{}.expected", name.trim_end_matches("-joined")))).unwrap();
+        Self::of(&Gguf::open(path(name)).unwrap(), name.trim_end_matches("-joined"))
+    }
+
+    pub fn of(file: &Gguf, expected: &str) -> Self {
+        let expected = Gguf::open(path(&format!("{expected}.expected"))).unwrap();
         Self {
-            model: Model::load(&Gguf::open(path(name)).unwrap()).unwrap(),
+            model: Model::load(file).unwrap(),
+            images: Images::default(),
             tokens: expected.metadata().required("tokens").unwrap(),
             logits: expected.tensor("logits").unwrap().decode(),
         }
@@ -51,12 +57,14 @@ impl Fixture {
 
     /// Runs one batch of (slot, pages, positions), and returns the worst position's relative error.
     fn step(&self, backend: &mut dyn Backend, pieces: &[(usize, &[u32], Range<usize>)]) -> f32 {
-        let mut batch = Batch::default();
+        let mut step = Step::default();
         for (slot, pages, positions) in pieces.iter().cloned() {
-            batch.outputs.extend((0..positions.len()).map(|offset| Output::greedy(batch.sequences.len(), offset)));
-            batch.sequences.push(Sequence { position: positions.start, tokens: &self.tokens[positions], slot, pages });
+            step.outputs.extend((0..positions.len()).map(|offset| Output::greedy(step.pieces.len(), offset)));
+            let piece = Piece::new(Input::Tokens(&self.tokens[positions.clone()]), positions.start, slot, pages);
+            step.pieces.push(piece.with_images(&self.images));
         }
-        let draws = backend.step(&batch).unwrap();
+        let ticket = backend.submit(&step).unwrap();
+        let draws = backend.collect(ticket).unwrap();
         let errors = pieces.iter().flat_map(|piece| piece.2.clone()).enumerate().map(|(output, position)| {
             let got = backend.logits(output).unwrap();
             assert!(
@@ -87,6 +95,28 @@ impl Fixture {
             next = end;
         }
         worst
+    }
+
+    /// Feeds the tokens in every way that the runtime feeds a backend.
+    pub fn check_feedings(&self, name: &str, backend: &mut dyn Backend, tolerance: f32) {
+        let check = |feeding: &str, error: f32| {
+            eprintln!("{name}, {feeding}: {error:.5}");
+            assert!(error < tolerance, "{name}, {feeding}: the worst position is off by {error}");
+        };
+        let (all, pages) = (self.tokens.len(), [5, 0, 7]);
+        check("whole", self.run(backend, 0, &pages, 0..all, &[all]));
+        check("token by token in the same slot", self.run(backend, 0, &pages, 0..all, &[1]));
+        check("in odd chunks", self.run(backend, 1, &[1, 2, 3], 0..all, &[1, 2, 3, 9, 1, 5, 37, 70]));
+        check("in ragged batches", self.run_ragged(backend));
+
+        // Cut inside a page and inside an index block, and resumed elsewhere once the first run has moved on.
+        let cut = PAGE_TOKENS + 14;
+        self.run(backend, 0, &pages, 0..cut, &[cut]);
+        let snapshot = backend.snapshot(0).unwrap();
+        self.run(backend, 0, &pages, cut..cut + 21, &[21]);
+        backend.restore(2, &snapshot).unwrap();
+        backend.copy_page(pages[1], 8).unwrap();
+        check("after a restore", self.run(backend, 2, &[pages[0], 8, 4], cut..all, &[1, 1, 30]));
     }
 
     /// Three sequences at different paces, so that prompts and single tokens share steps, in changing order.

@@ -27,7 +27,7 @@ impl Descriptor {
             // Keys are split for the furthest position that a pass may have. The kernels go by the true one.
             let end = piece.end() + step.draft_depth;
             rows.push(pronghorn_model::Piece::new(Input::Sampled(0), end - 1, piece.slot, piece.pages));
-            page_tables.push(self.list(&piece.pages[..end.div_ceil(PAGE_TOKENS)]).start());
+            page_tables.push(self.page_table(&piece.pages[..end.div_ceil(PAGE_TOKENS)], piece.images, plan));
         }
         header.proposals = self.list(&proposals);
         let key_splits = KeySplits::new(plan.shape, &rows);

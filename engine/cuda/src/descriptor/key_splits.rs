@@ -20,7 +20,7 @@ const MAX_REREAD_KEYS: usize = 16_384;
 const CROWDED_FROM_WAVE_SHARE: usize = 4;
 
 /// The sizes of attention's work for a model and a card. All of a model's attention layers have the same heads.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct AttentionShape {
     /// Query heads for each KV head.
     pub group: usize,

@@ -7,10 +7,14 @@ pub mod structs;
 use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
-use pronghorn_model::{Choice, Input, Limits, MAX_DRAFT_DEPTH, MAX_EDITS, Mask, PAGE_TOKENS, Sampling, Step};
+use pronghorn_model::{
+    Choice, Images, Input, Limits, MAX_DRAFT_DEPTH, MAX_EDITS, MAX_IMAGES, Mask, PAGE_TOKENS, Sampling, Step,
+};
 
 pub use key_splits::{AttentionShape, DECODE_TILE_ROWS, KeySplits};
-use structs::{Chunk, Header, KeySplit, List, LogitEdit, NONE, Output, Piece, Proposal, Seed, SplitToken, Token};
+use structs::{
+    Chunk, Header, Image, KeySplit, List, LogitEdit, NONE, Output, Piece, Proposal, Seed, SplitToken, Token,
+};
 
 use crate::slots::LogStep;
 
@@ -55,6 +59,11 @@ pub fn max_bytes(shape: &AttentionShape, limits: &Limits, piece_tokens: usize, v
         + limits.batch_outputs * output
 }
 
+/// What images add to [`max_bytes`]. A proposal lists its piece's again.
+pub fn max_image_bytes(limits: &Limits) -> usize {
+    2 * limits.slots * (MAX_IMAGES.min(limits.context) + 1) * size_of::<Image>()
+}
+
 /// What the backend has decided about a step.
 pub struct StepPlan<'a> {
     pub shape: &'a AttentionShape,
@@ -65,6 +74,8 @@ pub struct StepPlan<'a> {
     pub first_sample: usize,
     /// Of the residual.
     pub streams: usize,
+    /// Whether the kernels look for images.
+    pub takes_images: bool,
 }
 
 /// Keeps its memory from step to step.
@@ -122,7 +133,7 @@ impl Descriptor {
                 logged: log.logged as i32,
                 fold_after: log.fold_after.map_or(NONE, |tokens| tokens as i32),
             });
-            let page_table = self.list(pages).start();
+            let page_table = self.page_table(pages, piece.images, plan);
             let first = Token { id: 0, output: NONE, position: piece.position as i32, piece: index, page_table };
             match piece.input {
                 Input::Tokens(ids) => {
@@ -143,6 +154,23 @@ impl Descriptor {
         header.tokens = self.list(&tokens);
         header.chunks = self.list(&chunks);
         header.first_pages = self.list(&first_pages);
+    }
+
+    /// Returns where the table starts. The sequence's images lie before it, as kernels/images.cuh has them.
+    fn page_table(&mut self, pages: &[u32], images: &Images, plan: &StepPlan) -> i32 {
+        if plan.takes_images {
+            self.list(&[Image::zeroed()]);
+        }
+        for placed in images.iter() {
+            self.list(&[Image {
+                start: placed.start as i32,
+                end: placed.tokens().end as i32,
+                columns: placed.image.columns() as i32,
+                position: placed.position as i32,
+                next_position: placed.next_position() as i32,
+            }]);
+        }
+        self.list(pages).start()
     }
 
     fn outputs(&mut self, step: &Step) -> Vec<Output> {

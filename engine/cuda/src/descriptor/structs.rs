@@ -127,6 +127,17 @@ device_structs! {
         fold_after: i32,
     }
 
+    /// One of a sequence's images: see kernels/images.cuh.
+    struct Image {
+        /// The indices of its tokens in the sequence.
+        start: i32,
+        end: i32,
+        columns: i32,
+        /// The rotary positions of its first token, and of the text after it.
+        position: i32,
+        next_position: i32,
+    }
+
     /// Up to 16 tokens of a prompt, which DeltaNet takes together.
     struct Chunk {
         piece: i32,
@@ -212,6 +223,14 @@ seed: Seed,
         pending_parts: i32,
         /// Where this step's samples go. Steps alternate between two halves of the buffer.
         first_sample: i32,
+    }
+
+    /// The size of the image that is being encoded. It takes the place of the header in the encoder's descriptor.
+    struct PatchGrid {
+        patches: i32,
+        tokens: i32,
+        rows: i32,
+        columns: i32,
     }
 
     /// What the sampler writes for an output.

@@ -25,6 +25,10 @@ const OLDEST_DRIVER: c_int = 12000;
 /// The oldest driver that lets a kernel in a graph start early, which Hopper's kernels rely on.
 const OLDEST_HOPPER_DRIVER: c_int = 12030;
 
+/// Of streams. The lower is the driver's default, and the lowest that it has.
+const HIGH_PRIORITY: c_int = -1;
+const LOW_PRIORITY: c_int = 0;
+
 #[derive(Clone, Copy)]
 pub enum Stream {
     Main,
@@ -59,6 +63,15 @@ pub struct Gpu {
 
 impl Gpu {
     pub fn open() -> Result<Self> {
+        Self::with_priority(HIGH_PRIORITY)
+    }
+
+    /// For long work. The blocks of a backend's kernels start before any of this one's that are waiting.
+    pub(crate) fn open_for_background() -> Result<Self> {
+        Self::with_priority(LOW_PRIORITY)
+    }
+
+    fn with_priority(priority: c_int) -> Result<Self> {
         // SAFETY: this only tries to load the driver's library.
         if !unsafe { sys::is_culib_present() } {
             return Err(Error::NoGpu("the NVIDIA driver (libcuda.so) is not installed".into()));
@@ -97,8 +110,9 @@ impl Gpu {
         let (mut context, mut stream, mut background) = (null_mut(), null_mut(), null_mut());
         call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         call!(cuCtxSetCurrent(context))?;
-        call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-        call!(cuStreamCreate(&mut background, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        call!(cuStreamCreateWithPriority(&mut stream, flags, priority))?;
+        call!(cuStreamCreateWithPriority(&mut background, flags, priority))?;
         let mut gpu = Self { card, driver_major: version / 1000, context, stream, background };
         if gpu.card.hopper && version < OLDEST_HOPPER_DRIVER {
             tracing::warn!("using the portable kernels, which are slower, as Hopper's need a driver for CUDA 12.3");

@@ -89,6 +89,7 @@ impl Builder<'_> {
     /// Whether kernels/fused_rope.cuh serves.
     fn fuses_rope(&self, attention: &Attention) -> bool {
         self.kind == ProgramKind::Decode
+            && !self.takes_images
             && attention.indexer.is_none()
             && matches!(attention.head_size, 64 | 128)
             && 2 * self.model.rotation.frequencies.len() == attention.head_size
@@ -126,6 +127,7 @@ impl Builder<'_> {
             .with_rope(layer.launch("rope_cache", [self.rows, heads.div_ceil(WARPS)], 32 * WARPS), layer)
             .constants([("INDEX_QUERY_COLUMN", column(3)), ("INDEX_KEY_COLUMN", column(4)), ("INDEX_RING", ring)])
             .switch("INDEXED", indexer.is_some())
+            .switch("IMAGES", self.takes_images)
             .argument("index_query_norm", self.optional_vector(indexer.map(|indexer| &indexer.query_norm)))
             .argument("index_key_norm", self.optional_vector(indexer.map(|indexer| &indexer.key_norm)))
             .argument("state", state);

@@ -15,8 +15,11 @@ use crate::launch::{Argument, Launch, Region};
 use crate::layout::{Layout, Order, padded};
 use crate::scratch::{self, Buffer, Half};
 
-pub struct Builder<'a> {
-    pub model: &'a Model,
+/// `M` is the text model, or the vision encoder.
+pub struct Builder<'a, M = Model> {
+    pub model: &'a M,
+    /// Of its residual.
+    pub width: usize,
     pub limits: &'a Limits,
     pub card: &'a Card,
     pub attention: AttentionShape,
@@ -38,6 +41,7 @@ pub struct Builder<'a> {
     pub expert_layer_ends: Vec<usize>,
     /// Whether the matrices of the block that is being written stay on the host.
     pub is_on_host: bool,
+    pub takes_images: bool,
     host_layers: usize,
     host_embedding: bool,
     /// Where the header has the true number of rows, in bytes.
@@ -50,9 +54,9 @@ pub struct Builder<'a> {
     counters: usize,
 }
 
-impl<'a> Builder<'a> {
+impl<'a, M> Builder<'a, M> {
     pub fn new(
-        model: &'a Model,
+        model: &'a M,
         limits: &'a Limits,
         card: &'a Card,
         blueprint: &'a mut Blueprint,
@@ -65,6 +69,7 @@ impl<'a> Builder<'a> {
         let first_stamp = earlier.map(|program| program.first_stamp + program.launches.len()).max().unwrap_or(0);
         Self {
             model,
+            width: blueprint.width,
             limits,
             card,
             attention: blueprint.attention,
@@ -79,6 +84,7 @@ impl<'a> Builder<'a> {
             gathers: Vec::new(),
             expert_layer_ends: Vec::new(),
             is_on_host: false,
+            takes_images: blueprint.takes_images,
             host_layers: blueprint.host_layers,
             host_embedding: blueprint.host_embedding,
             count_offset: if kind == ProgramKind::Head { OUTPUT_COUNT } else { TOKEN_COUNT },
@@ -127,15 +133,6 @@ impl<'a> Builder<'a> {
 
     pub fn launch_count(&self) -> usize {
         self.launches.len()
-    }
-
-    /// Writes a block of a layer, given its input.
-    fn write_block(&mut self, layer: usize, entry: &Entry, write: impl FnOnce(&mut Self, Activations)) -> Written {
-        self.is_on_host = layer < self.host_layers;
-        let input = self.block_input(entry);
-        write(self, input);
-        self.is_on_host = false;
-        Ok(())
     }
 
     /// Keeps the next launch from starting before the last has ended.
@@ -202,6 +199,17 @@ impl<'a> Builder<'a> {
 
 type Written = Result<(), Infallible>;
 
+impl Builder<'_> {
+    /// Writes a block of a layer, given its input.
+    fn write_block(&mut self, layer: usize, entry: &Entry, write: impl FnOnce(&mut Self, Activations)) -> Written {
+        self.is_on_host = layer < self.host_layers;
+        let input = self.block_input(entry);
+        write(self, input);
+        self.is_on_host = false;
+        Ok(())
+    }
+}
+
 impl Blocks for Builder<'_> {
     type Error = Infallible;
 
@@ -209,7 +217,12 @@ impl Blocks for Builder<'_> {
         let launch = Launch::new("embed", [self.rows, 1], 128)
             .constants([("WIDTH", self.model.width), ("STREAMS", self.model.streams)])
             .argument("sampled_tokens", self.layout.scratch(scratch::SAMPLED_TOKENS, 0))
+            .switch("IMAGES", self.takes_images)
             .argument("residual", self.residual());
+        let launch = match self.takes_images {
+            true => launch.argument("image_rows", self.per_row(scratch::IMAGE_ROWS, self.model.width)),
+            false => launch,
+        };
         let launch = self.with_embedding(launch, embedding);
         self.push(launch);
         Ok(())

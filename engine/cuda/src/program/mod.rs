@@ -14,6 +14,7 @@ mod matmul;
 mod ngram;
 mod residual;
 mod support;
+mod vision;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -27,6 +28,7 @@ use crate::layout::{Layout, Unpinned};
 use crate::{Card, CudaOptions, Result, STEPS_IN_FLIGHT, upload};
 use builder::Builder;
 pub use head::head_input;
+pub use vision::PIXELS_OFFSET;
 
 /// Each draft token lengthens every ring and log in a slot, and takes shared memory in kernels/delta_decode.cu.
 const MAX_RECURRENT_DRAFT_TOKENS: usize = 15;
@@ -101,7 +103,8 @@ pub struct Program {
     pub first_stamp: usize,
 }
 
-/// Everything about how a model runs on a card.
+/// Everything about how a model, or a vision encoder, runs on a card.
+#[derive(Default)]
 pub struct Blueprint {
     /// For each kind, the smallest first.
     pub programs: Vec<Program>,
@@ -112,6 +115,9 @@ pub struct Blueprint {
     /// Both are 0 if there is no draft block.
     pub draft_depth: usize,
     pub proposals: usize,
+    pub takes_images: bool,
+    /// Of the residual.
+    width: usize,
     host_layers: usize,
     host_embedding: bool,
 }
@@ -163,6 +169,8 @@ impl Blueprint {
             draft_tokens,
             draft_depth,
             proposals,
+            takes_images: options.takes_images,
+            width: model.width,
             host_layers: options.host_layers.min(model.layers.len()),
             // The head reads all of a tied embedding at every step.
             host_embedding: options.host_embedding && model.embedding.name() != model.output.name(),
@@ -188,7 +196,9 @@ impl Blueprint {
         let layout = &mut blueprint.layout;
         layout.reserve(Region::Samples, STEPS_IN_FLIGHT * samples * size_of::<Sampled>());
         layout.reserve(Region::State, limits.slots * layout.slot_bytes);
-        layout.reserve(Region::Step, descriptor::max_bytes(&attention, limits, draft_tokens + 1, model.vocabulary));
+        let step_bytes = descriptor::max_bytes(&attention, limits, draft_tokens + 1, model.vocabulary);
+        let image_bytes = if options.takes_images { descriptor::max_image_bytes(limits) } else { 0 };
+        layout.reserve(Region::Step, step_bytes + image_bytes);
         // Only now is the size of a slot known.
         for launch in blueprint.programs.iter_mut().flat_map(|program| &mut program.launches) {
             if launch.arguments.iter().any(|argument| matches!(argument, Argument::Address(Region::State, _))) {
@@ -205,8 +215,10 @@ impl Blueprint {
 
     /// Every kernel that it needs, the slow ones to compile first.
     pub fn variants(&self) -> Vec<Variant> {
-        let packers =
-            self.layout.matrices().map(|(matrix, order)| upload::pack(matrix.format(), [0; 3], order, 0, 0).variant);
+        let packers = self
+            .layout
+            .matrices()
+            .map(|(matrix, order)| upload::pack(matrix.format(), [matrix.columns(), 0, 0], order, 0, 0).variant);
         let background = self.programs.iter().flat_map(|program| &program.background).map(|work| &work.launch);
         let launches = self.programs.iter().flat_map(|program| &program.launches).chain(background);
         let distinct: HashSet<&Variant> = launches.map(|launch| &launch.variant).collect();

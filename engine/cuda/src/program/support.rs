@@ -1,6 +1,6 @@
 //! The sizes that the kernels are written for. The CPU takes any.
 
-use pronghorn_model::{DraftBlock, FeedForward, Limits, Model};
+use pronghorn_model::{DraftBlock, FeedForward, GROUP_SIDE, Limits, Model, Vision};
 
 use crate::layout::padded;
 use crate::{Error, Result};
@@ -58,4 +58,18 @@ pub fn check_draft_block(block: &DraftBlock, trunk: &Model, limits: &Limits) -> 
         return Err(Error::Unsupported(format!("a draft block of width {}", trunk.width)));
     }
     check(&block.after(trunk), limits)
+}
+
+pub fn check_encoder(vision: &Vision, tokens: usize) -> Result<()> {
+    let sizes_fit = vision.head_size() <= 128
+        && vision.output_width().is_multiple_of(32)
+        && vision.matrices().iter().all(|matrix| matrix.rows().is_multiple_of(2) && matrix.columns().is_multiple_of(2));
+    if !sizes_fit {
+        return Err(Error::Unsupported("a vision encoder of these sizes".into()));
+    }
+    let widest = vision.matrices().iter().map(|matrix| padded(matrix.rows().max(matrix.columns()))).max();
+    if tokens == 0 || tokens.saturating_mul(GROUP_SIDE.pow(2) * widest.unwrap_or(0)) >= 1 << 30 {
+        return Err(Error::Unsupported(format!("an image of {tokens} tokens")));
+    }
+    Ok(())
 }

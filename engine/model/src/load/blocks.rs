@@ -1,6 +1,6 @@
 //! The tensor names and keys of each kind of block.
 
-use super::{Architecture, LoadError, Result, Source};
+use super::{Architecture, LoadError, Result, Source, rope};
 use crate::{
     Attention, DeltaNet, Entry, Experts, GatedEntry, Indexer, Mlp, Ngram, OutputGate, PAGE_TOKENS, SharedExpert,
 };
@@ -35,7 +35,7 @@ pub fn attention(source: &Source, architecture: &Architecture, layer: usize) -> 
     let (query_rows, kv_rows) = (heads * head_size * (1 + usize::from(gated)), kv_heads * head_size);
     let parts = [(".attn_q", query_rows), (".attn_k", kv_rows), (".attn_v", kv_rows)];
     let [query, key, value] = source.parts((block, ".attn_qkv"), source.width, parts, 1)?;
-    let norm = |name: &str| source.vector(&format!("{block}.{name}.weight"), &[head_size]);
+    let norm = |name: &str| rope::norm_before_rotation(source, &format!("{block}.{name}.weight"), head_size);
     let block_tokens = match source.optional::<Vec<usize>>("attention.compress_ratios")? {
         Some(ratios) => source.item("attention.compress_ratios", &ratios, layer)?,
         None => 0,
@@ -68,6 +68,7 @@ fn indexer(source: &Source, block: &str, block_tokens: usize) -> Result<Indexer>
         (source.size("attention.indexer.head_count")?, source.size("attention.indexer.key_length")?);
     let budget = source.size("attention.indexer.top_k")? / block_tokens;
     source.require(budget > 0, "attention.indexer.top_k is less than one block")?;
+    let norm = |name: &str| rope::norm_before_rotation(source, &format!("{block}.indexer.{name}.weight"), head_size);
     Ok(Indexer {
         heads,
         head_size,
@@ -75,8 +76,8 @@ fn indexer(source: &Source, block: &str, block_tokens: usize) -> Result<Indexer>
         budget,
         query: source.matrix(&format!("{block}.indexer.q_proj"), source.width, heads * head_size)?,
         key: source.matrix(&format!("{block}.indexer.k_proj"), source.width, head_size)?,
-        query_norm: source.vector(&format!("{block}.indexer.q_norm.weight"), &[head_size])?,
-        key_norm: source.vector(&format!("{block}.indexer.k_norm.weight"), &[head_size])?,
+        query_norm: norm("q_norm")?,
+        key_norm: norm("k_norm")?,
     })
 }
 

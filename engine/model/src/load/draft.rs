@@ -26,7 +26,7 @@ impl DraftBlock {
         require_same("number of residual streams", &source.streams, &trunk.streams)?;
         require_same(
             "rotary frequencies",
-            &super::rotation(source, architecture)?.frequencies,
+            &super::rope::rotation(source, architecture)?.frequencies,
             &trunk.rotation.frequencies,
         )?;
         if let Some(embedding) = file.tensor("token_embd.weight") {

@@ -2,11 +2,13 @@
 
 mod blocks;
 mod draft;
+mod rope;
 mod source;
+mod vision;
 
 use pronghorn_gguf::Gguf;
 
-use crate::{Entry, FeedForward, Layer, Mixer, Model, OutputGate, Rotation};
+use crate::{Entry, FeedForward, Layer, Mixer, Model, OutputGate};
 use source::Source;
 
 #[derive(Debug, thiserror::Error)]
@@ -47,9 +49,9 @@ const ARCHITECTURES: [Architecture; 7] = {
 
 /// Keys that would change the arithmetic, each with the values at which it does not.
 const UNSUPPORTED_KEYS: [(&str, &[f32]); 13] = [
-    ("rope.scaling.factor", &[0.0, 1.0]),
-    ("rope.scale_linear", &[0.0, 1.0]),
-    ("rope.scaling.attn_factor", &[1.0]),
+    ("rope.scaling.alpha", &[0.0]),
+    ("rope.scaling.yarn_ext_factor", &[1.0]),
+    ("rope.scaling.yarn_log_multiplier", &[0.0]),
     ("attention.sliding_window", &[0.0]),
     ("attention.max_alibi_bias", &[0.0]),
     ("attention.clamp_kqv", &[0.0]),
@@ -91,9 +93,9 @@ impl Model {
             width: source.width,
             streams: source.streams,
             vocabulary,
-            context_length: source.size("context_length")?,
+            context_length: rope::context_length(source)?,
             epsilon: source.number("attention.layer_norm_rms_epsilon", None)?,
-            rotation: rotation(source, architecture)?,
+            rotation: rope::rotation(source, architecture)?,
             layers,
             output_entry: match architecture.feed_norm {
                 Some(_) => Entry::Norm(source.vector("output_norm.weight", &[source.width])?),
@@ -111,8 +113,9 @@ impl Model {
 }
 
 fn refuse_features(source: &Source, architecture: &Architecture) -> Result<()> {
-    if let Some(kind) = source.optional::<String>("rope.scaling.type")?.filter(|kind| kind != "none") {
-        return Err(LoadError::Unsupported(format!("rope scaling {kind}")));
+    // Its attention has no norms that could take the gain.
+    if rope::gain(source)? != 1.0 && architecture.name == "llama" {
+        return Err(LoadError::Unsupported("rope scaling yarn, or an attention factor, in a llama model".into()));
     }
     if source.optional("attention.causal")? == Some(false) {
         return Err(LoadError::Unsupported("attention that is not causal".into()));
@@ -157,25 +160,4 @@ fn layer(source: &Source, architecture: &Architecture, index: usize, recurrent: 
             false => FeedForward::Dense(blocks::mlp(source, block, "", source.size("feed_forward_length")?)?),
         },
     })
-}
-
-fn rotation(source: &Source, architecture: &Architecture) -> Result<Rotation> {
-    let head_size = blocks::head_size(source)?;
-    let rotated = source.optional("rope.dimension_count")?.unwrap_or(head_size);
-    let narrowest = source.optional("attention.indexer.key_length")?.unwrap_or(head_size).min(head_size);
-    let fits = rotated > 0 && rotated.is_multiple_of(2) && rotated <= narrowest;
-    source.require(fits, "rope.dimension_count must be even and no larger than a head")?;
-    let pairs = rotated / 2;
-    if let Some(sections) = source.optional::<Vec<usize>>("rope.dimension_sections")?
-        && sections.iter().take(3).sum::<usize>() < pairs
-    {
-        return Err(LoadError::Unsupported(format!("rope.dimension_sections {sections:?}, which leave pairs out,")));
-    }
-    let base = source.number("rope.freq_base", Some(10_000.0))?;
-    let divisors =
-        if source.has("rope_freqs") { source.vector("rope_freqs.weight", &[pairs])? } else { vec![1.0; pairs] };
-    let frequency =
-        |(pair, divisor): (usize, f32)| f64::from(base).powf(-(pair as f64) / pairs as f64) as f32 / divisor;
-    let frequencies = divisors.into_iter().enumerate().map(frequency).collect();
-    Ok(Rotation { frequencies, neighbours: architecture.name == "llama" })
 }

@@ -5,6 +5,7 @@ use pronghorn_model::{BackendError, PAGE_TOKENS};
 use super::{Scheduler, StepReport, Task};
 use crate::Event;
 use crate::pages::Holder;
+use crate::prefix::Prefix;
 
 /// Where a prompt parts from a cached one, a snapshot is worth its cost if it would save this many tokens next time.
 const WORTH_A_SNAPSHOT: usize = 256;
@@ -37,7 +38,7 @@ impl Scheduler<'_> {
     fn try_start(&mut self, line: usize, report: &mut StepReport) -> Result<bool, BackendError> {
         let Some(&slot) = self.free_slots.last() else { return Ok(false) };
         let task = self.waiting.first(line);
-        let found = self.cache.find(task.reusable());
+        let found = self.cache.find(&Prefix::new(task.reusable(), &task.request.images));
         report.lookup_tokens += found.tokens_read;
         let entry = found.usable.map(|(id, _)| self.cache.entry(id));
         let mut cached = found.usable.map_or(0, |(_, length)| length);

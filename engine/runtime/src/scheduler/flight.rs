@@ -47,7 +47,7 @@ impl Scheduler<'_> {
             let task = &self.running[index];
             let outputs = task.outputs(step.pieces.len(), count, &draft);
             let piece = Piece::new(Input::Tokens(input), task.computed, task.slot, &task.pages);
-            step.pieces.push(piece.with_provisional(draft.len()));
+            step.pieces.push(piece.with_provisional(draft.len()).with_images(&task.request.images));
             let draft = task.draft(draft, rates);
             if depth > 0 {
                 step.draft_depth = depth;
@@ -85,7 +85,7 @@ impl Scheduler<'_> {
         for (task, (output, _)) in self.running.iter().zip(present) {
             step.outputs.push(task.output_ahead(step.pieces.len()));
             let piece = Piece::new(Input::Sampled(output), task.tokens.len(), task.slot, &task.pages);
-            step.pieces.push(piece.with_provisional(1));
+            step.pieces.push(piece.with_provisional(1).with_images(&task.request.images));
             members.push(Member { id: Some(task.id), count: 1, draft: Draft::default(), outputs: 1, proposes: false });
         }
         let submitted = Instant::now();

@@ -4,7 +4,7 @@ use pronghorn_model::{BackendError, PAGE_TOKENS};
 
 use super::{Scheduler, Task};
 use crate::pages::Holder;
-use crate::prefix::Entry;
+use crate::prefix::{Entry, Prefix};
 
 impl Scheduler<'_> {
     /// Gives every running task pages for all its tokens, and returns how many had to be paused for that.
@@ -98,15 +98,15 @@ impl Scheduler<'_> {
                 other.request.reuse = true;
             }
         }
-        let tokens = &task.tokens[..task.computed];
-        if let Some((known, _)) = self.cache.find(tokens).usable.filter(|&(_, length)| length == tokens.len()) {
+        let prefix = Prefix::new(&task.tokens[..task.computed], &task.request.images);
+        if let Some((known, _)) = self.cache.find(&prefix).usable.filter(|&(_, length)| length == task.computed) {
             self.cache.touch(known);
             return Ok(());
         }
         self.cache.make_room(room, &mut self.pages);
         let snapshot = self.settings.recurrent.then(|| self.backend.snapshot(task.slot)).transpose()?;
         let pages = task.pages[..task.computed.div_ceil(PAGE_TOKENS)].to_vec();
-        self.cache.insert(Entry { tokens: tokens.to_vec(), pages, snapshot }, &mut self.pages);
+        self.cache.insert(Entry { prefix, pages, snapshot }, &mut self.pages);
         Ok(())
     }
 }

@@ -140,6 +140,10 @@ impl<'a> Scheduler<'a> {
         if request.pooling.is_some() && !self.abilities.hidden_states {
             return Err(Refusal::Invalid("this backend gives no embeddings".into()));
         }
+        if !request.images.is_empty() && self.abilities.image_width == 0 {
+            return Err(Refusal::Invalid("this backend takes no images".into()));
+        }
+        request.images.check(request.prompt.len(), self.abilities.image_width).map_err(Refusal::Invalid)?;
         self.next_id += 1;
         let drafter = self.new_drafter.as_ref().map(|new_drafter| new_drafter());
         self.waiting.push_new(Task::new(self.next_id, request, self.limits.context, drafter));

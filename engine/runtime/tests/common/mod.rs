@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use pronghorn_gguf::Random;
 use pronghorn_model::{
-    Abilities, Backend, BackendError, Batch, Choice, Drafts, Draw, ExpertCounts, Input, KernelTime, Limits,
+    Abilities, Backend, BackendError, Batch, Choice, Drafts, Draw, ExpertCounts, Images, Input, KernelTime, Limits,
     PAGE_TOKENS, Snapshot, Step, Ticket,
 };
 use pronghorn_runtime::{
@@ -20,11 +20,22 @@ fn absorb(hash: u64, token: u32) -> u64 {
     Random::new(hash ^ u64::from(token)).bits()
 }
 
+/// What the pretend model reads: each token, mixed with its embedding if it is an image's, and with how far images
+/// have shifted its position.
+fn as_read(token: u32, at: usize, images: &Images) -> u32 {
+    let shift = (at - images.position(at)[2]) as u32;
+    token ^ shift << 10 ^ images.embedding(at).map_or(0, |embedding| embedding[0].to_bits())
+}
+
 pub fn answer(prompt: &[u32], count: usize) -> Vec<u32> {
-    let mut hash = prompt.iter().copied().fold(0, absorb);
-    let tokens = std::iter::repeat_with(|| {
+    answer_with_images(prompt, Images::NONE, count)
+}
+
+pub fn answer_with_images(prompt: &[u32], images: &Images, count: usize) -> Vec<u32> {
+    let mut hash = (0..).zip(prompt).map(|(at, &token)| as_read(token, at, images)).fold(0, absorb);
+    let tokens = (prompt.len()..).map(|at| {
         let token = (hash % VOCABULARY as u64) as u32;
-        hash = absorb(hash, token);
+        hash = absorb(hash, as_read(token, at, images));
         token
     });
     tokens.take(count).collect()
@@ -67,6 +78,11 @@ impl Pretend {
         self.abilities.draft_tokens = draft_tokens;
         self.abilities.overlap = overlap;
         self.limits.batch_outputs += 2 * draft_tokens;
+        self
+    }
+
+    pub fn with_images(mut self) -> Self {
+        self.abilities.image_width = 1;
         self
     }
 
@@ -141,6 +157,7 @@ impl Backend for Pretend {
             assert!(!self.recurrent || piece.position == 0 || self.state(piece.slot) == hash, "wrong state");
             let mut states = vec![hash];
             for (at, &token) in (piece.position..).zip(tokens) {
+                let token = as_read(token, at, piece.images);
                 self.cells[cell(piece.pages, at)] = token;
                 hash = absorb(hash, token);
                 states.push(hash);

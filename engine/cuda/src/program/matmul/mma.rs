@@ -7,7 +7,7 @@ use crate::launch::Launch;
 use crate::program::ProgramKind;
 use crate::program::builder::Builder;
 
-impl Builder<'_> {
+impl<M> Builder<'_, M> {
     pub fn plan_mma(&mut self, matmul: &Matmul) -> Plan {
         let problem = Problem::new(matmul, self.rows);
         let shape = *self.shapes.entry(problem.clone()).or_insert_with(|| problem.solve(self.card));

@@ -168,7 +168,7 @@ pub struct Projected {
     pub columns: Vec<usize>,
 }
 
-impl Builder<'_> {
+impl<M> Builder<'_, M> {
     pub fn project(&mut self, label: &'static str, matmul: Matmul, output: Buffer<f32>) -> Projected {
         let columns = matmul.first_outputs();
         let stride = columns[matmul.operands.len()];
@@ -258,7 +258,7 @@ impl Builder<'_> {
             .label(label)
             .traffic(matmul.traffic())
             .constants([("PARTS", parts), ("ROWS_PER_TOKEN", rows_per_token), ("EXPERTS", routing.is_some().into())])
-            .constants([("SEGMENTS", operands.len()), ("WIDTH", self.model.width)])
+            .constants([("SEGMENTS", operands.len()), ("WIDTH", self.width)])
             .constants([("CACHED", cached.is_some().into())])
             .constants([("FILLS_CACHE", cached.is_some_and(|cached| cached.fills_cache).into())])
             .define("EPILOGUE", name)

@@ -28,7 +28,7 @@ impl Matmul<'_> {
     }
 }
 
-impl Builder<'_> {
+impl<M> Builder<'_, M> {
     /// Whether the step has tokens enough for kernels/gemm.cu.
     pub fn has_tokens_for_wgmma(&self) -> bool {
         self.card.hopper && self.rows >= MIN_STEP_TOKENS
