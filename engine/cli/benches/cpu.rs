@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use pronghorn_cpu::{CpuBackend, CpuOptions};
-use pronghorn_gguf::{Format, Gguf};
+use pronghorn_gguf::{AnyFormat, Gguf};
 use pronghorn_model::{Backend, Batch, Limits, Model, Output, PAGE_TOKENS, Sequence};
 use pronghorn_synth::{Recipe, Shape};
 
@@ -14,7 +14,7 @@ const TOKENS: usize = PAGE_TOKENS;
 fn start(shape: &Shape) -> (Arc<Model>, CpuBackend) {
     let file = tempfile::NamedTempFile::new().unwrap();
     shape.write(file.path(), Recipe::default()).unwrap();
-    let model = Arc::new(Model::load(&Gguf::open(file.path()).unwrap()).unwrap());
+    let model = Arc::new(Model::load(&Gguf::open_any_format(file.path()).unwrap()).unwrap());
     let limits = Limits { slots: 1, pages: 1, batch_tokens: TOKENS, batch_outputs: TOKENS, context: TOKENS };
     (model.clone(), CpuBackend::new(model, limits, CpuOptions::default()).unwrap())
 }
@@ -30,9 +30,9 @@ fn time(backend: &mut CpuBackend, block: &str, count: usize, steps: u64) -> Dura
 }
 
 fn products(criterion: &mut Criterion) {
-    for &format in Format::ALL {
+    for &format in AnyFormat::ALL {
         let mut shape = Shape::small_dense();
-        shape.set_format(format);
+        shape.set_any_format(format);
         shape.set_vocabulary(100_000).unwrap();
         let ((model, mut backend), mut group) = (start(&shape), criterion.benchmark_group(format.name()));
         let multiplications = TOKENS * model.vocabulary * model.width;

@@ -103,7 +103,7 @@ fn main() -> Result<()> {
     let Arguments { model, tokens: length, filter } = Arguments::parse();
     let Accuracy { positions, top_tokens, .. } = Config::parse(include_str!("../../../.agents/gates.yaml"))?.accuracy;
     ensure!(length >= positions + PAGE_TOKENS, "the prompt needs at least {} tokens", positions + PAGE_TOKENS);
-    let (model, mut random) = (Model::load(&Gguf::open(model)?)?, Random::new(0));
+    let (model, mut random) = (Model::load(&Gguf::open_any_format(model)?)?, Random::new(0));
     let tokens: Vec<_> = (0..length).map(|_| random.below(model.vocabulary) as u32).collect();
     let fresh = || Trial { model: model.clone(), loses_a_page: false };
 

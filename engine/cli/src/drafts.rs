@@ -140,7 +140,7 @@ impl DraftFlags {
 }
 
 fn load_sidecar(path: &Path, loaded: &Loaded) -> Result<DraftBlock> {
-    let mut file = Gguf::open(path)?;
+    let mut file = Gguf::open_any_format(path)?;
     crate::rope::copy_scaling(loaded.file.metadata(), file.metadata_mut());
     let block = DraftBlock::load(&file, &loaded.model).with_context(|| path.display().to_string())?;
     block.with_context(|| {

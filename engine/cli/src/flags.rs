@@ -35,8 +35,8 @@ pub struct Loaded {
 impl ModelFlags {
     pub fn open(&self) -> Result<Gguf> {
         Ok(match (&self.model, &self.hf_repo) {
-            (Some(path), None) => Gguf::open(crate::hub::cache::resolve(path)?)?,
-            (None, Some(repository)) => Gguf::open(crate::hub::fetch(repository)?)?,
+            (Some(path), None) => Gguf::open_any_format(crate::hub::cache::resolve(path)?)?,
+            (None, Some(repository)) => Gguf::open_any_format(crate::hub::fetch(repository)?)?,
             _ => bail!("name one model, with -m FILE or -hf REPO"),
         })
     }

@@ -47,7 +47,7 @@ impl SourceFlags {
 
     pub fn open(&self, model: &ModelFlags) -> Result<Gguf> {
         let mut file = match (&model.model, &model.hf_repo) {
-            (None, Some(repository)) => Gguf::open(hub::fetch_with(repository, self.wishes())?)?,
+            (None, Some(repository)) => Gguf::open_any_format(hub::fetch_with(repository, self.wishes())?)?,
             _ => model.open()?,
         };
         let metadata = file.metadata_mut();

@@ -1,33 +1,37 @@
 //! The layout of quantised weights for the CPU: panels with a row in each 32-bit lane of a kernel's vector.
 //!
 //! A panel is the file's blocks in turn. A block is its rows' factors, then their minimums if it has offsets, then its
-//! runs of 32 columns. A run is its rows' small scales and offsets, if the block has several runs, and then the
+//! runs of 32 columns. A run is its rows' small scales and offsets, if the format has them, and then the
 //! codes. Vector `j` of a run has columns `4j` to `4j + 3`; narrow codes put several vectors in one.
 //!
-//! Every weight keeps its value. The codebook formats grow, since a look-up for each row would cost more than the bytes.
+//! Every weight keeps its value. The codebook formats and TQ1_0 grow, since decoding each row would cost more than the bytes.
 
 use bytemuck::Pod;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use pronghorn_gguf::codebooks::{IQ4_LEVELS, MXFP4_LEVELS};
-use pronghorn_gguf::{Format, GROUP, Unpacked};
+use pronghorn_gguf::{AnyFormat, GROUP, Unpacked};
 
 use crate::isa::Isa;
 
 /// The rows that are packed at a time. A panel is 1, 2 or 4 such parts.
 const PART_ROWS: usize = 8;
 
-/// Calls a function whose constant is the place of a quantised format in `Format::ALL`.
+/// Evaluates `$work` with a constant that is the place of a quantised format in `AnyFormat::ALL`.
 macro_rules! by_format {
-    ($format:expr, $function:ident $arguments:tt) => {
-        by_format!($format, $function $arguments,
+    ($format:expr, |$place:ident| $work:expr) => {
+        by_format!($format, $place, $work,
             Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K
-            IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS MXFP4)
+            IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS MXFP4
+            Q1_0 Q2_0 TQ1_0 TQ2_0 NVFP4)
     };
-    ($format:expr, $function:ident $arguments:tt, $($name:ident)*) => {
+    ($format:expr, $place:ident, $work:expr, $($name:ident)*) => {
         match $format {
-            $(Format::$name => $function::<{ Format::$name as usize }> $arguments,)*
-            Format::F32 | Format::F16 | Format::BF16 => unreachable!("floats have no panels"),
+            $(AnyFormat::$name => {
+                const $place: usize = AnyFormat::$name as usize;
+                $work
+            })*
+            other => unreachable!("{other} has no panels"),
         }
     };
 }
@@ -39,11 +43,20 @@ macro_rules! unrolled {
 }
 pub(crate) use {by_format, unrolled};
 
+/// The small scales of a run, which take a byte each.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scales {
+    None,
+    Integers,
+    /// E4M3. Every block's factor is then the unit, and is not stored.
+    Floats,
+}
+
 #[derive(Clone, Copy)]
 pub struct Layout {
     /// Of a panel.
     pub rows: usize,
-    /// 2, 4, 5, 6 or 8.
+    /// 1, 2, 4, 5, 6 or 8.
     pub bits: usize,
     /// What the codes stand for, if not themselves. Unless `wide`, none is negative with the centre added.
     pub levels: Option<[i8; 16]>,
@@ -55,18 +68,29 @@ pub struct Layout {
     pub runs: usize,
     /// The scales of a run: 1 or 2.
     pub groups: usize,
+    pub scales: Scales,
     pub offsets: bool,
     /// Factors are f16 in this unit, or f32 if it is zero.
     pub unit: f32,
 }
 
 impl Layout {
-    pub const fn fills_byte(format: Format) -> bool {
-        matches!(format, Format::Q8_0 | Format::IQ4_NL | Format::IQ4_XS)
+    pub const fn fills_byte(format: AnyFormat) -> bool {
+        matches!(format, AnyFormat::Q8_0 | AnyFormat::IQ4_NL | AnyFormat::IQ4_XS)
     }
 
-    pub const fn of(format: Format, rows: usize) -> Self {
-        use Format::*;
+    /// Formats whose panels are alike share their kernels, which are slow to compile.
+    pub const fn shared_place(place: usize) -> usize {
+        match AnyFormat::ALL[place] {
+            AnyFormat::IQ2_S => AnyFormat::IQ2_XS as usize,
+            AnyFormat::TQ1_0 => AnyFormat::TQ2_0 as usize,
+            _ => place,
+        }
+    }
+
+    pub const fn of(format: AnyFormat, rows: usize) -> Self {
+        use AnyFormat::*;
+        const SIGNS: [i8; 16] = [-1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1];
         const IQ1: [i8; 16] = [-9, -7, -1, 1, 7, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9, 9];
         const IQ2: [i8; 16] = [-43, -25, -8, 8, 25, 43, 43, 43, 43, 43, 43, 43, 43, 43, 43, 43];
         const IQ3_COARSE: [i8; 16] = [-62, -52, -44, -36, -28, -20, -12, -4, 4, 12, 20, 28, 36, 44, 52, 62];
@@ -94,15 +118,29 @@ impl Layout {
             IQ3_S => (4, Some(IQ3_FINE), 15, 1, 1.0),
             IQ4_NL | IQ4_XS => (4, Some(IQ4_LEVELS), 0, 1, 1.0),
             MXFP4 => (4, Some(MXFP4_IN_ORDER), 12, 1, 0.0),
-            Q8_0 | F32 | F16 | BF16 => (8, None, 0, 1, 1.0),
+            NVFP4 => (4, Some(MXFP4_IN_ORDER), 12, 2, 0.5),
+            Q1_0 => (1, Some(SIGNS), 1, 1, 1.0),
+            Q2_0 | TQ1_0 | TQ2_0 => (2, None, 1, 1, 1.0),
+            Q8_0 => (8, None, 0, 1, 1.0),
+            _ => panic!("the format has no panels"),
+        };
+        let scales = match format {
+            Q1_0 | Q2_0 | TQ1_0 | TQ2_0 => Scales::None,
+            _ if format.block_weights() == 32 => Scales::None,
+            _ if format.has_float_scales() => Scales::Floats,
+            _ => Scales::Integers,
         };
         let offsets = format.has_offset() || matches!(format, IQ1_S);
         let (wide, runs) = (Self::fills_byte(format), format.block_weights().div_ceil(32));
-        Self { rows, bits, levels, centre, wide, runs, groups, offsets, unit }
+        Self { rows, bits, levels, centre, wide, runs, groups, scales, offsets, unit }
     }
 
     pub const fn factor_bytes(&self) -> usize {
-        self.rows * if self.unit == 0.0 { 4 } else { 2 }
+        match self.scales {
+            Scales::Floats => 0,
+            _ if self.unit == 0.0 => self.rows * size_of::<f32>(),
+            _ => self.rows * size_of::<f16>(),
+        }
     }
 
     pub const fn head_bytes(&self) -> usize {
@@ -111,7 +149,10 @@ impl Layout {
 
     /// Of a run's scales and offsets.
     pub const fn small_bytes(&self) -> usize {
-        if self.runs > 1 { self.rows * self.groups * (1 + self.offsets as usize) } else { 0 }
+        match self.scales {
+            Scales::None => 0,
+            _ => self.rows * self.groups * (1 + self.offsets as usize),
+        }
     }
 
     pub const fn run_bytes(&self) -> usize {
@@ -130,13 +171,13 @@ impl Layout {
 
 impl Isa {
     /// `stored` is whole rows as the file has them. This is not for [`Isa::Scalar`].
-    pub fn pack(self, format: Format, stored: &[u8], columns: usize, panels: &mut [u8]) {
-        by_format!(format, pack_for(self, stored, columns, panels))
+    pub fn pack(self, format: AnyFormat, stored: &[u8], columns: usize, panels: &mut [u8]) {
+        by_format!(format, |FORMAT| pack_for::<FORMAT>(self, stored, columns, panels))
     }
 }
 
 fn pack_for<const FORMAT: usize>(isa: Isa, stored: &[u8], columns: usize, panels: &mut [u8]) {
-    let parts = isa.layout(Format::ALL[FORMAT]).rows / PART_ROWS;
+    let parts = isa.layout(AnyFormat::ALL[FORMAT]).rows / PART_ROWS;
     // A part is too narrow to gain from wider vectors than the narrowest.
     #[cfg(target_arch = "aarch64")]
     use crate::simd::arm::Neon as Narrowest;
@@ -151,7 +192,7 @@ fn pack_for<const FORMAT: usize>(isa: Isa, stored: &[u8], columns: usize, panels
 
 #[inline(always)]
 fn pack_as<const FORMAT: usize>(stored: &[u8], columns: usize, panels: &mut [u8], parts: usize) {
-    let (format, layout) = const { (Format::ALL[FORMAT], Layout::of(Format::ALL[FORMAT], PART_ROWS)) };
+    let (format, layout) = const { (AnyFormat::ALL[FORMAT], Layout::of(AnyFormat::ALL[FORMAT], PART_ROWS)) };
     let mut rows = <[Unpacked; PART_ROWS]>::default();
     let (row_bytes, panel_rows) = (format.bytes(columns), parts * PART_ROWS);
     for (stored, panel) in
@@ -190,8 +231,8 @@ impl PartWriter<'_> {
 }
 
 #[inline(always)]
-fn to_codes(format: Format, layout: &Layout, row: &mut Unpacked) {
-    if format == Format::IQ1_S {
+fn to_codes(format: AnyFormat, layout: &Layout, row: &mut Unpacked) {
+    if format == AnyFormat::IQ1_S {
         // An integer is 8 × its code, less 7 or 9 for a whole run.
         for ((integers, scale), offset) in
             row.integers.as_chunks_mut::<GROUP>().0.iter_mut().zip(&mut row.scales).zip(&mut row.offsets)
@@ -220,7 +261,7 @@ fn write_block(layout: &Layout, rows: &[Unpacked; PART_ROWS], index: usize, out:
         let factors: [f32; PART_ROWS] = std::array::from_fn(|row| rows[row].factors[index][which]);
         if layout.unit == 0.0 {
             out.write(factors);
-        } else {
+        } else if layout.scales != Scales::Floats {
             let mut halves = [f16::ZERO; PART_ROWS];
             halves.convert_from_f32_slice(&factors.map(|factor| factor / layout.unit));
             out.write(halves);
@@ -241,6 +282,7 @@ fn write_block(layout: &Layout, rows: &[Unpacked; PART_ROWS], index: usize, out:
             unrolled!(|j| { vectors[j][row] = quads[j] });
         });
         match layout.bits {
+            1 => write_plane::<1>(&vectors, 0, out),
             2 => write_plane::<2>(&vectors, 0, out),
             8 => write_plane::<8>(&vectors, 0, out),
             _ => write_plane::<4>(&vectors, 0, out),

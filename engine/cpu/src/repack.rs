@@ -56,14 +56,14 @@ fn key(matrix: &Matrix) -> usize {
 
 /// Of one of its matrices.
 fn packed_bytes(isa: Isa, matrix: &Matrix) -> usize {
-    isa.layout(matrix.format()).bytes(matrix.rows(), matrix.columns())
+    isa.layout(matrix.any_format()).bytes(matrix.rows(), matrix.columns())
 }
 
 /// Every token uses the dense matrices, so they are taken while there is any room. Experts are taken, those that grow
 /// least first, only while the rest of the file would still fit beside them.
 fn choose<'a>(isa: Isa, matrices: &[&'a Matrix], budget: usize) -> Vec<&'a Matrix> {
     let size = |matrix: &Matrix| matrix.count() * packed_bytes(isa, matrix);
-    let mut wanted: Vec<&Matrix> = matrices.iter().copied().filter(|matrix| !matrix.format().is_float()).collect();
+    let mut wanted: Vec<&Matrix> = matrices.iter().copied().filter(|matrix| !matrix.any_format().is_float()).collect();
     wanted.sort_by_key(|matrix| (matrix.count() > 1, 100 * size(matrix) / matrix.total_bytes()));
     let (mut packed, mut mapped) = (0, matrices.iter().map(|matrix| matrix.total_bytes()).sum::<usize>());
     wanted.retain(|matrix| {
@@ -98,7 +98,7 @@ impl Repacked {
             }
             Err(_) => repacked = Self::none(isa),
         }
-        let left = matrices.iter().filter(|matrix| !matrix.format().is_float() && repacked.held(matrix).is_none());
+        let left = matrices.iter().filter(|matrix| !matrix.any_format().is_float() && repacked.held(matrix).is_none());
         if let left @ 1.. = left.map(|matrix| matrix.total_bytes()).sum() {
             tracing::warn!(
                 "{} of weights do not fit in memory, so they run from the file, which is slower",
@@ -168,12 +168,12 @@ impl Claim<'_> {
     /// The tasks that pack the matrix.
     fn pieces(&mut self, isa: Isa) -> impl Iterator<Item = impl FnOnce() + Send> {
         let matrix = &self.held.matrix;
-        let layout = isa.layout(matrix.format());
+        let layout = isa.layout(matrix.any_format());
         let rows = PIECE_BYTES.div_ceil(matrix.row_bytes()).next_multiple_of(layout.rows);
         let panels = self.panels.chunks_mut(layout.bytes(rows, matrix.columns()));
         matrix.bytes(self.index).chunks(rows * matrix.row_bytes()).zip(panels).map(move |(stored, panels)| {
             move || {
-                isa.pack(matrix.format(), stored, matrix.columns(), panels);
+                isa.pack(matrix.any_format(), stored, matrix.columns(), panels);
                 matrix.release(addresses(stored));
             }
         })

@@ -36,6 +36,23 @@ DEVICE float4 streams_at(const Args& args, u32 token, u32 index) {
     return {at(0), at(1), at(2), at(3)};
 }
 
+#if SCALED
+// What a warp's two tiles are multiplied by. A matrix's scales are null, or have a value for each expert.
+DEVICE float2 scales_of(const Args& args, int segment, u32 expert) {
+    const float* first = args.scales[2 * segment];
+    const float* second = args.scales[2 * segment + 1];
+    return {first ? first[expert] : 1, second ? second[expert] : 1};
+}
+
+template <int OCTETS>
+DEVICE void apply_scales(Sums<OCTETS>& sums, float2 scales) {
+    UNROLL for (int i = 0; i < 4 * OCTETS; i++) {
+        sums[0][i / 4][i % 4] *= scales.x;
+        sums[1][i / 4][i % 4] *= scales.y;
+    }
+}
+#endif
+
 // The matrices that make an input were packed with their rows in its order.
 template <int OCTETS>
 DEVICE void epilogue(const Args& args, const Sums<OCTETS>& sums, int segment, int pair, const u32* output_rows,

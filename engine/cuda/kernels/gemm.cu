@@ -22,6 +22,9 @@ struct Job {
     int rounds;
     int tokens;  // A job of none ends the block.
     u32 output_rows[TOKENS];
+#if SCALED
+    float2 scales;
+#endif
 };
 
 struct Common {
@@ -137,6 +140,9 @@ DEVICE void load(const Args& args, Common& common, Ring ring) {
             job.first_pair = first_pair;
             job.pairs = pairs;
             job.rounds = end - start;
+#if SCALED
+            job.scales = scales_of(args, segment, extent.expert);
+#endif
         }
         arrive(&common.described[job_number % JOB_SLOTS]);
 
@@ -225,6 +231,9 @@ DEVICE void multiply(const Args& args, Common& common, const Job& job, Ring& rin
         settle(sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4]);
     }
     if (warp < job.pairs) {
+#if SCALED
+        apply_scales<OCTETS>(sums, job.scales);
+#endif
         epilogue<OCTETS>(args, sums, job.segment, job.first_pair + warp, job.output_rows, job.tokens);
     }
 }

@@ -102,6 +102,9 @@ struct Common {
     u64 barriers[THREADS / 32][MAX_STAGES];
     u32 output_rows[TOKENS];
     u32 input_rows[TOKENS];  // In elements from the start of the input.
+#if SCALED
+    float2 scales;
+#endif
 };
 
 // STAGES - 1 rounds of loads are in flight while one is multiplied; with one stage they take turns.
@@ -236,6 +239,11 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
             common.output_rows[threadIdx.x] = output_row;
             common.input_rows[threadIdx.x] = input_row(args, output_row);
         }
+#if SCALED
+        if (threadIdx.x == 0) {
+            common.scales = scales_of(args, segment, expert);
+        }
+#endif
         __syncthreads();
     };
     if constexpr (TABLES_FIRST) {
@@ -313,6 +321,9 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     }
     add_across_warps(sums, k_warp);
     if (k_warp == 0 && pair < pairs) {
+#if SCALED
+        apply_scales<OCTETS>(sums, common.scales);
+#endif
         epilogue<OCTETS>(args, sums, segment, pair, common.output_rows, tokens);
     }
 }

@@ -16,6 +16,7 @@
 #include "formats/k_quants.cuh"
 #include "formats/levels.cuh"
 #include "formats/simple.cuh"
+#include "formats/ternary.cuh"
 
 template <class F>
 constexpr int UNIT_COLUMNS = F::HEAD ? 256 : 128;
@@ -104,7 +105,11 @@ struct Run {
     template <bool STORE, int DONE = 0>
     DEVICE void access_body(u8* lanes, int lane) {
         constexpr int LEFT = F::BODY - DONE;
-        if constexpr (LEFT > 0) {
+        if constexpr (LEFT == 1 && SHARES_SCALE<F> && STORE) {
+            access<true, 1>(lanes + 32 * DONE + lane, body + DONE / 4, lane % 2 * 8);
+        } else if constexpr (LEFT == 1 && SHARES_SCALE<F>) {
+            access<false, 2>(lanes + 32 * DONE + lane / 2 * 2, body + DONE / 4);
+        } else if constexpr (LEFT > 0) {
             constexpr int BYTES = LEFT >= 16 ? 16 : LEFT >= 8 ? 8 : LEFT >= 4 ? 4 : LEFT >= 2 ? 2 : 1;
             access<STORE, BYTES>(lanes + 32 * DONE + lane * BYTES, body + DONE / 4, DONE % 4 * 8);
             access_body<STORE, DONE + BYTES>(lanes, lane);

@@ -43,6 +43,7 @@ pub const FILES: &[(&str, &str)] = &files![
     "formats/k_quants.cuh",
     "formats/levels.cuh",
     "formats/simple.cuh",
+    "formats/ternary.cuh",
     "fused_rope.cuh",
     "gemm.cu",
     "head_rows.cuh",

@@ -72,7 +72,7 @@ pub fn ordered_matrices(mlp: &Mlp) -> [(&Matrix, Order); 3] {
 impl CachedLayer {
     fn new(cache: ExpertCache, routed: &Mlp, slots_at: usize) -> Self {
         let [gate, up, down] = ordered_matrices(routed).map(|(matrix, order)| {
-            order.packed_bytes(matrix.format(), matrix.rows(), matrix.columns()).next_multiple_of(ALIGNMENT)
+            order.packed_bytes(matrix.any_format(), matrix.rows(), matrix.columns()).next_multiple_of(ALIGNMENT)
         });
         let own_slots = cache.slots.min(routed.gate.count());
         Self {

@@ -1,6 +1,6 @@
 //! The sizes of each format's tiles (kernels/tile.cuh), and the tables that some decode through.
 
-use pronghorn_gguf::Format::{self, *};
+use pronghorn_gguf::AnyFormat::{self, *};
 use pronghorn_gguf::codebooks;
 
 #[derive(Clone, Copy)]
@@ -13,7 +13,7 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    pub fn of(format: Format) -> Self {
+    pub fn of(format: AnyFormat) -> Self {
         let (head, body, table) = match format {
             F32 | F16 | BF16 => (0, 64, 0),
             Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL | MXFP4 => (0, format.block_bytes(), 0),
@@ -30,6 +30,12 @@ impl Tiling {
             IQ3_XXS => (2, 12, 1024),
             IQ3_S => (2, 14, 2048),
             IQ4_XS => (2, 17, 0),
+            Q1_0 => (0, 5, 0),
+            Q2_0 => (0, 9, 0),
+            TQ1_0 | TQ2_0 => (2, 8, 0),
+            NVFP4 => (0, 18, 0),
+            F8_E4M3 => (0, 32, 0),
+            _ => unreachable!("the tests go through every format, and {format} has no tiles"),
         };
         Self { head, body, table }
     }
@@ -45,11 +51,15 @@ impl Tiling {
 }
 
 /// The format whose kernels read `format` once it is packed.
-pub fn as_packed(format: Format) -> Format {
-    if format.is_float() { F16 } else { format }
+pub fn as_packed(format: AnyFormat) -> AnyFormat {
+    match format {
+        F32 | BF16 => F16,
+        TQ1_0 => TQ2_0,
+        _ => format,
+    }
 }
 
-pub fn table(format: Format) -> Vec<u8> {
+pub fn table(format: AnyFormat) -> Vec<u8> {
     let bytes = |levels: &[i8]| bytemuck::cast_slice(levels).to_vec();
     let word = |levels: &[i8; 8]| (0..8).map(|k| (levels[k] as u32 & 3) << (14 - k / 2 * 2 + k % 2 * 16)).sum::<u32>();
     match format {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 
-use pronghorn_gguf::Format;
+use pronghorn_gguf::AnyFormat;
 use pronghorn_model::{Matrix, Model};
 
 use crate::expert_cache::{CacheLayout, ordered_matrices};
@@ -39,13 +39,13 @@ impl Order {
         }
     }
 
-    pub fn packed_bytes(self, format: Format, rows: usize, columns: usize) -> usize {
+    pub fn packed_bytes(self, format: AnyFormat, rows: usize, columns: usize) -> usize {
         self.rows(rows) / 16 * Tiling::of(format).tile_bytes(columns)
     }
 
     /// Of all of a tensor's matrices, packed.
     pub fn total_bytes(self, matrix: &Matrix) -> usize {
-        matrix.count() * self.packed_bytes(matrix.format(), matrix.rows(), matrix.columns())
+        matrix.count() * self.packed_bytes(matrix.any_format(), matrix.rows(), matrix.columns())
     }
 }
 
@@ -64,7 +64,7 @@ pub fn input_index(column: usize) -> usize {
 #[derive(PartialEq, Eq, Hash)]
 enum Source {
     Slice(*const u8, usize),
-    Table(Format),
+    Table(AnyFormat),
     /// Of a cached layer's experts.
     Places(usize),
 }
@@ -186,7 +186,7 @@ impl Layout {
         self.weight(Source::Slice(bytes.as_ptr(), bytes.len()), bytes.len(), || Upload::Bytes(bytes.to_vec()))
     }
 
-    pub fn table(&mut self, format: Format) -> Argument {
+    pub fn table(&mut self, format: AnyFormat) -> Argument {
         match Tiling::of(format).table {
             0 => Argument::NULL,
             bytes => self.weight(Source::Table(format), bytes, || Upload::Bytes(formats::table(format))),

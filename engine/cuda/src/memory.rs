@@ -132,7 +132,7 @@ impl Loader<'_> {
             (Upload::Bytes(bytes), _) => self.uploader.bytes(on_card(), bytes),
             (Upload::Tiles(matrix, order), None) => self.uploader.tiles(self.kernels, on_card(), matrix, *order),
             (Upload::Tiles(matrix, order), Some(host)) => {
-                let matrix_bytes = order.packed_bytes(matrix.format(), matrix.rows(), matrix.columns());
+                let matrix_bytes = order.packed_bytes(matrix.any_format(), matrix.rows(), matrix.columns());
                 self.uploader.tiles_in_pieces(self.kernels, matrix, *order, |piece| {
                     let at = offset + piece.matrix * matrix_bytes + piece.offset;
                     self.gpu.fetch(host, at, piece.address, piece.bytes)

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use pronghorn_gguf::{Format, Gguf};
+use pronghorn_gguf::{AnyFormat, Gguf};
 use pronghorn_model::{Backend, Batch, DraftBlock, Limits, Model, Output, PAGE_TOKENS, Sequence, Vision};
 use pronghorn_synth::{Recipe, Shape};
 
@@ -37,11 +37,11 @@ fn fixture() -> Model {
     Model::load(&Gguf::open("../cli/tests/fixtures/qwen4exp.gguf").unwrap()).unwrap()
 }
 
-fn small_model(format: Format) -> Model {
+fn small_model(format: AnyFormat) -> Model {
     let (mut shape, file) = (Shape::small_dense(), tempfile::NamedTempFile::new().unwrap());
-    shape.set_format(format);
+    shape.set_any_format(format);
     shape.write(file.path(), Recipe::default()).unwrap();
-    Model::load(&Gguf::open(file.path()).unwrap()).unwrap()
+    Model::load(&Gguf::open_any_format(file.path()).unwrap()).unwrap()
 }
 
 fn compile(card: &Card, variants: &[Variant]) {
@@ -86,7 +86,7 @@ fn every_kernel_compiles_for_every_supported_architecture() {
 
 #[test]
 fn every_format_compiles() {
-    let variants = Format::ALL.iter().flat_map(|&format| {
+    let variants = AnyFormat::ALL.iter().flat_map(|&format| {
         let blueprint = Blueprint::new(&small_model(format), &LIMITS, &card(90), &options()).unwrap();
         let matmul = blueprint.programs[0].launches.iter().find(|launch| launch.variant.kernel == "matmul").unwrap();
         [matmul.variant.clone(), crate::upload::pack(format, [0; 3], Order::Natural, 0, 0).variant]
@@ -97,7 +97,7 @@ fn every_format_compiles() {
 #[test]
 fn every_launch_fits_the_smallest_card() {
     let limits = Limits { slots: 256, batch_tokens: 2048, batch_outputs: 256, ..LIMITS };
-    for model in Format::ALL.iter().map(|&format| small_model(format)).chain([fixture()]) {
+    for model in AnyFormat::ALL.iter().map(|&format| small_model(format)).chain([fixture()]) {
         let blueprint = Blueprint::new(&model, &limits, &card(86), &options()).unwrap();
         for launch in blueprint.programs.iter().flat_map(|program| &program.launches) {
             assert!(

@@ -1,7 +1,7 @@
 //! Brings the weights to the card. Transfers go through two pinned buffers in turn, so that all cores fill one from the
 //! file while the card takes the other and packs it into tiles.
 
-use pronghorn_gguf::Format;
+use pronghorn_gguf::AnyFormat;
 use pronghorn_model::Matrix;
 use rayon::prelude::*;
 
@@ -15,7 +15,7 @@ use crate::layout::Order;
 const TRANSFER_BYTES: usize = 32 << 20;
 
 /// Packs `matrices` matrices, or some rows of one, that lie at `from` as the file has them.
-pub fn pack(format: Format, [columns, rows, matrices]: [usize; 3], order: Order, from: u64, to: u64) -> Launch {
+pub fn pack(format: AnyFormat, [columns, rows, matrices]: [usize; 3], order: Order, from: u64, to: u64) -> Launch {
     let tiling = Tiling::of(format);
     let units = order.rows(rows) / 16 * columns.div_ceil(tiling.unit_columns());
     Launch::new("pack", [units, matrices], tiling.unit_columns() / 2)
@@ -103,7 +103,7 @@ impl<'a> Uploader<'a> {
         let row_bytes = matrix.row_bytes();
         let transfer = |slices: Vec<&'b [u8]>| {
             let rows = slices[0].len() / row_bytes;
-            Transfer { slices, rows, packed_bytes: order.packed_bytes(matrix.format(), rows, matrix.columns()) }
+            Transfer { slices, rows, packed_bytes: order.packed_bytes(matrix.any_format(), rows, matrix.columns()) }
         };
         let whole: Vec<&[u8]> = (0..matrix.count()).map(|index| matrix.bytes(index)).collect();
         match self.capacity / whole[0].len() {
@@ -119,7 +119,12 @@ impl<'a> Uploader<'a> {
         self.send(self.staging.address, &transfer.slices)?;
         self.done_with(matrix, &transfer.slices);
         let sizes = [matrix.columns(), transfer.rows, transfer.slices.len()];
-        kernels.launch(self.gpu, Stream::Main, &pack(matrix.format(), sizes, order, self.staging.address, to), &|_| 0)
+        kernels.launch(
+            self.gpu,
+            Stream::Main,
+            &pack(matrix.any_format(), sizes, order, self.staging.address, to),
+            &|_| 0,
+        )
     }
 
     pub fn tiles(&mut self, kernels: &Kernels, mut to: u64, matrix: &Matrix, order: Order) -> Result<()> {
@@ -138,7 +143,7 @@ impl<'a> Uploader<'a> {
         order: Order,
         mut deliver: impl FnMut(Piece) -> Result<()>,
     ) -> Result<()> {
-        let matrix_bytes = order.packed_bytes(matrix.format(), matrix.rows(), matrix.columns());
+        let matrix_bytes = order.packed_bytes(matrix.any_format(), matrix.rows(), matrix.columns());
         let transfers = self.divide(matrix, order);
         // The first transfer is the largest.
         let packed = self.gpu.allocate(transfers[0].slices.len() * transfers[0].packed_bytes)?;

@@ -2,8 +2,8 @@
 
 use half::{bf16, f16};
 
-use crate::Format;
 use crate::codebooks::{self, IQ4_LEVELS, MXFP4_LEVELS};
+use crate::{AnyFormat, e4m3};
 
 /// The run of weights that shares a scale and an offset in [`Unpacked`].
 pub const GROUP: usize = 16;
@@ -12,9 +12,10 @@ pub const GROUP: usize = 16;
 #[derive(Default)]
 pub struct Unpacked {
     pub integers: Vec<i8>,
+    /// In some formats these are [the bits of floats](AnyFormat::has_float_scales).
     pub scales: Vec<i8>,
     pub offsets: Vec<u8>,
-    /// The factor and the minimum of each block. The minimum is zero unless the format [has offsets](Format::has_offset).
+    /// The factor and the minimum of each block. The minimum is zero unless the format [has offsets](AnyFormat::has_offset).
     pub factors: Vec<[f32; 2]>,
 }
 
@@ -25,7 +26,7 @@ struct Block<'a> {
     offsets: &'a mut [u8],
 }
 
-impl Format {
+impl AnyFormat {
     /// Unpacks whole blocks of a format that is not floating point.
     #[inline(always)] // So that a caller built for wider vectors gets its own copy.
     pub fn unpack(self, bytes: &[u8], out: &mut Unpacked) {
@@ -40,15 +41,15 @@ impl Format {
             ($($format:ident => $decoder:expr,)*) => {
                 match self {
                     $(Self::$format => {
-                        const WEIGHTS: usize = Format::$format.block_weights();
+                        const WEIGHTS: usize = AnyFormat::$format.block_weights();
                         let scales = out.scales.chunks_exact_mut(WEIGHTS / GROUP);
                         let factors = scales.zip(out.offsets.chunks_exact_mut(WEIGHTS / GROUP));
-                        let blocks = bytes.chunks_exact(Format::$format.block_bytes()).zip(factors);
+                        let blocks = bytes.chunks_exact(AnyFormat::$format.block_bytes()).zip(factors);
                         for (q, (block, (scales, offsets))) in out.integers.chunks_exact_mut(WEIGHTS).zip(blocks) {
                             out.factors.push($decoder(block, Block { q, scales, offsets }));
                         }
                     })*
-                    Self::F32 | Self::F16 | Self::BF16 => panic!("{self} has no integers to unpack"),
+                    Self::F32 | Self::F16 | Self::BF16 | Self::F8_E4M3 => panic!("{self} has no integers to unpack"),
                 }
             };
         }
@@ -73,6 +74,11 @@ impl Format {
             IQ4_NL => iq4_nl,
             IQ4_XS => iq4_xs,
             MXFP4 => mxfp4,
+            Q1_0 => q1_0,
+            Q2_0 => q2_0,
+            TQ1_0 => tq1_0,
+            TQ2_0 => tq2_0,
+            NVFP4 => nvfp4,
         }
     }
 
@@ -84,12 +90,14 @@ impl Format {
             Self::F32 => values.for_each(|(i, value)| *value = f32::from_bits(word(bytes, 4 * i))),
             Self::F16 => values.for_each(|(i, value)| *value = half(bytes, 2 * i)),
             Self::BF16 => values.for_each(|(i, value)| *value = bf16::from_bits(short(bytes, 2 * i)).to_f32()),
+            Self::F8_E4M3 => values.for_each(|(i, value)| *value = e4m3::to_f32(bytes[i])),
             _ => {
                 let mut parts = Unpacked::default();
                 self.unpack(bytes, &mut parts);
                 for (i, value) in values {
                     let [factor, minimum] = parts.factors[i / self.block_weights()];
-                    let (scale, offset) = (f32::from(parts.scales[i / GROUP]), f32::from(parts.offsets[i / GROUP]));
+                    let (scale, offset) = (parts.scales[i / GROUP], f32::from(parts.offsets[i / GROUP]));
+                    let scale = if self.has_float_scales() { e4m3::to_finite(scale as u8) } else { scale.into() };
                     *value = factor * scale * f32::from(parts.integers[i]) - minimum * offset;
                 }
             }
@@ -344,4 +352,56 @@ fn mxfp4(b: &[u8], out: Block) -> [f32; 2] {
     let factor = f32::from_bits(if exponent < 2 { 0x0020_0000 << exponent } else { (exponent - 1) << 23 });
     split_nibbles(&b[1..], out.q, |nibble| MXFP4_LEVELS[usize::from(nibble)]);
     [factor, 0.0]
+}
+
+#[inline(always)]
+fn nvfp4(b: &[u8], out: Block) -> [f32; 2] {
+    for (group, q) in out.q.chunks_exact_mut(GROUP).enumerate() {
+        out.scales[group] = if b[group] == e4m3::NAN { 0 } else { (b[group] & !e4m3::SIGN) as i8 };
+        for (i, byte) in b[4 + 8 * group..][..8].iter().enumerate() {
+            q[i] = MXFP4_LEVELS[usize::from(byte & 15)];
+            q[i + 8] = MXFP4_LEVELS[usize::from(byte >> 4)];
+        }
+    }
+    // The levels are doubled, as MXFP4's are.
+    [0.5, 0.0]
+}
+
+#[inline(always)]
+fn q1_0(b: &[u8], out: Block) -> [f32; 2] {
+    for (q, &bits) in out.q.chunks_exact_mut(8).zip(&b[2..]) {
+        signed(q, [1; 8], !bits);
+    }
+    [half(b, 0), 0.0]
+}
+
+#[inline(always)]
+fn q2_0(b: &[u8], out: Block) -> [f32; 2] {
+    for (quad, codes) in out.q.as_chunks_mut::<4>().0.iter_mut().zip(&b[2..]) {
+        *quad = [0, 2, 4, 6].map(|shift| ((codes >> shift) & 3) as i8 - 1);
+    }
+    [half(b, 0), 0.0]
+}
+
+/// A byte is a fraction of 256 whose digits in base 3 are weights. A span of bytes gives all its first digits first.
+#[inline(always)]
+fn tq1_0(b: &[u8], out: Block) -> [f32; 2] {
+    for (bytes, weights) in [(0..32, 0..160), (32..48, 160..240), (48..52, 240..256)] {
+        for (q, power) in out.q[weights].chunks_exact_mut(bytes.len()).zip([1, 3, 9, 27, 81]) {
+            for (q, byte) in q.iter_mut().zip(&b[bytes.clone()]) {
+                *q = ((3 * u16::from(byte.wrapping_mul(power))) >> 8) as i8 - 1;
+            }
+        }
+    }
+    [half(b, 52), 0.0]
+}
+
+#[inline(always)]
+fn tq2_0(b: &[u8], out: Block) -> [f32; 2] {
+    for (run, q) in out.q.chunks_exact_mut(32).enumerate() {
+        for (q, codes) in q.iter_mut().zip(&b[run / 4 * 32..]) {
+            *q = ((codes >> (run % 4 * 2)) & 3) as i8 - 1;
+        }
+    }
+    [half(b, 64), 0.0]
 }

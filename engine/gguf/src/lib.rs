@@ -3,6 +3,7 @@
 mod alphabet;
 mod blocks;
 pub mod codebooks;
+mod e4m3;
 mod format;
 mod layouts;
 mod metadata;
@@ -10,16 +11,17 @@ mod parse;
 mod partial;
 mod random;
 mod reader;
+mod scales;
 mod writer;
 
 pub use alphabet::byte_alphabet;
 pub use blocks::{GROUP, Unpacked};
-pub use format::Format;
+pub use format::{AnyFormat, Format};
 pub use metadata::{FromValue, Metadata, Value};
 pub use parse::holds_header;
 pub use random::Random;
 pub use reader::{Gguf, Tensor};
-pub use writer::{TensorEntry, write, write_header};
+pub use writer::{AnyTensorEntry, TensorEntry, write, write_any_format, write_header};
 
 use std::path::PathBuf;
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Format, Metadata, TensorEntry, Value};
+use crate::{AnyFormat, AnyTensorEntry, Metadata, Value};
 
 pub const DEFAULT_ALIGNMENT: usize = 32;
 /// Far above any real file (a vocabulary has a quarter of a million items), and small enough to hold in memory.
@@ -15,7 +15,7 @@ type Result<T> = std::result::Result<T, String>;
 pub struct Header {
     pub metadata: Metadata,
     /// Each tensor, and where its bytes are in the file.
-    pub tensors: Vec<(TensorEntry, Range<usize>)>,
+    pub tensors: Vec<(AnyTensorEntry, Range<usize>)>,
 }
 
 /// Whether these first bytes of a file include all of a sound header.
@@ -27,7 +27,7 @@ pub fn holds_header(start: &[u8]) -> bool {
 struct Listing {
     metadata: Metadata,
     /// Each with its offset in the data.
-    entries: Vec<(TensorEntry, usize)>,
+    entries: Vec<(AnyTensorEntry, usize)>,
     bytes: usize,
 }
 
@@ -140,15 +140,15 @@ impl Cursor<'_> {
         })
     }
 
-    fn tensor(&mut self) -> Result<(TensorEntry, usize)> {
+    fn tensor(&mut self) -> Result<(AnyTensorEntry, usize)> {
         let name = self.string()?;
         let rank = self.u32()?;
         if !(1..=4).contains(&rank) {
             return Err(format!("tensor {name} claims {rank} dimensions"));
         }
         let dims = (0..rank).map(|_| self.size()).collect::<Result<Vec<_>>>()?;
-        let format = Format::from_code(self.u32()?).map_err(|format| format!("tensor {name} has {format}"))?;
-        let entry = TensorEntry { name, dims, format };
+        let format = AnyFormat::from_code(self.u32()?).map_err(|format| format!("tensor {name} has {format}"))?;
+        let entry = AnyTensorEntry { name, dims, format };
         entry.check()?;
         Ok((entry, self.size()?))
     }

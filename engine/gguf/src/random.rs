@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use half::{bf16, f16};
 
-use crate::Format;
+use crate::{AnyFormat, e4m3};
 
 /// SplitMix64. Its stream is part of what a seed means, so it is fixed here rather than taken from a library.
 #[derive(Clone)]
@@ -38,19 +38,19 @@ impl Random {
     }
 }
 
-/// Each block format's standard deviation when its scale is 1, in the order of `Format::ALL`.
+/// Each block format's standard deviation when its scale is 1, in the order of `AnyFormat::ALL`.
 static UNIT_SPREADS: LazyLock<Vec<f32>> = LazyLock::new(|| {
-    let measure = |format: Format| {
+    let measure = |format: AnyFormat| {
         let mut values = vec![0.0; 1 << 15];
         let mut bytes = vec![0; format.bytes(values.len())];
         fill_blocks(format, &mut bytes, 1.0, &mut Random::new(0));
         format.decode(&bytes, &mut values);
         (values.iter().map(|value| value * value).sum::<f32>() / values.len() as f32).sqrt()
     };
-    Format::ALL.iter().map(|&format| if format.is_float() { 1.0 } else { measure(format) }).collect()
+    AnyFormat::ALL.iter().map(|&format| if format.is_float() { 1.0 } else { measure(format) }).collect()
 });
 
-impl Format {
+impl AnyFormat {
     /// Fills whole blocks with weights of zero mean and about this standard deviation.
     pub fn fill_random(self, bytes: &mut [u8], spread: f32, random: &mut Random) {
         if self.is_float() {
@@ -67,14 +67,15 @@ impl Format {
                 Self::F32 => slot.copy_from_slice(&next().to_le_bytes()),
                 Self::F16 => slot.copy_from_slice(&f16::from_f32(next()).to_le_bytes()),
                 Self::BF16 => slot.copy_from_slice(&bf16::from_f32(next()).to_le_bytes()),
+                Self::F8_E4M3 => slot[0] = e4m3::from_f32(next()),
                 _ => panic!("{self} is not a floating-point format"),
             }
         }
     }
 }
 
-fn fill_blocks(format: Format, bytes: &mut [u8], scale: f32, random: &mut Random) {
-    use Format::*;
+fn fill_blocks(format: AnyFormat, bytes: &mut [u8], scale: f32, random: &mut Random) {
+    use AnyFormat::*;
     let (words, rest) = bytes.as_chunks_mut::<8>();
     words.iter_mut().for_each(|word| *word = random.bits().to_le_bytes());
     rest.iter_mut().for_each(|byte| *byte = random.bits() as u8);
@@ -86,7 +87,8 @@ fn fill_blocks(format: Format, bytes: &mut [u8], scale: f32, random: &mut Random
         // These formats' levels are lopsided, so a random sign centres them.
         let either_sign = if random.bits() & 1 == 0 { d } else { -d };
         match format {
-            Q4_0 | Q5_0 | IQ4_NL | IQ4_XS => put(block, 0, either_sign),
+            Q4_0 | Q5_0 | IQ4_NL | IQ4_XS | Q2_0 => put(block, 0, either_sign),
+            TQ2_0 => put(block, 64, either_sign),
             Q3_K => put(block, 108, either_sign),
             Q6_K => put(block, 208, either_sign),
             Q8_0 => {
@@ -113,6 +115,8 @@ fn fill_blocks(format: Format, bytes: &mut [u8], scale: f32, random: &mut Random
                 (0..4).for_each(|i| block[49 + 2 * i] = block[49 + 2 * i] & 15 | ((bits >> (4 * i)) as u8) << 4);
             }
             MXFP4 => block[0] = (d.log2().round() + 128.0) as u8,
+            NVFP4 => block[..4].fill_with(|| e4m3::from_f32(d * random.uniform(0.7, 1.3))),
+            TQ1_0 => put(block, 52, d),
             _ => put(block, 0, d),
         }
     }

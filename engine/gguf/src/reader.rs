@@ -9,16 +9,17 @@ use std::sync::Arc;
 
 use memmap2::{Advice, Mmap, MmapMut, UncheckedAdvice};
 
-use crate::{Error, Format, Metadata, TensorEntry, layouts, parse};
+use crate::{AnyFormat, AnyTensorEntry, Error, Format, Metadata, layouts, parse, scales};
 
 /// A tensor in a mapped file. Clones share the mapping and keep it alive.
 #[derive(Clone)]
 pub struct Tensor {
-    entry: Arc<TensorEntry>,
+    entry: Arc<AnyTensorEntry>,
     file: Arc<Mmap>,
     range: Range<usize>,
     /// Whether the mapping is memory of its own, which nothing could read back.
     is_copy: bool,
+    scales: Option<Arc<[f32]>>,
 }
 
 impl Tensor {
@@ -35,8 +36,22 @@ impl Tensor {
         &self.entry.dims
     }
 
+    /// Panics if [`Format`] lacks it, which only a file from [`Gguf::open_any_format`] can bring about.
     pub fn format(&self) -> Format {
+        self.any_format().fixed().expect("the formats of `Gguf::open_any_format` are told by `any_format`")
+    }
+
+    pub fn any_format(&self) -> AnyFormat {
         self.entry.format
+    }
+
+    /// What the stored values of each of its matrices must be multiplied by, if it has a `.scale` tensor.
+    pub fn scales(&self) -> Option<&[f32]> {
+        self.scales.as_deref()
+    }
+
+    pub(crate) fn set_scales(&mut self, scales: Vec<f32>) {
+        self.scales = Some(scales.into());
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -54,14 +69,14 @@ impl Tensor {
 
     /// A copy of some rows of a matrix, in its format. Panics if one is out of range.
     pub fn select_rows(&self, rows: &[usize]) -> io::Result<Self> {
-        let row_bytes = self.format().bytes(self.dims()[0]);
+        let row_bytes = self.any_format().bytes(self.dims()[0]);
         let mut copy = MmapMut::map_anon(rows.len() * row_bytes)?;
         for (place, row) in copy.chunks_mut(row_bytes).zip(rows) {
             place.copy_from_slice(&self.bytes()[row * row_bytes..][..row_bytes]);
         }
-        let entry =
-            TensorEntry { name: self.name().into(), dims: vec![self.dims()[0], rows.len()], format: self.format() };
-        Ok(Self { entry: entry.into(), range: 0..copy.len(), file: copy.make_read_only()?.into(), is_copy: true })
+        let entry = AnyTensorEntry { dims: vec![self.dims()[0], rows.len()], ..(*self.entry).clone() };
+        let (range, scales) = (0..copy.len(), self.scales.clone());
+        Ok(Self { entry: entry.into(), range, file: copy.make_read_only()?.into(), is_copy: true, scales })
     }
 
     /// A matrix of F32 that lies in no file.
@@ -70,8 +85,15 @@ impl Tensor {
         for (place, value) in copy.as_chunks_mut().0.iter_mut().zip(values) {
             *place = value.to_le_bytes();
         }
-        let entry = TensorEntry { name: name.into(), dims: vec![columns, values.len() / columns], format: Format::F32 };
-        Ok(Self { entry: entry.into(), range: 0..copy.len(), file: copy.make_read_only()?.into(), is_copy: true })
+        let entry =
+            AnyTensorEntry { name: name.into(), dims: vec![columns, values.len() / columns], format: AnyFormat::F32 };
+        Ok(Self {
+            entry: entry.into(),
+            range: 0..copy.len(),
+            file: copy.make_read_only()?.into(),
+            is_copy: true,
+            scales: None,
+        })
     }
 
     /// Keeps the system from reading ahead in this tensor.
@@ -79,9 +101,14 @@ impl Tensor {
         self.file.advise_range(Advice::Random, self.range.start, self.range.len()).ok();
     }
 
+    /// With its [scales](Self::scales) applied.
     pub fn decode(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.dims().iter().product()];
-        self.format().decode(self.bytes(), &mut values);
+        self.any_format().decode(self.bytes(), &mut values);
+        let matrices = values.chunks_mut(self.dims().iter().take(2).product());
+        for (matrix, scale) in matrices.zip(self.scales().unwrap_or_default()) {
+            matrix.iter_mut().for_each(|value| *value *= scale);
+        }
         values
     }
 }
@@ -94,9 +121,27 @@ pub struct Gguf {
 }
 
 impl Gguf {
+    /// For programs that know only [`Format`] and nothing of [scales](Tensor::scales). It refuses the other formats, and
+    /// lists a `.scale` tensor like any other.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let path = path.as_ref();
-        let damaged = |path: &Path, problem: String| Error::Damaged { path: path.into(), problem };
+        let file = Self::read(path.as_ref())?;
+        let Some(tensor) = file.tensors.iter().find(|tensor| tensor.any_format().fixed().is_none()) else {
+            return Ok(file);
+        };
+        let AnyTensorEntry { name, format, .. } = &*tensor.entry;
+        let problem =
+            format!("tensor {name} has format {} ({format}), which needs Gguf::open_any_format", format.code());
+        Err(damaged(&file.path, problem))
+    }
+
+    /// Reads every [`AnyFormat`]. A `.scale` tensor is not listed, but becomes its weights' [scales](Tensor::scales).
+    pub fn open_any_format(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let Self { path, metadata, mut tensors, .. } = Self::read(path.as_ref())?;
+        scales::attach(&mut tensors).map_err(|problem| damaged(&path, problem))?;
+        Self::new(&path, metadata, tensors)
+    }
+
+    fn read(path: &Path) -> Result<Self, Error> {
         let (mut metadata, mut tensors) = read_file(path)?;
         let count: usize = metadata.optional("split.count")?.unwrap_or(1);
         if count > 1 {
@@ -125,6 +170,10 @@ impl Gguf {
             }
         }
         layouts::standardise(&mut metadata, &mut tensors).map_err(|problem| damaged(path, problem))?;
+        Self::new(path, metadata, tensors)
+    }
+
+    fn new(path: &Path, metadata: Metadata, tensors: Vec<Tensor>) -> Result<Self, Error> {
         let mut by_name = HashMap::new();
         for (index, tensor) in tensors.iter().enumerate() {
             if by_name.insert(tensor.name().to_owned(), index).is_some() {
@@ -163,6 +212,10 @@ impl Gguf {
     }
 }
 
+fn damaged(path: &Path, problem: String) -> Error {
+    Error::Damaged { path: path.into(), problem }
+}
+
 fn read_file(path: &Path) -> Result<(Metadata, Vec<Tensor>), Error> {
     // Asked first because opening a pipe would wait for a writer.
     if !path.metadata().map_err(Error::io(path))?.is_file() {
@@ -172,12 +225,18 @@ fn read_file(path: &Path) -> Result<(Metadata, Vec<Tensor>), Error> {
     // SAFETY: the mapping is only read. It is sound while no other process rewrites the file in place; our own
     // writer replaces files by renaming.
     let file = Arc::new(unsafe { Mmap::map(&file) }.map_err(Error::io(path))?);
-    let header = parse::header(&file).map_err(|problem| Error::Damaged { path: path.into(), problem })?;
+    let header = parse::header(&file).map_err(|problem| damaged(path, problem))?;
     let tensors = header.tensors.into_iter();
     Ok((
         header.metadata,
         tensors
-            .map(|(entry, range)| Tensor { entry: entry.into(), file: file.clone(), range, is_copy: false })
+            .map(|(entry, range)| Tensor {
+                entry: entry.into(),
+                file: file.clone(),
+                range,
+                is_copy: false,
+                scales: None,
+            })
             .collect(),
     ))
 }

@@ -8,11 +8,12 @@ use rayon::prelude::*;
 
 use crate::parse::DEFAULT_ALIGNMENT;
 use crate::partial::Partial;
-use crate::{Error, Format, Metadata, Value};
+use crate::{AnyFormat, Error, Format, Metadata, Value};
 
 /// About how much one call of `fill` produces.
 const PIECE_BYTES: usize = 2 << 20;
 
+/// An [`AnyTensorEntry`] that is limited to a [`Format`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct TensorEntry {
     pub name: String,
@@ -22,6 +23,24 @@ pub struct TensorEntry {
 }
 
 impl TensorEntry {
+    pub fn bytes(&self) -> usize {
+        self.format.bytes(self.dims.iter().product())
+    }
+
+    pub fn any(&self) -> AnyTensorEntry {
+        AnyTensorEntry { name: self.name.clone(), dims: self.dims.clone(), format: self.format.any() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct AnyTensorEntry {
+    pub name: String,
+    /// The contiguous dimension first.
+    pub dims: Vec<usize>,
+    pub format: AnyFormat,
+}
+
+impl AnyTensorEntry {
     pub fn bytes(&self) -> usize {
         self.format.bytes(self.dims.iter().product())
     }
@@ -47,17 +66,27 @@ pub fn write(
     tensors: &[TensorEntry],
     fill: impl Fn(usize, usize, &mut [u8]) + Sync,
 ) -> Result<(), Error> {
+    write_any_format(path, metadata, &tensors.iter().map(TensorEntry::any).collect::<Vec<_>>(), fill)
+}
+
+/// As [`write()`].
+pub fn write_any_format(
+    path: &Path,
+    metadata: &Metadata,
+    tensors: &[AnyTensorEntry],
+    fill: impl Fn(usize, usize, &mut [u8]) + Sync,
+) -> Result<(), Error> {
     write_file(path, metadata, tensors, Some(&fill))
 }
 
 /// Writes a sparse file whose tensors are all zero bytes.
-pub fn write_header(path: &Path, metadata: &Metadata, tensors: &[TensorEntry]) -> Result<(), Error> {
+pub fn write_header(path: &Path, metadata: &Metadata, tensors: &[AnyTensorEntry]) -> Result<(), Error> {
     write_file(path, metadata, tensors, None)
 }
 
 type Fill<'a> = &'a (dyn Fn(usize, usize, &mut [u8]) + Sync);
 
-fn write_file(path: &Path, metadata: &Metadata, tensors: &[TensorEntry], fill: Option<Fill>) -> Result<(), Error> {
+fn write_file(path: &Path, metadata: &Metadata, tensors: &[AnyTensorEntry], fill: Option<Fill>) -> Result<(), Error> {
     let alignment = metadata.optional("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT).max(1);
     let mut header = [&b"GGUF"[..], &3u32.to_le_bytes()].concat();
     put_size(&mut header, tensors.len());

@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use pronghorn_gguf::{Format, Gguf, Metadata, TensorEntry, write};
+use pronghorn_gguf::{AnyFormat, AnyTensorEntry, Format, Gguf, Metadata, TensorEntry, write, write_any_format};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -43,10 +43,48 @@ fn a_format_that_is_not_supported_is_named() {
     let mut bytes = sample_bytes();
     let shape = [32u64.to_le_bytes(), 3u64.to_le_bytes()].concat();
     let at = bytes.windows(shape.len()).position(|window| window == shape).unwrap() + shape.len();
-    for (code, name) in [(34, "TQ1_0"), (40, "NVFP4"), (41, "Q1_0"), (42, "Q2_0"), (43, "F8_E4M3")] {
+    for (code, name) in [(9, "Q8_1"), (15, "Q8_K"), (28, "F64"), (200, "unknown")] {
         bytes[at] = code;
         assert!(open_bytes(&bytes).err().unwrap().contains(&format!("({name})")));
     }
+}
+
+#[test]
+fn open_gives_only_tensors_that_have_a_format() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for &format in AnyFormat::ALL {
+        let tensors = [AnyTensorEntry { name: "x".into(), dims: vec![256], format }];
+        write_any_format(file.path(), &Metadata::default(), &tensors, |_, _, _| {}).unwrap();
+        assert_eq!(Gguf::open_any_format(&file).unwrap().tensors()[0].any_format(), format);
+        match Gguf::open(&file) {
+            Ok(opened) => assert_eq!(opened.tensors()[0].format().any(), format),
+            Err(error) => assert!(format.fixed().is_none() && error.to_string().contains(&format!("({format})"))),
+        }
+    }
+    assert_eq!(Format::ALL.len(), 23);
+}
+
+#[test]
+fn a_scale_tensor_multiplies_each_expert_and_a_wrong_one_is_named() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let open_with = |scales: &[f32]| {
+        let entry =
+            |name: &str, dims: &[usize]| TensorEntry { name: name.into(), dims: dims.into(), format: Format::F32 };
+        let tensors = [entry("x.scale", &[scales.len()]), entry("x.weight", &[2, 1, 2]), entry("y.scale", &[1])];
+        let fill = |index, _, bytes: &mut [u8]| {
+            let mut values = if index == 0 { scales.iter() } else { [1.0, 2.0, 3.0, 4.0].iter() };
+            Format::F32.fill_floats(bytes, || *values.next().unwrap());
+        };
+        write(file.path(), &Metadata::default(), &tensors, fill).unwrap();
+        Gguf::open_any_format(&file).map_err(|error| error.to_string())
+    };
+    assert!(open_with(&[0.5]).err().unwrap().contains("x.scale has 1 values, but needs 2"));
+    assert!(open_with(&[0.5, f32::NAN]).err().unwrap().contains("x.scale holds NaN"));
+    let opened = open_with(&[0.5, 10.0]).unwrap();
+    assert_eq!(opened.tensor("x.weight").unwrap().decode(), [0.5, 1.0, 30.0, 40.0]);
+    assert!(opened.tensor("x.scale").is_none() && opened.tensor("y.scale").is_some());
+    let plain = Gguf::open(&file).unwrap();
+    assert!(plain.tensor("x.scale").is_some() && plain.tensor("x.weight").unwrap().scales().is_none());
 }
 
 #[test]

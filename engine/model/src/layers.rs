@@ -38,6 +38,7 @@ pub struct Layer {
 
 /// How a block reads the residual, and so how its result is written back.
 #[derive(Clone)]
+#[allow(clippy::large_enum_variant)] // As for `Mixer`.
 pub enum Entry {
     Norm(Vec<f32>),
     Gated(GatedEntry),
@@ -150,6 +151,7 @@ pub struct SharedExpert {
 #[derive(Clone)]
 pub struct Ngram {
     pub table: Matrix,
+    /// Multiplies the table's rows, on top of any [scale of the matrix's own](Matrix::scales).
     pub table_scale: f32,
     /// One for the current token and one for each that the longest n-gram reaches back.
     pub multipliers: Vec<u64>,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use pronghorn_gguf::{Format, Tensor};
+use pronghorn_gguf::{AnyFormat, Format, Tensor};
 
 /// `count` matrices (one for each expert, or just one) of `rows` × `columns`. `W·x` is a dot product for each row.
 #[derive(Clone)]
@@ -30,8 +30,25 @@ impl Matrix {
         self.tensor.name()
     }
 
+    /// See [`Tensor::format`].
     pub fn format(&self) -> Format {
         self.tensor.format()
+    }
+
+    pub fn any_format(&self) -> AnyFormat {
+        self.tensor.any_format()
+    }
+
+    /// What the weights in each matrix's [bytes](Self::bytes) must be multiplied by, if anything.
+    pub fn scales(&self) -> Option<&[f32]> {
+        self.tensor.scales()
+    }
+
+    /// Multiplies what was worked out from the bytes of matrix `index` by its scale, if it has one.
+    pub fn apply_scale(&self, index: usize, values: &mut [f32]) {
+        if let Some(scales) = self.scales() {
+            values.iter_mut().for_each(|value| *value *= scales[index]);
+        }
     }
 
     pub fn columns(&self) -> usize {
@@ -47,7 +64,7 @@ impl Matrix {
     }
 
     pub fn row_bytes(&self) -> usize {
-        self.format().bytes(self.columns())
+        self.any_format().bytes(self.columns())
     }
 
     /// Of all the matrices together.
@@ -73,6 +90,7 @@ impl Matrix {
     }
 
     pub fn decode_row(&self, index: usize, row: usize, out: &mut [f32]) {
-        self.format().decode(&self.bytes(index)[row * self.row_bytes()..][..self.row_bytes()], out);
+        self.any_format().decode(&self.bytes(index)[row * self.row_bytes()..][..self.row_bytes()], out);
+        self.apply_scale(index, out);
     }
 }

@@ -29,7 +29,7 @@ impl Placement {
         }
         lines.extend(self.encoder.iter().map(|encoder| encoder.describe()));
         lines.extend(self.model.ngram().map(|ngram| {
-            format!("n-gram table: {} as {}, {table_place}", Size(ngram.table.total_bytes()), ngram.table.format())
+            format!("n-gram table: {} as {}, {table_place}", Size(ngram.table.total_bytes()), ngram.table.any_format())
         }));
         lines
     }

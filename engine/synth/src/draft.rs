@@ -1,7 +1,7 @@
 //! The draft (MTP) block, which the published files of the built-in shapes lack.
 
 use anyhow::{Context, Result, ensure};
-use pronghorn_gguf::{Format, TensorEntry};
+use pronghorn_gguf::{AnyFormat, AnyTensorEntry};
 
 use crate::shape::{Shape, layer};
 
@@ -43,37 +43,37 @@ impl Shape {
         matches!(self.metadata.optional::<u32>(&self.key(DRAFT_LAYERS_KEY)), Ok(Some(1..)))
     }
 
-    fn copy_layer(&self, from: usize, to: usize) -> Vec<TensorEntry> {
+    fn copy_layer(&self, from: usize, to: usize) -> Vec<AnyTensorEntry> {
         let prefix = format!("blk.{from}.");
-        let copy = |tensor: &TensorEntry| {
+        let copy = |tensor: &AnyTensorEntry| {
             let name = format!("blk.{to}.{}", tensor.name.strip_prefix(&prefix)?);
-            Some(TensorEntry { name, dims: tensor.dims.clone(), format: tensor.format })
+            Some(AnyTensorEntry { name, dims: tensor.dims.clone(), format: tensor.format })
         };
         self.tensors.iter().filter_map(copy).collect()
     }
 
     /// What leads into the block's layer and out of it. The embedding and the head are the trunk's.
-    fn nextn_tensors(&self, block: usize) -> Result<Vec<TensorEntry>> {
+    fn nextn_tensors(&self, block: usize) -> Result<Vec<AnyTensorEntry>> {
         let width: usize = self.metadata.required(&self.key("embedding_length"))?;
         let streams: usize = self.metadata.optional(&self.key("hyper_connection.count"))?.unwrap_or(1);
         let residual = streams * width;
-        let tensor = |name: &str, dims: &[usize], format| TensorEntry {
+        let tensor = |name: &str, dims: &[usize], format| AnyTensorEntry {
             name: format!("blk.{block}.nextn.{name}.weight"),
             dims: dims.to_vec(),
             format,
         };
         let mut tensors = vec![
-            tensor("eh_proj", &[2 * width, width], Format::Q8_0),
-            tensor("enorm", &[width], Format::F32),
-            tensor("hnorm", &[residual], Format::F32),
+            tensor("eh_proj", &[2 * width, width], AnyFormat::Q8_0),
+            tensor("enorm", &[width], AnyFormat::F32),
+            tensor("hnorm", &[residual], AnyFormat::F32),
         ];
         match self.metadata.optional::<usize>(&self.key("hyper_connection.low_rank"))? {
             Some(rank) => tensors.extend([
-                tensor("hc_head_norm", &[residual], Format::F32),
-                tensor("hc_head_down", &[residual, rank], Format::Q8_0),
-                tensor("hc_head_up", &[rank, residual], Format::Q8_0),
+                tensor("hc_head_norm", &[residual], AnyFormat::F32),
+                tensor("hc_head_down", &[residual, rank], AnyFormat::Q8_0),
+                tensor("hc_head_up", &[rank, residual], AnyFormat::Q8_0),
             ]),
-            None => tensors.push(tensor("shared_head_norm", &[width], Format::F32)),
+            None => tensors.push(tensor("shared_head_norm", &[width], AnyFormat::F32)),
         }
         Ok(tensors)
     }
@@ -86,7 +86,7 @@ mod tests {
     /// Each tensor of a layer whose name starts with `start`, less its `blk.N.`.
     fn describe(shape: &Shape, layer: usize, start: &str) -> Vec<String> {
         let prefix = format!("blk.{layer}.");
-        let line = |tensor: &TensorEntry| {
+        let line = |tensor: &AnyTensorEntry| {
             let name = tensor.name.strip_prefix(&prefix).filter(|name| name.starts_with(start))?;
             Some(format!("{name} {:?} {}", tensor.dims, tensor.format))
         };

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use pronghorn_gguf::{Format, Metadata, TensorEntry, Value};
+use pronghorn_gguf::{AnyFormat, AnyTensorEntry, Format, Metadata, Value};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
@@ -35,7 +35,7 @@ struct Field {
 
 pub struct Shape {
     pub(crate) metadata: Metadata,
-    pub(crate) tensors: Vec<TensorEntry>,
+    pub(crate) tensors: Vec<AnyTensorEntry>,
     pub(crate) vocabulary: Vocabulary,
     pub(crate) architecture: String,
     pub(crate) topics: Option<Topics>,
@@ -70,7 +70,7 @@ impl Shape {
             let format = format.parse().map_err(anyhow::Error::msg)?;
             ensure!(!dims.is_empty(), "tensor {pattern} has no dimensions");
             let names = expand(&pattern).with_context(|| format!("tensor {pattern} has a bad list of blocks"))?;
-            tensors.extend(names.into_iter().map(|name| TensorEntry { name, dims: dims.clone(), format }));
+            tensors.extend(names.into_iter().map(|name| AnyTensorEntry { name, dims: dims.clone(), format }));
         }
         tensors.sort_by_cached_key(|tensor| (layer(tensor), tensor.name.clone()));
         manifest.vocabulary.check()?;
@@ -84,7 +84,7 @@ impl Shape {
     }
 
     pub fn bytes(&self) -> usize {
-        self.tensors.iter().map(TensorEntry::bytes).sum()
+        self.entries().iter().map(AnyTensorEntry::bytes).sum()
     }
 
     pub(crate) fn key(&self, name: &str) -> String {
@@ -154,16 +154,20 @@ impl Shape {
         }
     }
 
-    /// Stores every quantised tensor in `format`, where its rows are a whole number of blocks.
     pub fn set_format(&mut self, format: Format) {
-        let fits = |tensor: &&mut TensorEntry| {
+        self.set_any_format(format.any());
+    }
+
+    /// Stores every quantised tensor in `format`, where its rows are a whole number of blocks.
+    pub fn set_any_format(&mut self, format: AnyFormat) {
+        let fits = |tensor: &&mut AnyTensorEntry| {
             !tensor.format.is_float() && tensor.dims[0].is_multiple_of(format.block_weights())
         };
         self.tensors.iter_mut().filter(fits).for_each(|tensor| tensor.format = format);
     }
 }
 
-pub(crate) fn layer(tensor: &TensorEntry) -> Option<usize> {
+pub(crate) fn layer(tensor: &AnyTensorEntry) -> Option<usize> {
     tensor.name.strip_prefix("blk.")?.split('.').next()?.parse().ok()
 }
 

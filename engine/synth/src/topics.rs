@@ -4,7 +4,7 @@
 //! weights get the habit if the embeddings of a topic's tokens have some columns in common.
 
 use anyhow::{Result, ensure};
-use pronghorn_gguf::{Random, TensorEntry};
+use pronghorn_gguf::{AnyTensorEntry, Random};
 
 use crate::Shape;
 
@@ -35,7 +35,13 @@ impl Shape {
 
 impl Topics {
     /// Overwrites the shared columns in rows of the embedding. `fill` draws random blocks.
-    pub fn share(self, tensor: &TensorEntry, first_row: usize, rows: &mut [u8], fill: impl Fn(&mut [u8], &mut Random)) {
+    pub fn share(
+        self,
+        tensor: &AnyTensorEntry,
+        first_row: usize,
+        rows: &mut [u8],
+        fill: impl Fn(&mut [u8], &mut Random),
+    ) {
         let run_bytes = tensor.format.bytes(RUN_COLUMNS);
         for (token, row) in (first_row..).zip(rows.chunks_mut(tensor.format.bytes(tensor.dims[0]))) {
             let (common, rest) = row.split_at_mut(self.common * run_bytes);

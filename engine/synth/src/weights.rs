@@ -3,10 +3,22 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use pronghorn_gguf::{Random, TensorEntry};
+use pronghorn_gguf::{AnyFormat, AnyTensorEntry, Random};
 
 use crate::Shape;
 use crate::topics::EMBEDDING;
+
+/// A matrix that has a scale is stored this much larger, which puts it in the middle of its format's range.
+const SCALED_GAIN: f32 = 256.0;
+
+/// As in converted checkpoints, the matrices of these formats have a `.scale` tensor.
+fn scale_of(tensor: &AnyTensorEntry) -> Option<AnyTensorEntry> {
+    let is_scaled =
+        matches!(tensor.format, AnyFormat::NVFP4 | AnyFormat::F8_E4M3) && !tensor.name.contains("token_embd");
+    let stem = tensor.name.strip_suffix(".weight").filter(|_| is_scaled)?;
+    let dims = vec![tensor.dims.get(2).copied().unwrap_or(1)];
+    Some(AnyTensorEntry { name: format!("{stem}.scale"), dims, format: AnyFormat::F32 })
+}
 
 /// The file depends only on its shape and on this.
 #[derive(Clone, Copy, Default)]
@@ -18,7 +30,7 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    fn spread(&self, tensor: &TensorEntry) -> f32 {
+    fn spread(&self, tensor: &AnyTensorEntry) -> f32 {
         let gain = match tensor.name.as_str() {
             EMBEDDING => return if self.sensitive { 0.5 } else { 8.0 },
             "per_layer_token_embd.weight" => return 1.0,
@@ -26,6 +38,7 @@ impl Recipe {
             name if self.sensitive && name.ends_with("attn_output.weight") => 4.0,
             _ => 1.0,
         };
+        let gain = if scale_of(tensor).is_some() { SCALED_GAIN * gain } else { gain };
         gain / (tensor.dims[0] as f32).sqrt()
     }
 
@@ -45,24 +58,33 @@ impl Recipe {
 }
 
 impl Shape {
+    /// The shape's tensors, and then their scales.
+    pub(crate) fn entries(&self) -> Vec<AnyTensorEntry> {
+        self.tensors.iter().cloned().chain(self.tensors.iter().filter_map(scale_of)).collect()
+    }
+
     /// A sparse file whose weights are all zero, which is enough to plan for the shape.
     pub fn write_header(&self, path: &Path) -> Result<()> {
         let mut metadata = self.metadata.clone();
         self.vocabulary.write_keys(&mut metadata);
-        Ok(pronghorn_gguf::write_header(path, &metadata, &self.tensors)?)
+        Ok(pronghorn_gguf::write_header(path, &metadata, &self.entries())?)
     }
 
     pub fn write(&self, path: &Path, recipe: Recipe) -> Result<()> {
-        for TensorEntry { name, format, .. } in &self.tensors {
+        for AnyTensorEntry { name, format, .. } in &self.tensors {
             ensure!(format.is_float() || recipe.special(name).is_none(), "tensor {name} cannot be {format}");
         }
         let mut metadata = self.metadata.clone();
         self.vocabulary.write_keys(&mut metadata);
         let non_text = self.vocabulary.non_text_tokens();
-        pronghorn_gguf::write(path, &metadata, &self.tensors, |index, first_row, bytes| {
-            let tensor = &self.tensors[index];
+        let entries = self.entries();
+        pronghorn_gguf::write_any_format(path, &metadata, &entries, |index, first_row, bytes| {
+            let tensor = &entries[index];
             let mut random = Random::new(Random::new(recipe.seed).bits() ^ ((index as u64) << 40 | first_row as u64));
             match recipe.special(&tensor.name) {
+                _ if index >= self.tensors.len() => {
+                    tensor.format.fill_floats(bytes, || random.uniform(0.7, 1.3) / SCALED_GAIN)
+                }
                 Some(draw) => tensor.format.fill_floats(bytes, || draw(&mut random)),
                 None => tensor.format.fill_random(bytes, recipe.spread(tensor), &mut random),
             }

@@ -47,12 +47,12 @@ impl Inspect {
                 let folder = tempfile::tempdir()?;
                 let path = folder.path().join("shape.gguf");
                 Shape::open(&file.to_string_lossy())?.write_header(&path)?;
-                Ok(Gguf::open(path)?)
+                Ok(Gguf::open_any_format(path)?)
             }
             (Some(file), _) => ModelFlags { model: Some(file.clone()), hf_repo: None }.open(),
             (None, ModelFlags { model: None, hf_repo: Some(name) }) if self.card.is_some() => {
                 let folder = tempfile::tempdir()?;
-                Ok(Gguf::open(crate::hub::fetch_header(name, folder.path())?)?)
+                Ok(Gguf::open_any_format(crate::hub::fetch_header(name, folder.path())?)?)
             }
             (None, model) => model.open(),
         }
@@ -104,7 +104,7 @@ impl Inspect {
         }
         let mut formats = BTreeMap::new();
         for tensor in loaded.file.tensors() {
-            *formats.entry(tensor.format()).or_insert(0) += tensor.bytes().len();
+            *formats.entry(tensor.any_format()).or_insert(0) += tensor.bytes().len();
         }
         let formats: Vec<_> = formats.into_iter().map(|(format, bytes)| format!("{format} {}", Size(bytes))).collect();
         writeln!(out, "formats: {}", formats.join(", "))?;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use pronghorn_gguf::Format;
+use pronghorn_gguf::AnyFormat;
 use pronghorn_model::Size;
 use pronghorn_synth::{Recipe, Shape};
 
@@ -34,7 +34,7 @@ pub struct Synth {
     topics: Option<(usize, usize)>,
     /// Store every quantised tensor whose rows allow it in this format
     #[arg(long = "type", value_name = "FORMAT")]
-    format: Option<Format>,
+    format: Option<AnyFormat>,
     #[arg(long, default_value = "0")]
     seed: u64,
     /// Scale the weights so that every block shows in the logits
@@ -58,7 +58,7 @@ impl Synth {
         if self.draft {
             shape.add_draft_block()?;
         }
-        self.format.inspect(|&format| shape.set_format(format));
+        self.format.inspect(|&format| shape.set_any_format(format));
         shape.write(&self.out, Recipe { seed: self.seed, sensitive: self.sensitive })?;
         tracing::info!("wrote {} of synthetic weights to {}", Size(shape.bytes()), self.out.display());
         Ok(())

@@ -56,7 +56,7 @@ impl Fixture {
     }
 
     /// Runs one batch of (slot, pages, positions), and returns the worst position's relative error.
-    fn step(&self, backend: &mut dyn Backend, pieces: &[(usize, &[u32], Range<usize>)]) -> f32 {
+    pub fn step(&self, backend: &mut dyn Backend, pieces: &[(usize, &[u32], Range<usize>)]) -> f32 {
         let mut step = Step::default();
         for (slot, pages, positions) in pieces.iter().cloned() {
             step.outputs.extend((0..positions.len()).map(|offset| Output::greedy(step.pieces.len(), offset)));

@@ -1,7 +1,7 @@
 //! Products with rows of floats, as the file has them.
 
 use bytemuck::{Zeroable, cast_slice, pod_read_unaligned};
-use pronghorn_gguf::Format;
+use pronghorn_gguf::AnyFormat;
 
 use crate::math::dot;
 use crate::simd::Simd;
@@ -13,11 +13,12 @@ const TOKENS: usize = 3;
 const MOST_LANES: usize = 16;
 
 #[inline(always)]
-pub fn multiply<S: Simd>(simd: S, format: Format, rows: &[u8], input: &[f32], out: &mut [&mut [f32]]) {
+pub fn multiply<S: Simd>(simd: S, format: AnyFormat, rows: &[u8], input: &[f32], out: &mut [&mut [f32]]) {
     match format {
-        Format::F16 => multiply_as::<S, { Format::F16 as usize }>(simd, rows, input, out),
-        Format::BF16 => multiply_as::<S, { Format::BF16 as usize }>(simd, rows, input, out),
-        _ => multiply_as::<S, { Format::F32 as usize }>(simd, rows, input, out),
+        AnyFormat::F16 => multiply_as::<S, { AnyFormat::F16 as usize }>(simd, rows, input, out),
+        AnyFormat::BF16 => multiply_as::<S, { AnyFormat::BF16 as usize }>(simd, rows, input, out),
+        AnyFormat::F8_E4M3 => multiply_as::<S, { AnyFormat::F8_E4M3 as usize }>(simd, rows, input, out),
+        _ => multiply_as::<S, { AnyFormat::F32 as usize }>(simd, rows, input, out),
     }
     let columns = input.len() / out.len();
     if !columns.is_multiple_of(S::LANES) {
@@ -27,7 +28,7 @@ pub fn multiply<S: Simd>(simd: S, format: Format, rows: &[u8], input: &[f32], ou
 
 #[inline(always)]
 fn multiply_as<S: Simd, const FORMAT: usize>(simd: S, rows: &[u8], input: &[f32], out: &mut [&mut [f32]]) {
-    let (format, columns) = (Format::ALL[FORMAT], input.len() / out.len());
+    let (format, columns) = (AnyFormat::ALL[FORMAT], input.len() / out.len());
     let (row_bytes, whole) = (format.bytes(columns), columns / S::LANES * S::LANES);
     for (first, rows) in (0..).step_by(ROWS).zip(rows.chunks(ROWS * row_bytes)) {
         // The last rows and the last tokens are padded with repeats.
@@ -48,7 +49,7 @@ fn multiply_as<S: Simd, const FORMAT: usize>(simd: S, rows: &[u8], input: &[f32]
 
 /// Adds the products of the columns from `first` on, which are too few for a vector.
 #[inline(never)]
-fn add_tails(format: Format, rows: &[u8], input: &[f32], first: usize, out: &mut [&mut [f32]]) {
+fn add_tails(format: AnyFormat, rows: &[u8], input: &[f32], first: usize, out: &mut [&mut [f32]]) {
     let columns = input.len() / out.len();
     let tail = &mut [0.0; MOST_LANES][..columns - first];
     for (index, row) in rows.chunks(format.bytes(columns)).enumerate() {
@@ -64,7 +65,7 @@ fn dots<S: Simd, const FORMAT: usize, const COUNT: usize>(
     mut rows: [&[u8]; ROWS],
     mut tokens: [&[f32]; COUNT],
 ) -> [[f32; ROWS]; COUNT] {
-    let (vectors, stored_bytes) = (tokens[0].len() / S::LANES, const { Format::ALL[FORMAT].bytes(S::LANES) });
+    let (vectors, stored_bytes) = (tokens[0].len() / S::LANES, const { AnyFormat::ALL[FORMAT].bytes(S::LANES) });
     let mut sums = [[S::Floats::zeroed(); ROWS]; COUNT];
     // Equal lengths let the compiler merge the checks of bounds.
     rows.iter_mut().for_each(|row| *row = &row[..vectors * stored_bytes]);
@@ -72,9 +73,10 @@ fn dots<S: Simd, const FORMAT: usize, const COUNT: usize>(
     for at in 0..vectors {
         for (row, stored) in rows.iter().enumerate() {
             let stored = &stored[at * stored_bytes..][..stored_bytes];
-            let weights = match const { Format::ALL[FORMAT] } {
-                Format::F16 => simd.load_f16(stored),
-                Format::BF16 => simd.load_bf16(stored),
+            let weights = match const { AnyFormat::ALL[FORMAT] } {
+                AnyFormat::F16 => simd.load_f16(stored),
+                AnyFormat::BF16 => simd.load_bf16(stored),
+                AnyFormat::F8_E4M3 => simd.load_f8(stored),
                 _ => pod_read_unaligned(stored),
             };
             for (sums, token) in sums.iter_mut().zip(tokens) {

@@ -15,7 +15,7 @@ mod unpack;
 #[cfg(target_arch = "x86_64")]
 mod wide;
 
-use pronghorn_gguf::Format;
+use pronghorn_gguf::AnyFormat;
 
 use crate::isa::{Isa, with_simd};
 use crate::panel::{Layout, by_format};
@@ -61,29 +61,29 @@ macro_rules! with_kernel {
 /// These are not for [`Isa::Scalar`].
 impl Isa {
     /// The panels that this instruction set multiplies.
-    pub fn layout(self, format: Format) -> Layout {
+    pub fn layout(self, format: AnyFormat) -> Layout {
         with_kernel!(self, Layout::fills_byte(format), |_features, kernel| kernel.layout(format))
     }
 
     /// Whether a format's kernel takes a tile's activations as 16 bits.
-    pub fn takes_wide_runs(self, format: Format) -> bool {
+    pub fn takes_wide_runs(self, format: AnyFormat) -> bool {
         Layout::fills_byte(format) && with_kernel!(self, true, |_features, kernel| kernel.takes_wide_runs())
     }
 
     /// Each of `out` is one token's results for these panels' rows.
-    pub fn multiply_panels(self, format: Format, panels: &[u8], tile: &Tile, out: &mut [&mut [f32]]) {
+    pub fn multiply_panels(self, format: AnyFormat, panels: &[u8], tile: &Tile, out: &mut [&mut [f32]]) {
         match self {
             // A lone token would leave half of each matrix instruction idle. The panels and the sums are the same.
             #[cfg(target_arch = "aarch64")]
             Self::NeonI8mm(i8mm) if out.len() == 1 => {
                 Self::NeonDotprod(i8mm.neon()).multiply_panels(format, panels, tile, out)
             }
-            _ => by_format!(format, multiply(self, panels, tile, out)),
+            _ => by_format!(format, |FORMAT| multiply::<{ Layout::shared_place(FORMAT) }>(self, panels, tile, out)),
         }
     }
 
     /// For rows of floats as the file has them, and `[tokens][columns]` of input.
-    pub fn multiply_floats(self, format: Format, rows: &[u8], input: &[f32], out: &mut [&mut [f32]]) {
+    pub fn multiply_floats(self, format: AnyFormat, rows: &[u8], input: &[f32], out: &mut [&mut [f32]]) {
         with_simd!(self, |simd| floats::multiply(simd, format, rows, input, out), scalar => unreachable!())
     }
 }
@@ -100,7 +100,7 @@ impl Isa {
 }
 
 fn multiply<const FORMAT: usize>(isa: Isa, panels: &[u8], tile: &Tile, out: &mut [&mut [f32]]) {
-    with_kernel!(isa, const { Layout::fills_byte(Format::ALL[FORMAT]) }, |features, kernel| {
+    with_kernel!(isa, const { Layout::fills_byte(AnyFormat::ALL[FORMAT]) }, |features, kernel| {
         features.run(
             #[inline(always)]
             || panels::multiply::<_, FORMAT>(kernel, panels, tile, out),

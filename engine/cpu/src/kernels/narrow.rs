@@ -2,7 +2,7 @@
 
 use super::panels::Kernel;
 use super::unpack::{StoredRun, layout};
-use crate::panel::Layout;
+use crate::panel::{Layout, Scales};
 use crate::rounded::Run;
 use crate::simd::PairDot;
 
@@ -11,8 +11,9 @@ pub struct Narrow<S>(pub S);
 
 pub struct Weights<S: PairDot> {
     bytes: [S::Ints; 8],
-    factor: S::Floats,
-    /// These two are for each group of columns. Scales are pairs of i16, for the multiply that widens the sums.
+    /// These are for each group of columns. Scales are pairs of i16, for the multiply that widens the sums. A format's
+    /// scales that are floats go in the factors instead, which are otherwise equal.
+    factors: [S::Floats; 2],
     scales: [S::Ints; 2],
     offsets: [S::Floats; 2],
 }
@@ -31,9 +32,10 @@ impl<S: PairDot> Kernel for Narrow<S> {
     #[inline(always)]
     fn unpack<const FORMAT: usize>(self, run: StoredRun<S, FORMAT>) -> Weights<S> {
         let last = const { layout::<S, FORMAT>().groups - 1 };
+        let has_float_scales = const { matches!(layout::<S, FORMAT>().scales, Scales::Floats) };
         Weights {
             bytes: run.bytes(),
-            factor: run.factor,
+            factors: if has_float_scales { [run.scaled_factor(0), run.scaled_factor(last)] } else { [run.factor; 2] },
             scales: [self.0.repeat_i16(run.scales(0)), self.0.repeat_i16(run.scales(last))],
             offsets: [run.offset(0), run.offset(last)],
         }
@@ -56,11 +58,16 @@ impl<S: PairDot> Kernel for Narrow<S> {
                     dots = simd.add_i32(dots, simd.dot_i16(short, weights.scales[j * groups / 8]));
                     short = simd.splat_i32(0);
                 }
+                if const { matches!(layout::<S, FORMAT>().scales, Scales::Floats) } && j + 1 == 8 / groups {
+                    let factor = simd.mul(weights.factors[0], simd.splat(input.scale));
+                    *sum = simd.add_product(*sum, simd.to_floats(dots), factor);
+                    dots = simd.splat_i32(0);
+                }
             }
             for group in 0..groups {
                 *sum = simd.sub_product(*sum, weights.offsets[group], simd.splat(input.group_sum(groups, group)));
             }
-            *sum = simd.add_product(*sum, simd.to_floats(dots), simd.mul(weights.factor, simd.splat(input.scale)));
+            *sum = simd.add_product(*sum, simd.to_floats(dots), simd.mul(weights.factors[1], simd.splat(input.scale)));
         }
     }
 }

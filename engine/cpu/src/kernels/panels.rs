@@ -1,7 +1,7 @@
 //! The walk over panels, runs and tokens that all the kernels for quantised weights share.
 
 use bytemuck::Zeroable;
-use pronghorn_gguf::Format;
+use pronghorn_gguf::AnyFormat;
 
 use super::unpack::{StoredRun, layout};
 use crate::panel::Layout;
@@ -40,7 +40,7 @@ pub trait Kernel: Copy {
         self.add_products::<FORMAT, 1>(&self.unpack(run), std::array::from_ref(input), std::array::from_mut(sum));
     }
 
-    fn layout(self, format: Format) -> Layout {
+    fn layout(self, format: AnyFormat) -> Layout {
         Layout::of(format, Self::Simd::LANES)
     }
 

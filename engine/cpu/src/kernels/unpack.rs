@@ -1,9 +1,9 @@
 //! The parts of a panel's blocks, as vectors with a row in each lane.
 
 use bytemuck::{Zeroable, pod_read_unaligned};
-use pronghorn_gguf::Format;
+use pronghorn_gguf::AnyFormat;
 
-use crate::panel::{Layout, unrolled};
+use crate::panel::{Layout, Scales, unrolled};
 use crate::simd::Simd;
 
 /// How far ahead of the weights in use the next are asked for.
@@ -11,7 +11,7 @@ const PREFETCH_BYTES: usize = 2048;
 const CACHE_LINE: usize = 64;
 
 pub const fn layout<S: Simd, const FORMAT: usize>() -> Layout {
-    Layout::of(Format::ALL[FORMAT], S::LANES)
+    Layout::of(AnyFormat::ALL[FORMAT], S::LANES)
 }
 
 /// 32 columns of a panel. A weight is `factor × scale × byte − minimum × offset`.
@@ -40,7 +40,9 @@ impl<'a, S: Simd, const FORMAT: usize> StoredRun<'a, S, FORMAT> {
     #[inline(always)]
     fn load_factors(simd: S, stored: &[u8]) -> S::Floats {
         let stored = &stored[..const { Self::LAYOUT.factor_bytes() }];
-        if const { Self::LAYOUT.unit == 0.0 } {
+        if const { matches!(Self::LAYOUT.scales, Scales::Floats) } {
+            simd.splat(Self::LAYOUT.unit)
+        } else if const { Self::LAYOUT.unit == 0.0 } {
             pod_read_unaligned(stored)
         } else {
             simd.mul(simd.load_f16(stored), simd.splat(Self::LAYOUT.unit))
@@ -57,36 +59,44 @@ impl<'a, S: Simd, const FORMAT: usize> StoredRun<'a, S, FORMAT> {
         Self { simd, stored, factor, minimum }
     }
 
-    /// The scales of a group of columns, as i32.
+    /// The scales of a group of columns, as i32. They are 1 unless the format's are integers.
     #[inline(always)]
     pub fn scales(self, group: usize) -> S::Ints {
-        if const { Self::LAYOUT.runs == 1 } {
+        if const { !matches!(Self::LAYOUT.scales, Scales::Integers) } {
             return self.simd.splat_i32(1);
         }
         self.simd.load_i8(&self.stored[group * S::LANES..][..S::LANES])
     }
 
+    #[inline(always)]
+    fn float_scales(self, group: usize) -> S::Floats {
+        if const { matches!(Self::LAYOUT.scales, Scales::Floats) } {
+            return self.simd.load_f8(&self.stored[group * S::LANES..][..S::LANES]);
+        }
+        self.simd.to_floats(self.scales(group))
+    }
+
     /// `factor × scale` for a group of columns.
     #[inline(always)]
     pub fn scaled_factor(self, group: usize) -> S::Floats {
-        if const { Self::LAYOUT.runs == 1 } {
+        if const { matches!(Self::LAYOUT.scales, Scales::None) } {
             return self.factor;
         }
-        self.simd.mul(self.factor, self.simd.to_floats(self.scales(group)))
+        self.simd.mul(self.factor, self.float_scales(group))
     }
 
     /// `minimum × offset` for a group of columns.
     #[inline(always)]
     pub fn offset(self, group: usize) -> S::Floats {
-        if const { Self::LAYOUT.runs == 1 } {
+        if const { matches!(Self::LAYOUT.scales, Scales::None) } {
             return self.minimum;
         }
         let offsets = if const { Self::LAYOUT.offsets } {
-            self.simd.load_u8(&self.stored[(Self::LAYOUT.groups + group) * S::LANES..][..S::LANES])
+            self.simd.to_floats(self.simd.load_u8(&self.stored[(Self::LAYOUT.groups + group) * S::LANES..][..S::LANES]))
         } else {
-            self.scales(group)
+            self.float_scales(group)
         };
-        self.simd.mul(self.minimum, self.simd.to_floats(offsets))
+        self.simd.mul(self.minimum, offsets)
     }
 
     /// The integers plus the centre, as eight vectors.

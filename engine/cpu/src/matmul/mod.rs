@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use pronghorn_gguf::Format;
+use pronghorn_gguf::AnyFormat;
 use pronghorn_model::Matrix;
 
 use crate::isa::Isa;
@@ -134,7 +134,7 @@ impl Multiplier {
     }
 
     fn takes_panels(&self, matrix: &Matrix) -> bool {
-        self.is_fast() && !matrix.format().is_float()
+        self.is_fast() && !matrix.any_format().is_float()
     }
 
     /// Of matmuls that share their input.
@@ -151,7 +151,7 @@ impl Multiplier {
         });
         let round = |(values, matmuls): (&[f32], &[Matmul])| {
             let matrices = matmuls.iter().map(|matmul| matmul.matrix).filter(|matrix| self.takes_panels(matrix));
-            let wanted = |wide| matrices.clone().any(|matrix| self.isa.takes_wide_runs(matrix.format()) == wide);
+            let wanted = |wide| matrices.clone().any(|matrix| self.isa.takes_wide_runs(matrix.any_format()) == wide);
             self.isa.round_tile(values, matmuls[0].matrix.columns(), wanted(false), wanted(true))
         };
         if sharing.iter().map(|matmuls| matmuls[0].input.len()).sum::<usize>() < SHARED_ROUNDING {
@@ -164,16 +164,22 @@ impl Multiplier {
     fn task_rows(&self, matmul: &Matmul, task_work: usize) -> usize {
         let matrix = matmul.matrix;
         let most = if matmul.tokens() > TILE_TOKENS { TASK_BYTES / matrix.row_bytes() } else { matrix.rows() };
-        let panel_rows = if self.takes_panels(matrix) { self.isa.layout(matrix.format()).rows } else { 1 };
+        let panel_rows = if self.takes_panels(matrix) { self.isa.layout(matrix.any_format()).rows } else { 1 };
         (task_work / matmul.input.len().max(1)).min(most).max(1).next_multiple_of(TASK_ROWS.max(panel_rows))
     }
 
-    fn run(&self, Task { matmul: Matmul { matrix, index, input }, tiles, first_row, out }: Task) {
+    fn run(&self, Task { matmul, tiles, first_row, out }: Task) {
         let mut out: Vec<_> = out.into_iter().map(zeroed).collect();
-        let (format, columns, rows) = (matrix.format(), matrix.columns(), out[0].len());
+        self.multiply_rows(matmul, tiles, first_row, &mut out);
+        out.into_iter().for_each(|results| matmul.matrix.apply_scale(matmul.index, results));
+    }
+
+    fn multiply_rows(&self, matmul: Matmul, tiles: &[Tile], first_row: usize, out: &mut [&mut [f32]]) {
+        let Matmul { matrix, index, input } = matmul;
+        let (format, columns, rows) = (matrix.any_format(), matrix.columns(), out[0].len());
         let stored = &matrix.bytes(index)[first_row * matrix.row_bytes()..][..rows * matrix.row_bytes()];
         if self.exact {
-            return exact(format, stored, input, &mut out);
+            return exact(format, stored, input, out);
         }
         if format.is_float() {
             let tiles = input.chunks(TILE_TOKENS * columns).zip(out.chunks_mut(TILE_TOKENS));
@@ -194,7 +200,7 @@ impl Multiplier {
     }
 }
 
-fn exact(format: Format, stored: &[u8], input: &[f32], out: &mut [&mut [f32]]) {
+fn exact(format: AnyFormat, stored: &[u8], input: &[f32], out: &mut [&mut [f32]]) {
     let mut row = vec![0.0; input.len() / out.len()];
     for (index, stored) in stored.chunks(format.bytes(row.len())).enumerate() {
         format.decode(stored, &mut row);

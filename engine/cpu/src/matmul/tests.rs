@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use pronghorn_gguf::{Gguf, Metadata, Random, TensorEntry};
+use pronghorn_gguf::{AnyTensorEntry, Gguf, Metadata, Random};
 
 use super::*;
 
@@ -10,18 +10,19 @@ use super::*;
 const ROWS: usize = 43;
 
 /// `dims` is the columns, the rows and perhaps the experts.
-fn matrix(format: Format, dims: &[usize], fill: impl Fn(&mut [u8]) + Sync) -> Matrix {
+fn matrix(format: AnyFormat, dims: &[usize], fill: impl Fn(&mut [u8]) + Sync) -> Matrix {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let entry = TensorEntry { name: "weights".into(), dims: dims.to_vec(), format };
-    pronghorn_gguf::write(file.path(), &Metadata::default(), &[entry], |_, _, bytes: &mut [u8]| fill(bytes)).unwrap();
-    Matrix::new(Gguf::open(file.path()).unwrap().tensors()[0].clone())
+    let entry = AnyTensorEntry { name: "weights".into(), dims: dims.to_vec(), format };
+    pronghorn_gguf::write_any_format(file.path(), &Metadata::default(), &[entry], |_, _, bytes: &mut [u8]| fill(bytes))
+        .unwrap();
+    Matrix::new(Gguf::open_any_format(file.path()).unwrap().tensors()[0].clone())
 }
 
-fn random_matrix(format: Format, dims: &[usize]) -> Matrix {
+fn random_matrix(format: AnyFormat, dims: &[usize]) -> Matrix {
     matrix(format, dims, |bytes| format.fill_random(bytes, 0.1, &mut Random::new(1)))
 }
 
-fn odd_columns(format: Format) -> usize {
+fn odd_columns(format: AnyFormat) -> usize {
     if format.is_float() { 77 } else { 3 * format.block_weights() }
 }
 
@@ -61,7 +62,7 @@ fn assert_matches_twin(matrix: &Matrix, input: &[f32], got: &[f32], what: &str) 
 #[test]
 fn every_instruction_set_matches_the_twin_in_every_format_packed_or_not_in_batches_of_any_size() {
     for (set, mut fast) in fast_multipliers() {
-        for &format in Format::ALL {
+        for &format in AnyFormat::ALL {
             let (columns, what) = (odd_columns(format), format!("{set}, {format}"));
             let (matrix, input) = (random_matrix(format, &[columns, ROWS]), activations(TILE_TOKENS + 7, columns));
             fast.repack(&[&matrix], matrix.total_bytes() / 2, true);
@@ -85,7 +86,7 @@ fn every_instruction_set_matches_the_twin_in_every_format_packed_or_not_in_batch
 #[test]
 fn the_largest_codes_overflow_no_instruction_set() {
     for (set, fast) in fast_multipliers() {
-        for &format in Format::ALL.iter().filter(|format| !format.is_float()) {
+        for &format in AnyFormat::ALL.iter().filter(|format| !format.is_float()) {
             for byte in [0xff, 0x7f, 0x80, 0x00] {
                 let matrix = matrix(format, &[format.block_weights(), 1], |block| fill_codes(format, block, byte));
                 let input = activations(2, format.block_weights());
@@ -96,7 +97,7 @@ fn the_largest_codes_overflow_no_instruction_set() {
 }
 
 /// A random block with this value in every byte that is no part of its factors.
-fn fill_codes(format: Format, block: &mut [u8], byte: u8) {
+fn fill_codes(format: AnyFormat, block: &mut [u8], byte: u8) {
     let factors = |block: &[u8]| {
         let mut unpacked = pronghorn_gguf::Unpacked::default();
         format.unpack(block, &mut unpacked);
@@ -115,7 +116,7 @@ fn fill_codes(format: Format, block: &mut [u8], byte: u8) {
 #[test]
 fn nan_reaches_the_results_of_its_own_token_and_no_other() {
     for (set, fast) in fast_multipliers() {
-        for format in [Format::Q8_0, Format::Q4_K, Format::F16] {
+        for format in [AnyFormat::Q8_0, AnyFormat::Q4_K, AnyFormat::F16] {
             let (matrix, mut input) = (random_matrix(format, &[256, 5]), activations(6, 256));
             input[4 * 256 + 100] = f32::NAN;
             let results = fast.one(&matrix, &input);
@@ -126,7 +127,8 @@ fn nan_reaches_the_results_of_its_own_token_and_no_other() {
 
 #[test]
 fn an_expert_is_packed_at_its_first_use_or_by_an_idle_thread_and_gives_the_same_bits_either_way() {
-    let (dense, experts) = (random_matrix(Format::Q4_K, &[256, ROWS]), random_matrix(Format::Q4_K, &[256, ROWS, 3]));
+    let (dense, experts) =
+        (random_matrix(AnyFormat::Q4_K, &[256, ROWS]), random_matrix(AnyFormat::Q4_K, &[256, ROWS, 3]));
     let input = activations(6, 256);
     for (set, isa) in Isa::available().skip(1) {
         let packed = |multiplier: &Multiplier| [0, 1, 2].map(|at| multiplier.repacked.panels(&experts, at).is_some());

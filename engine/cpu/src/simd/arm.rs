@@ -5,7 +5,7 @@ use std::arch::asm;
 
 use bytemuck::{cast, pod_read_unaligned as load};
 
-use super::{ByteDot, Simd, operations, proof};
+use super::{ByteDot, F8_MASK, F8_RATIO, F8_SHIFT, Simd, operations, proof};
 
 proof!(Neon, is_aarch64_feature_detected, "neon", "dotprod");
 proof!(I8mm, is_aarch64_feature_detected, "neon", "dotprod", "i8mm");
@@ -18,6 +18,10 @@ impl Simd for Neon {
     operations! {
         fn load_f16(stored: &[u8]) -> float32x4_t { fcvtl(load(stored)) }
         fn load_bf16(stored: &[u8]) -> float32x4_t { cast(vshll_n_u16::<16>(load(stored))) }
+        fn load_f8(stored: &[u8]) -> float32x4_t {
+            let shifted = vget_low_s16(vshll_n_s8::<F8_SHIFT>(cast(vdup_n_u32(load(stored)))));
+            vmulq_n_f32(fcvtl(cast(vand_s16(shifted, vdup_n_s16(F8_MASK)))), F8_RATIO)
+        }
         fn load_i8(stored: &[u8]) -> int32x4_t { vmovl_s16(vget_low_s16(vmovl_s8(cast(vdup_n_u32(load(stored)))))) }
         fn load_u8(stored: &[u8]) -> int32x4_t {
             cast(vmovl_u16(vget_low_u16(vmovl_u8(cast(vdup_n_u32(load(stored)))))))

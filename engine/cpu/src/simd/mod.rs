@@ -14,6 +14,11 @@ use bytemuck::Pod;
 
 pub use twice::Twice;
 
+/// An E4M3 float becomes an f16 that is smaller by the ratio, if it is extended by its sign, shifted and masked.
+const F8_SHIFT: i32 = 7;
+const F8_MASK: i16 = 0xbf80_u16 as i16;
+const F8_RATIO: f32 = 256.0;
+
 /// Vectors of `LANES` 32-bit lanes. Loads take exactly one value for each lane, at any alignment.
 pub trait Simd: Copy {
     const LANES: usize;
@@ -23,6 +28,8 @@ pub trait Simd: Copy {
 
     fn load_f16(self, stored: &[u8]) -> Self::Floats;
     fn load_bf16(self, stored: &[u8]) -> Self::Floats;
+    /// E4M3, whose NaN is read as the 480 that its bits spell.
+    fn load_f8(self, stored: &[u8]) -> Self::Floats;
     fn load_i8(self, stored: &[u8]) -> Self::Ints;
     fn load_u8(self, stored: &[u8]) -> Self::Ints;
 

@@ -33,6 +33,7 @@ impl<S: Simd> Simd for Twice<S> {
     loads! {
         load_f16: Floats;
         load_bf16: Floats;
+        load_f8: Floats;
         load_i8: Ints;
         load_u8: Ints;
     }

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{cast, pod_read_unaligned as load};
 
-use super::{ByteDot, PairDot, Simd, operations, proof};
+use super::{ByteDot, F8_MASK, F8_RATIO, F8_SHIFT, PairDot, Simd, operations, proof};
 
 proof!(Avx2, is_x86_feature_detected, "avx2", "fma", "f16c");
 proof!(AvxVnni, is_x86_feature_detected, "avx2", "fma", "f16c", "avxvnni");
@@ -33,6 +33,11 @@ impl Simd for Avx2 {
     operations! {
         fn load_f16(stored: &[u8]) -> __m256 { _mm256_cvtph_ps(load(stored)) }
         fn load_bf16(stored: &[u8]) -> __m256 { cast(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(load(stored)))) }
+        fn load_f8(stored: &[u8]) -> __m256 {
+            let shifted = _mm_slli_epi16::<F8_SHIFT>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load(stored))));
+            let halves = _mm_and_si128(shifted, _mm_set1_epi16(F8_MASK));
+            _mm256_mul_ps(_mm256_cvtph_ps(halves), _mm256_set1_ps(F8_RATIO))
+        }
         fn load_i8(stored: &[u8]) -> __m256i { _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load(stored))) }
         fn load_u8(stored: &[u8]) -> __m256i { _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load(stored))) }
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
@@ -86,6 +91,11 @@ impl Simd for Avx512 {
     operations! {
         fn load_f16(stored: &[u8]) -> __m512 { _mm512_cvtph_ps(load(stored)) }
         fn load_bf16(stored: &[u8]) -> __m512 { cast(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(load(stored)))) }
+        fn load_f8(stored: &[u8]) -> __m512 {
+            let shifted = _mm256_slli_epi16::<F8_SHIFT>(_mm256_cvtepi8_epi16(load(stored)));
+            let halves = _mm256_and_si256(shifted, _mm256_set1_epi16(F8_MASK));
+            _mm512_mul_ps(_mm512_cvtph_ps(halves), _mm512_set1_ps(F8_RATIO))
+        }
         fn load_i8(stored: &[u8]) -> __m512i { _mm512_cvtepi8_epi32(load(stored)) }
         fn load_u8(stored: &[u8]) -> __m512i { _mm512_cvtepu8_epi32(load(stored)) }
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }

@@ -20,6 +20,17 @@ DEVICE u32 split_nibble(const u8* bytes, int k) {
     return bytes[k % 16] >> (k / 16 * 4) & 15;
 }
 
+// Whether a body's last byte is half of an f16 scale, whose other half is the neighbouring run's. `pack` and `decode`
+// have all of the scale, in the body's last word.
+template <class F>
+constexpr bool SHARES_SCALE = false;
+
+constexpr u32 SIGNS = 0x80008000;
+
+// An E4M3 float's exponent and mantissa, moved to these bits, make an f16 that is 256 times smaller.
+constexpr int E4M3_SHIFT = 7;
+constexpr u32 E4M3_BITS = 0x3f803f80;
+
 // An f16 of 1024 counts in ones, so an integer below 1024 set into its mantissa is added to it.
 constexpr u32 BASE = 0x64006400;
 

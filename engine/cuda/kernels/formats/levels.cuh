@@ -60,7 +60,10 @@ struct IQ4_XS : NonLinear {
     }
 };
 
-struct MXFP4 : Levels<0x83828180, 0x8c888684, 0x7d7e7f80, 0x74787a7c> {
+// Doubled, to make them whole.
+using E2M1 = Levels<0x83828180, 0x8c888684, 0x7d7e7f80, 0x74787a7c>;
+
+struct MXFP4 : E2M1 {
     static constexpr int BLOCK_RUNS = 1;
     static constexpr int BLOCK_BYTES = 17;
     static constexpr int HEAD = 0;
@@ -74,5 +77,31 @@ struct MXFP4 : Levels<0x83828180, 0x8c888684, 0x7d7e7f80, 0x74787a7c> {
     static DEVICE void decode(const u32*, const u32* body, int, int eighth, const u8*, u32 (&out)[4]) {
         float scale = 0.5f * __uint_as_float(body[4] << 23);
         scaled(body[eighth], halves(scale, scale), out);
+    }
+};
+
+// Each half of a run has an unsigned E4M3 scale. Its product with a level is exact in f16.
+struct NVFP4 : E2M1 {
+    static constexpr int BLOCK_RUNS = 2;
+    static constexpr int BLOCK_BYTES = 36;
+    static constexpr int HEAD = 0;
+    static constexpr int BODY = 18;
+
+    static DEVICE void pack(const u8* block, int run, u32*, u32* body) {
+        constexpr u32 NOT_A_NUMBER = 127;
+        UNROLL for (int k = 0; k < 32; k++) {
+            const u32 byte = block[4 + 16 * run + k / 16 * 8 + k % 8];
+            body[k / 8] |= (byte >> (k % 16 / 8 * 4) & 15) << k % 8 * 4;
+        }
+        UNROLL for (int i = 0; i < 2; i++) {
+            const u32 scale = block[2 * run + i];
+            body[4] |= (scale == NOT_A_NUMBER ? 0 : scale & 127) << 8 * i;
+        }
+    }
+
+    static DEVICE void decode(const u32*, const u32* body, int, int eighth, const u8*, u32 (&out)[4]) {
+        constexpr u32 TIMES_128 = 0x58005800;
+        const u32 scale = pick_bytes(body[4], 0, eighth < 2 ? 0x4040 : 0x4141) << E4M3_SHIFT;
+        scaled(body[eighth], mul2(scale, TIMES_128), out);
     }
 };

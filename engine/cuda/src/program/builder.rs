@@ -143,9 +143,9 @@ impl<'a, M> Builder<'a, M> {
     /// Adds what kernels/embedding.cuh needs.
     pub fn with_embedding(&mut self, launch: Launch, embedding: &Matrix) -> Launch {
         launch
-            .define("Format", as_packed(embedding.format()).name())
+            .define("Format", as_packed(embedding.any_format()).name())
             .argument("tiles", self.layout.tiles(embedding, Order::Natural, self.host_embedding))
-            .argument("table", self.layout.table(embedding.format()))
+            .argument("table", self.layout.table(embedding.any_format()))
     }
 
     /// Scratch memory with this many elements for each row.

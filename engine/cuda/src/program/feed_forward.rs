@@ -81,7 +81,7 @@ impl Builder<'_> {
         let prefetch = mlps.last().filter(|_| is_on_card).map(|Mlp { down, .. }| Prefetch {
             what: "EXPERT",
             start: self.layout.tiles(down, Order::Natural, false),
-            size: Order::Natural.packed_bytes(down.format(), down.rows(), down.columns()),
+            size: Order::Natural.packed_bytes(down.any_format(), down.rows(), down.columns()),
         });
         let gate_and_up = operands(|mlp| Operand { second: Some(&mlp.up), ..Operand::plain(&mlp.gate) });
         let gate_and_up = Matmul { routing, prefetch, ..Matmul::new(Epilogue::SwiGlu, gate_and_up, input) };

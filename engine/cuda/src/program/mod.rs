@@ -218,7 +218,7 @@ impl Blueprint {
         let packers = self
             .layout
             .matrices()
-            .map(|(matrix, order)| upload::pack(matrix.format(), [matrix.columns(), 0, 0], order, 0, 0).variant);
+            .map(|(matrix, order)| upload::pack(matrix.any_format(), [matrix.columns(), 0, 0], order, 0, 0).variant);
         let background = self.programs.iter().flat_map(|program| &program.background).map(|work| &work.launch);
         let launches = self.programs.iter().flat_map(|program| &program.launches).chain(background);
         let distinct: HashSet<&Variant> = launches.map(|launch| &launch.variant).collect();

@@ -48,12 +48,12 @@ impl Builder<'_> {
             .constants([("SIZE", ngram.size()), ("HEADS", heads), ("ROW_WIDTH", ngram.table.columns())])
             .constants([("ID_RING", ID_RING)])
             .define("END_OF_TEXT", format!("{}u", ngram.end_of_text))
-            .define("Format", ngram.table.format().name())
+            .define("Format", ngram.table.any_format().name())
             .array("multipliers", ngram.multipliers.iter().copied())
             .array("first_rows", ngram.head_ranges.iter().map(|range| range.0))
             .array("row_counts", ngram.head_ranges.iter().map(|range| range.1))
-            .argument("table", self.layout.table(ngram.table.format()))
-            .argument("scale", ngram.table_scale)
+            .argument("table", self.layout.table(ngram.table.any_format()))
+            .argument("scale", ngram.table_scale * ngram.table.scales().map_or(1.0, |scales| scales[0]))
             .argument("state", state)
             .argument("gathered", gathered.address);
         self.gather_rows(ngram, launch);

@@ -42,9 +42,11 @@ impl DraftBlock {
         let vector = |name: &str, size: usize| source.vector(&format!("{prefix}.{name}.weight"), &[size]);
         let has = |name: &str| source.has(&format!("{prefix}.{name}"));
         let matrix = |name: &str, columns, rows| source.matrix(&format!("{prefix}.{name}"), columns, rows);
-        let own_table = |name: &str| has(name).then(|| matrix(name, trunk.width, trunk.vocabulary)).transpose();
+        let embedding =
+            has("embed_tokens").then(|| source.embedding(&format!("{prefix}.embed_tokens"), trunk.vocabulary));
+        let output = has("shared_head_head").then(|| matrix("shared_head_head", trunk.width, trunk.vocabulary));
         let block = Self {
-            embedding: own_table("embed_tokens")?.unwrap_or_else(|| trunk.embedding.clone()),
+            embedding: embedding.transpose()?.unwrap_or_else(|| trunk.embedding.clone()),
             embedding_norm: vector("enorm", trunk.width)?,
             hidden_norm: vector("hnorm", trunk.streams * trunk.width)?,
             projection: matrix("eh_proj", 2 * trunk.width, trunk.width)?,
@@ -54,7 +56,7 @@ impl DraftBlock {
                 Entry::Norm(_) if has("shared_head_norm") => Entry::Norm(vector("shared_head_norm", trunk.width)?),
                 norm => norm.clone(),
             },
-            output: own_table("shared_head_head")?.unwrap_or_else(|| trunk.output.clone()),
+            output: output.transpose()?.unwrap_or_else(|| trunk.output.clone()),
         };
         source.refuse_unread(|block| block == Some(index))?;
         Ok(Some(block))

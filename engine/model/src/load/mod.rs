@@ -87,7 +87,7 @@ impl Model {
         let trunk_layer = |index| layer(source, architecture, index, is_recurrent(source, index)?);
         let layers = (0..trunk).map(trunk_layer).collect::<Result<Vec<_>>>()?;
         let vocabulary = source.tensor("token_embd.weight")?.dims().get(1).copied().unwrap_or(1);
-        let embedding = source.matrix("token_embd", source.width, vocabulary)?;
+        let embedding = source.embedding("token_embd", vocabulary)?;
         let model = Self {
             architecture: name,
             width: source.width,
@@ -108,6 +108,9 @@ impl Model {
             embedding,
         };
         source.refuse_unread(|block| block.is_none_or(|block| !(trunk..trunk + drafts).contains(&block)))?;
+        if let count @ 1.. = file.tensors().iter().filter(|tensor| source::is_calibration(tensor.name())).count() {
+            tracing::info!("{count} scales for activations and the cache are unused: neither is rounded to FP4 or FP8");
+        }
         Ok(model)
     }
 }

@@ -11,6 +11,13 @@ use crate::Matrix;
 
 /// Far above any real size, and low enough that the product of three cannot overflow.
 const LARGEST_SIZE: usize = 1 << 20;
+/// The ends of the names of tensors that say how to round activations, keys and values to floats of 4 or 8 bits. They
+/// cancel out of the model's arithmetic, and no backend rounds in that way.
+const CALIBRATIONS: [&str; 3] = [".input_scale", ".k_scale", ".v_scale"];
+
+pub fn is_calibration(name: &str) -> bool {
+    CALIBRATIONS.iter().any(|ending| name.ends_with(ending))
+}
 
 pub struct Source<'a> {
     file: &'a Gguf,
@@ -97,6 +104,14 @@ impl<'a> Source<'a> {
         self.matrices(stem, columns, rows, 1)
     }
 
+    pub fn embedding(&self, stem: &str, vocabulary: usize) -> Result<Matrix> {
+        let embedding = self.matrix(stem, self.width, vocabulary)?;
+        match embedding.scales() {
+            Some(_) => Err(LoadError::Unsupported(format!("tensor {stem}.scale, a scale on an embedding,"))),
+            None => Ok(embedding),
+        }
+    }
+
     pub fn matrices(&self, stem: &str, columns: usize, rows: usize, count: usize) -> Result<Matrix> {
         let dims = [columns, rows, count];
         Ok(Matrix::new(self.shaped(&format!("{stem}.weight"), &dims[..if count > 1 { 3 } else { 2 }])?.clone()))
@@ -152,7 +167,8 @@ impl<'a> Source<'a> {
     pub fn refuse_unread(&self, should_be_read: impl Fn(Option<usize>) -> bool) -> Result<()> {
         let read = self.read.borrow();
         let block = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
-        let is_wanted = |name: &str| !name.starts_with("nextn.") && should_be_read(block(name));
+        let is_wanted =
+            |name: &str| !name.starts_with("nextn.") && !is_calibration(name) && should_be_read(block(name));
         let unread = self.file.tensors().iter().map(Tensor::name).find(|name| !read.contains(name) && is_wanted(name));
         unread.map_or(Ok(()), |name| {
             Err(LoadError::Unsupported(format!("tensor {name} in a {} model", self.architecture)))

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::{Result, ensure};
 use clap::Args;
 use pronghorn_cuda::Gpu;
-use pronghorn_gguf::{Format, Gguf};
+use pronghorn_gguf::{AnyFormat, Gguf};
 use pronghorn_model::{FeedForward, Model};
 use pronghorn_placement::open_gpu;
 use pronghorn_synth::{BUILT_IN, Recipe, Shape};
@@ -39,7 +39,7 @@ pub struct Selftest {
 enum Check {
     Model(&'static str),
     Depth(&'static str),
-    Format(Format),
+    Format(AnyFormat),
     Sampler,
 }
 
@@ -61,7 +61,7 @@ impl Selftest {
         tracing::info!("testing {}", open_gpu(self.portable)?.card().name);
         let models = BUILT_IN.iter().rev().map(|&(name, _)| (format!("model {name}"), Check::Model(name)));
         let depths = BUILT_IN.iter().rev().map(|&(name, _)| (format!("depth {name}"), Check::Depth(name)));
-        let formats = Format::ALL.iter().map(|&format| (format!("format {format}"), Check::Format(format)));
+        let formats = AnyFormat::ALL.iter().map(|&format| (format!("format {format}"), Check::Format(format)));
         let checks = models.chain(depths).chain(formats).chain([("sampler".into(), Check::Sampler)]);
         let checks: Vec<_> = checks.filter(|(name, _)| name.contains(self.filter.as_deref().unwrap_or(""))).collect();
         ensure!(!checks.is_empty(), "no check has such a name");
@@ -86,16 +86,16 @@ impl Selftest {
 fn synthesize(shape: &Shape) -> Result<Model> {
     let file = tempfile::NamedTempFile::new()?;
     shape.write(file.path(), Recipe { seed: 1, sensitive: true })?;
-    Ok(Model::load(&Gguf::open(file.path())?)?)
+    Ok(Model::load(&Gguf::open_any_format(file.path())?)?)
 }
 
 fn prompts(lengths: &[usize]) -> Vec<Feed> {
     lengths.iter().map(|&tokens| Feed::prompt(tokens)).collect()
 }
 
-fn check_format(gpu: Gpu, format: Format) -> Result<String> {
+fn check_format(gpu: Gpu, format: AnyFormat) -> Result<String> {
     let mut shape = Shape::small_dense();
-    shape.set_format(format);
+    shape.set_any_format(format);
     let steps = [&[1][..], &[37], &[1], &[11], &[130, 126]].map(prompts);
     trial::run(gpu, synthesize(&shape)?, &steps)
 }

@@ -15,7 +15,7 @@ impl<M> Builder<'_, M> {
 
         let (mut kinds, mut first_blocks) = (Vec::new(), vec![0]);
         for (operand, work) in matmul.operands.iter().zip(&problem.works) {
-            let [a, b] = operand.both().map(|matrix| as_packed(matrix.format()));
+            let [a, b] = operand.both().map(|matrix| as_packed(matrix.any_format()));
             kinds.push(format!(
                 "Kind<{a}, {b}, {}, {}, {}>",
                 operand.routed,

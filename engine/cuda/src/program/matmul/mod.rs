@@ -271,7 +271,7 @@ impl<M> Builder<'_, M> {
             .array("second", weights.iter().map(|[_, second]| *second));
         let matrices = operands.iter().flat_map(Operand::both);
         let launch = launch
-            .array("tables", matrices.map(|matrix| self.layout.table(matrix.format())))
+            .array("tables", matrices.map(|matrix| self.layout.table(matrix.any_format())))
             .argument("tokens", self.row_count())
             .argument("input", matmul.input.address)
             .argument("input_stride", matmul.input.stride)
@@ -283,7 +283,18 @@ impl<M> Builder<'_, M> {
             .argument("groups", routing.map_or(Argument::NULL, |routing| routing.groups))
             .argument("members", routing.map_or(Argument::NULL, |routing| routing.members))
             .argument("member_stride", routing.map_or(0, |routing| routing.member_stride));
+        let launch = self.with_scales(launch, operands);
         self.push(launch);
         rows_per_token
+    }
+
+    /// Only a launch that has a matrix with scales gets the code that applies them.
+    fn with_scales(&mut self, launch: Launch, operands: &[Operand]) -> Launch {
+        let scales = operands.iter().flat_map(Operand::both).map(Matrix::scales);
+        if scales.clone().all(|scales| scales.is_none()) {
+            return launch;
+        }
+        let addresses = scales.map(|scales| scales.map_or(Argument::NULL, |scales| self.layout.vector(scales)));
+        launch.switch("SCALED", true).array("scales", addresses)
     }
 }

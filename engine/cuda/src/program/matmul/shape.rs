@@ -89,7 +89,7 @@ impl Problem {
     pub fn new(matmul: &Matmul, rows: usize) -> Self {
         let tokens = matmul.routing.map_or(block_tokens(rows), |routing| routing.group_tokens);
         let work = |operand: &Operand| {
-            let formats = operand.both().map(|matrix| as_packed(matrix.format()));
+            let formats = operand.both().map(|matrix| as_packed(matrix.any_format()));
             let [a, b] = formats.map(Tiling::of);
             let unit_columns = a.unit_columns().max(b.unit_columns());
             let groups = matmul.routing.filter(|_| operand.routed).map_or(rows.div_ceil(tokens), |routing| {

@@ -61,7 +61,7 @@ impl<M> Builder<'_, M> {
             return None;
         }
         let matrices = || matmul.operands.iter().flat_map(Operand::both);
-        let tilings: Vec<_> = matrices().map(|matrix| Tiling::of(matrix.format())).collect();
+        let tilings: Vec<_> = matrices().map(|matrix| Tiling::of(matrix.any_format())).collect();
         let weights = |(operand, sides): (&Operand, &[Tiling])| {
             matmul.pairs(operand).min(JOB_PAIRS)
                 * sides.iter().map(|side| 16 * side.head + 64 * side.body).sum::<usize>()
@@ -70,7 +70,7 @@ impl<M> Builder<'_, M> {
             256 * tokens + matmul.operands.iter().zip(tilings.chunks(2)).map(weights).max()?.next_multiple_of(1024);
 
         // A format's table is loaded once, by the first matrix that has it.
-        let formats: Vec<_> = matrices().map(|matrix| matrix.format()).collect();
+        let formats: Vec<_> = matrices().map(|matrix| matrix.any_format()).collect();
         let owner = |index: usize| formats.iter().position(|format| *format == formats[index]).unwrap_or(index);
         let table_bytes: Vec<_> =
             (0..formats.len()).map(|index| if owner(index) == index { tilings[index].table } else { 0 }).collect();
@@ -88,7 +88,7 @@ impl<M> Builder<'_, M> {
             .array("tables_at", tables_at)
             .array("table_bytes", table_bytes.iter().copied());
         let kind = |operand: &Operand| {
-            let [a, b] = operand.both().map(|matrix| as_packed(matrix.format()));
+            let [a, b] = operand.both().map(|matrix| as_packed(matrix.any_format()));
             format!("Kind<{a}, {b}, {}>", operand.routed)
         };
         Some(Plan { launch, parts, kinds: matmul.operands.iter().map(kind).collect() })
