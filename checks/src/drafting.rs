@@ -49,10 +49,10 @@ impl Gate {
 }
 
 impl Oracle {
-    /// [`Self::command`], with the flags that make it draft if the gate has it draft.
+    /// [`Self::command`], with the flags that make it draft if the gate has it draft, and those of the gate's scenario.
     pub fn command_for(&self, row: &str, device: Device, gate: &Gate) -> Option<String> {
         let flags = if gate.is_against_best_depth() { ORACLE_FLAGS } else { "" };
-        Some(self.command(row, device, gate.axis)? + flags)
+        Some(gate.oracle_command(self.command(row, device, gate.axis)?) + flags)
     }
 }
 

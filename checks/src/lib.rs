@@ -18,6 +18,7 @@ pub mod quiet;
 pub mod ratio;
 pub mod record;
 pub mod report;
+pub mod scenario;
 pub mod score;
 mod scoring;
 pub mod spec;

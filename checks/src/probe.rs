@@ -26,6 +26,12 @@ impl Machine {
         Some(format!("{}, driver {}", nvml.device_by_index(0).ok()?.name().ok()?, nvml.sys_driver_version().ok()?))
     }
 
+    /// Without what the driver reserves, which no program sees.
+    pub fn card_bytes(&self) -> Option<u64> {
+        let memory = self.nvml.as_ref()?.device_by_index(0).ok()?.memory_info().ok()?;
+        Some(memory.used + memory.free)
+    }
+
     pub fn card_bytes_used(&self) -> Option<u64> {
         Some(self.nvml.as_ref()?.device_by_index(0).ok()?.memory_info().ok()?.used)
     }

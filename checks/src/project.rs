@@ -10,6 +10,7 @@ use crate::document::{Document, Finding};
 use crate::oracle::Oracle;
 use crate::ratio::Verdict;
 use crate::record::{CellResult, Record, Weights};
+use crate::scenario::OF_THE_HARNESS;
 use crate::spec::{Cell, Gate, Spec};
 
 pub struct Project {
@@ -93,8 +94,8 @@ impl Project {
         let has_the_pin = || self.oracle(&now.denominator).is_some_and(|oracle| oracle.pin == record.oracle.commit);
         (&record.row, record.device, &then.id, then.axis) == (&spec.row, spec.device, &now.id, now.axis)
             && (then.generate, &then.artifact, &then.denominator) == (now.generate, &now.artifact, &now.denominator)
-            && then.acceptance() == now.acceptance()
-            && (now.is_against_plain() || has_the_pin())
+            && OF_THE_HARNESS.iter().all(|&id| then.decisions.get(id) == now.decisions.get(id))
+            && (now.is_against_plain() || now.is_against_base() || has_the_pin())
     }
 
     /// The runs of a cell that are not void, the newest first.

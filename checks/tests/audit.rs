@@ -314,6 +314,7 @@ fn the_readme_shows_the_kl_of_the_sensitive_cut() {
 fn each_timed_gpu_cell_comes_after_accuracy_at_its_depth_its_batch_and_its_kernels() {
     use pronghorn_checks::spec::{Axis, Device};
     let project = Project::read("..".as_ref()).unwrap();
+    assert!(project.unreadable.is_empty(), "{:?}", project.unreadable);
     for spec in project.specs.iter().filter(|spec| spec.device == Device::Cuda) {
         for (timed, cell) in spec.cells().filter(|(gate, _)| gate.axis != Axis::Accuracy) {
             let earlier = spec.before(timed).into_iter().filter_map(|id| spec.gate(id));

@@ -1,15 +1,12 @@
 //! The drafting gates from end to end, on engines that are one script. No assertion depends on how fast it is.
 
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
+mod lab;
 
+use lab::{Lab, SPEC};
 use pronghorn_checks::drafting::best_depth;
-use pronghorn_checks::project::Project;
 use pronghorn_checks::{audit, report};
 use serde_json::{Value, json};
 
-const SPEC: &str = ".agents/specs/row.md";
 const SPEC_TEXT: &str = "```yaml
 {row: row, state: active, architecture: llama, device: cuda, artifact: {shape: small}, waves: [], gates: [
   {id: both, axis: serving, denominator: other, after: [], threshold: 0.00001, context: [8], concurrency: [1, 2],
@@ -23,51 +20,10 @@ const ORACLE_TEXT: &str = "```yaml
  production: {cuda: {server: 'oracle --port {port} -np {slots}'}}}
 ```";
 
-struct Lab(tempfile::TempDir);
-
 impl Lab {
-    fn new() -> Self {
-        let lab = Self(tempfile::tempdir().unwrap());
-        lab.write(
-            ".agents/gates.yaml",
-            &include_str!("../../.agents/gates.yaml").replace("  seconds: 5", "  seconds: 0"),
-        );
-        lab.write(SPEC, SPEC_TEXT);
-        lab.write("oracles/other.md", ORACLE_TEXT);
-        for page in [report::README, report::RESULTS] {
-            lab.write(page, "<!-- Made by `gate report`. -->\n<!-- End of the report. -->\n");
-        }
-        for engine in ["oracle", "ours"] {
-            lab.write(engine, include_str!("drafting_server.py"));
-            fs::set_permissions(lab.0.path().join(engine), fs::Permissions::from_mode(0o755)).unwrap();
-        }
-        lab
-    }
-
-    fn write(&self, path: &str, text: &str) {
-        let path = self.0.path().join(path);
-        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
-    }
-
-    fn project(&self) -> Project {
-        Project::read(self.0.path()).unwrap()
-    }
-
-    /// Runs gates, and returns all that was printed.
-    fn run(&self, selection: &str, code: i32) -> String {
-        let line = format!("run row --gate {selection} --oracle . --pronghorn ./ours --blind cpu --blind gpu");
-        let mut gate = Command::new(env!("CARGO_BIN_EXE_gate"));
-        let output = gate.args(line.split(' ')).current_dir(&self.0).output().unwrap();
-        let text = String::from_utf8([output.stderr, output.stdout].concat()).unwrap();
-        assert_eq!(output.status.code(), Some(code), "{text}");
-        text
-    }
-
     /// The slots and the drafting flags of each start of a server since the last call.
     fn take_starts(&self, engine: &str) -> Vec<String> {
-        let path = self.0.path().join(format!("{engine}.starts"));
-        let log = fs::read_to_string(&path).unwrap();
-        fs::remove_file(path).unwrap();
+        let log = self.take(&format!("{engine}.starts"));
         let describe = |line: &str| {
             let slots = line.split_once("-np ")?.1.split(' ').next()?;
             Some(format!("{slots}{}", line.find(" --spec-").map_or("", |start| &line[start..])))
@@ -160,7 +116,7 @@ fn an_engine_that_ignores_the_rates_stops_the_run(lab: &Lab) {
 /// One test, since a script cannot be run while a process forked by another thread has it open for writing.
 #[test]
 fn the_drafting_gates_run() {
-    let lab = &Lab::new();
+    let lab = &Lab::new(SPEC_TEXT, ORACLE_TEXT);
     the_oracle_runs_at_its_best_depth_with_as_many_slots_as_streams(lab);
     plain_pronghorn_is_a_denominator(lab);
     records_that_break_the_method_are_found(lab);

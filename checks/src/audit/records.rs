@@ -9,12 +9,13 @@ use super::legs::legs;
 use super::{AGAIN, Auditor};
 use crate::change::Change;
 use crate::document::Finding;
-use crate::drafting::{ACCEPTANCE, best_depth};
-use crate::legs::{our_command, plain_command};
+use crate::drafting::best_depth;
+use crate::legs::{base_command, our_command, plain_command};
 use crate::pairs::{Arm, Outcome};
 use crate::project::Project;
 use crate::ratio::Verdict;
 use crate::record::{Record, SCHEMA, SMOKE, watched};
+use crate::scenario::{Note, OF_THE_HARNESS, best_setup};
 use crate::spec::{Axis, Gate, Spec};
 
 pub fn records(project: &Project) -> Vec<Finding> {
@@ -73,7 +74,7 @@ fn against_oracle(audit: &mut Auditor<Record>, project: &Project, spec: &Spec, g
         "its oracle is not gateable",
         "run `gate smoke` and name that record as evidence",
     );
-    let production = oracle.command_for(&spec.row, spec.device, gate);
+    let production = oracle.command_for(&spec.row, spec.device, &spec.resolve(gate));
     audit.require(
         production.as_ref() == Some(&record.oracle.command),
         "\"command\"",
@@ -84,17 +85,43 @@ fn against_oracle(audit: &mut Auditor<Record>, project: &Project, spec: &Spec, g
         let is_best = record.gate.cells().into_iter().all(|cell| best_depth(&record.legs, cell).is_some());
         audit.require(is_best, "\"legs\"", "the oracle was not run at the best of all its depths", AGAIN);
     }
+    if !gate.oracle_setups().is_empty() && record.is_complete() {
+        let is_best = record.gate.cells().into_iter().all(|cell| best_setup(&record.legs, gate, cell).is_some());
+        audit.require(is_best, "\"legs\"", "the oracle was not run at the best of all its setups", AGAIN);
+    }
 }
 
-fn against_plain(audit: &mut Auditor<Record>, record: &Record) {
-    let is_plain = record.oracle.binary_sha256 == record.ours.binary_sha256
-        && record.oracle.command == plain_command(&record.gate, record.device);
-    audit.require(is_plain, "\"command\"", "its denominator is not the same binary with drafting off", AGAIN);
+/// `command` is the one that the denominator must have had, and `how` describes it.
+fn against_itself(audit: &mut Auditor<Record>, record: &Record, command: &str, how: &str) {
+    let is_same = record.oracle.binary_sha256 == record.ours.binary_sha256 && record.oracle.command == command;
+    audit.require(is_same, "\"command\"", format!("its denominator is not the same binary {how}"), AGAIN);
+}
+
+/// Pronghorn must have kept within the memory that the gate allows.
+fn within_memory(audit: &mut Auditor<Record>, gate: &Gate, record: &Record) {
+    for (note, gib, place) in
+        [(Note::CardBytes, gate.card_gib(), "card"), (Note::ResidentBytes, gate.host_gib(), "host")]
+    {
+        let Some(gib) = gib else { continue };
+        let mut ours = record.legs.iter().filter(|leg| leg.arm == Arm::Subject);
+        let fits = |bytes: f64| bytes <= (gib << 30) as f64;
+        let kept = ours.all(|leg| {
+            record.gate.cells().into_iter().all(|cell| leg.measured.note(note, gate, cell).is_some_and(fits))
+        });
+        audit.require(
+            kept,
+            "\"legs\"",
+            format!("Pronghorn was not seen to keep within {gib} GiB of the {place}"),
+            AGAIN,
+        );
+    }
 }
 
 fn against_spec(audit: &mut Auditor<Record>, project: &Project, spec: &Spec, gate: &Gate, record: &Record) {
     if gate.is_against_plain() {
-        against_plain(audit, record);
+        against_itself(audit, record, &plain_command(&record.gate, record.device), "with drafting off");
+    } else if gate.is_against_base() {
+        against_itself(audit, record, &base_command(&record.gate, record.device), "without the gate's options");
     } else {
         against_oracle(audit, project, spec, gate, record);
     }
@@ -102,12 +129,18 @@ fn against_spec(audit: &mut Auditor<Record>, project: &Project, spec: &Spec, gat
         let is_default = record.ours.command == our_command(&record.gate, record.device);
         audit.require(is_default, "\"ours\"", "Pronghorn did not draft by default at the gate's rates", AGAIN);
     }
+    if gate.is_scenario() {
+        let is_the_gates = record.ours.command == our_command(&record.gate, record.device);
+        audit.require(is_the_gates, "\"ours\"", "Pronghorn's command is not the one that the gate gives", AGAIN);
+        within_memory(audit, gate, record);
+    }
     let same_limits = gate.axis != Axis::Accuracy || record.accuracy == project.config.accuracy;
     audit.require(same_limits, "\"same_top\"", "it was judged by other accuracy limits", AGAIN);
     let ours = record.legs.iter().filter(|leg| leg.arm == Arm::Subject).map(|leg| &leg.measured.decisions);
     let reported: Vec<_> = ours.chain(record.draws.iter().map(|draw| &draw.decisions)).collect();
-    // The acceptance rates are in the command line, and the engine does not report them.
-    for (id, choice) in spec.resolve(gate).decisions.into_iter().filter(|(id, _)| id != ACCEPTANCE) {
+    for (id, choice) in
+        spec.resolve(gate).decisions.into_iter().filter(|(id, _)| !OF_THE_HARNESS.contains(&id.as_str()))
+    {
         let agrees = reported.iter().all(|decisions| decisions.get(&id) == Some(&choice));
         audit.require(agrees, &format!("\"{id}\""), format!("decision {id} was not the spec's {choice}"), AGAIN);
     }

@@ -4,9 +4,10 @@ use std::collections::HashSet;
 
 use super::Auditor;
 use crate::document::Finding;
-use crate::drafting::ACCEPTANCE;
+use crate::oracle::Tool;
 use crate::project::Project;
 use crate::ratio::Verdict;
+use crate::scenario::{CARD_GIB, DETERMINISTIC, HOST_GIB, Load, OF_THE_HARNESS, PREFIX_CACHE};
 use crate::spec::{Axis, Gate, Spec, State};
 
 /// `tests` are the names in the compiled test list.
@@ -58,8 +59,8 @@ fn names(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec) {
         gate.next.iter().for_each(|id| known(spec.levers.iter().any(|lever| lever.id == *id), id));
         // The card chooses the kernels, so a row has no such decision for a gate to overrule.
         let overruled = gate.decisions.keys().filter(|id| *id != "kernels" || !gate.is_portable());
-        // Nor has a row any synthetic acceptance.
-        let overruled = overruled.filter(|id| *id != ACCEPTANCE);
+        // Nor has a row any of those that the harness carries out.
+        let overruled = overruled.filter(|id| !OF_THE_HARNESS.contains(&id.as_str()));
         overruled.for_each(|id| known(spec.decisions.iter().any(|decision| decision.id == *id), id));
     }
     spec.guards.iter().chain(&spec.anchor).for_each(|row| known(project.spec(row).is_some(), row));
@@ -108,6 +109,29 @@ fn gate(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec, gate: &Gate) 
         require(gate.axis == Axis::Serving, "has synthetic acceptance and is not served", "use the axis `serving`");
         let usable = gate.acceptance_rates().is_some();
         require(usable, "has unusable acceptance rates", "give three chances that never rise, with no blanks");
+    }
+    let gate = &spec.resolve(gate);
+    require(gate.load().is_some(), "has an unknown workload", "use `topics`, `agents` or `images`");
+    for (id, gib) in [(CARD_GIB, gate.card_gib()), (HOST_GIB, gate.host_gib())] {
+        require(
+            gib.is_some() == gate.decisions.contains_key(id),
+            &format!("has an unusable {id}"),
+            "give a whole number",
+        );
+    }
+    for id in [PREFIX_CACHE, DETERMINISTIC].into_iter().filter(|id| gate.decisions.contains_key(*id)) {
+        require(gate.options().contains(&id), &format!("has an unusable {id}"), "give `on`, or take it out");
+    }
+    let needs_a_server = gate.load() != Some(Load::Plain) || gate.card_gib().is_some() || gate.caches_prompts();
+    require(
+        Tool::of(gate.axis) == Tool::Server || !needs_a_server,
+        "has a scenario and is not served",
+        "use a served axis",
+    );
+    require(!(gate.is_scenario() && gate.is_drafting()), "has both a scenario and drafts", "make it two gates");
+    if gate.is_against_base() {
+        require(!gate.options().is_empty(), "has no option that its denominator lacks", "give it one");
+        return;
     }
     if gate.is_against_plain() {
         let differs = gate.axis == Axis::Prefill || gate.acceptance().is_some();

@@ -5,7 +5,8 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::served::{self, Drafts, Served};
+use super::client::Drafts;
+use super::served::{self, Served};
 use super::{Observed, Program, Workload};
 use crate::drafting::{DEEPEST, Note, ORACLE_FLAGS, PLAIN_FLAGS, fastest};
 use crate::record::Measured;

@@ -2,13 +2,16 @@
 
 mod accuracy;
 mod bench;
+mod client;
 mod drafting;
+mod loads;
 mod served;
+mod setups;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -22,6 +25,7 @@ use crate::drafting::PLAIN_FLAGS;
 use crate::oracle::Tool;
 use crate::pairs::{Arm, Leg, Runner, kept_pairs};
 use crate::record::{Inputs, Measured, Sample};
+use crate::scenario::SETUP;
 use crate::spec::{Axis, Device, Gate};
 
 /// Beyond the prompt, for each sequence.
@@ -53,9 +57,20 @@ pub fn plain_command(gate: &Gate, device: Device) -> String {
     common_command(gate, device) + PLAIN_FLAGS
 }
 
+/// The denominator of a gate against Pronghorn without the gate's options.
+pub fn base_command(gate: &Gate, device: Device) -> String {
+    our_command(&gate.without_options(), device)
+}
+
+/// Where a model's image encoder lies.
+pub fn mmproj_of(model: &Path) -> PathBuf {
+    model.with_extension("mmproj.gguf")
+}
+
 fn common_command(gate: &Gate, device: Device) -> String {
     let tool = match Tool::of(gate.axis) {
         Tool::Bench => "bench -npp {contexts} -ntg {generate} -npl {concurrencies} --output-format jsonl",
+        Tool::Server if gate.caches_prompts() => "serve -np {slots} -c {pool} --port {port}",
         Tool::Server => "serve -np {slots} -c {pool} -cram 0 --port {port}",
         Tool::Logits => "logits --tokens {tokens} --out {out} --last {last} --chunk 1 --parallel {slots}",
     };
@@ -66,7 +81,7 @@ fn common_command(gate: &Gate, device: Device) -> String {
         (_, None) => "cuda",
     };
     let portable = if gate.is_portable() { " --portable" } else { "" };
-    format!("pronghorn -v {tool} -m {{model}} --device {device}{portable}")
+    format!("pronghorn -v {tool} -m {{model}} --device {device}{portable}{}", gate.our_scenario_flags())
 }
 
 /// What both engines are given at one start. Its gates are ones that [`group`] put together.
@@ -84,15 +99,17 @@ pub struct Workload {
 /// Puts together the resolved gates that one start of an engine can measure with no work added and no setting changed.
 pub fn group(gates: Vec<Gate>) -> Vec<Vec<Gate>> {
     let fits = |a: &Gate, b: &Gate| {
-        let settings =
-            |gate: &'_ Gate| (Tool::of(gate.axis), gate.generate, gate.denominator.clone(), gate.after.clone());
+        let settings = |gate: &'_ Gate| (Tool::of(gate.axis), gate.denominator.clone(), gate.after.clone());
+        // Starts are slow on a small card, so there one start serves every workload.
+        let share_a_card = a.card_gib().is_some() && a.server_decisions() == b.server_decisions();
         let cells = match Tool::of(a.axis) {
             // A benchmark runs every context at every concurrency.
             Tool::Bench => a.context == b.context || a.concurrency == b.concurrency,
             Tool::Server => a.cells() == b.cells() && ![a.axis, b.axis].contains(&Axis::FirstStart),
             Tool::Logits => false,
         };
-        cells && settings(a) == settings(b) && (&a.artifact, &a.decisions) == (&b.artifact, &b.decisions)
+        let have_one_workload = cells && (a.generate, &a.decisions) == (b.generate, &b.decisions);
+        (have_one_workload || share_a_card) && settings(a) == settings(b) && a.artifact == b.artifact
     };
     let mut groups: Vec<Vec<Gate>> = Vec::new();
     for gate in gates {
@@ -106,7 +123,7 @@ pub fn group(gates: Vec<Gate>) -> Vec<Vec<Gate>> {
 
 impl Workload {
     fn generate(&self) -> usize {
-        self.gates[0].generate
+        self.gates.iter().map(|gate| gate.generate).max().unwrap_or(0)
     }
 
     fn is_first_start(&self) -> bool {
@@ -179,7 +196,11 @@ struct Process {
 
 impl Program {
     fn spawn(&self, workload: &Workload, values: &[(&str, String)]) -> Result<Process> {
-        let common = [("model", workload.model.display().to_string()), ("threads", workload.threads.to_string())];
+        let common = [
+            ("model", workload.model.display().to_string()),
+            ("mmproj", mmproj_of(&workload.model).display().to_string()),
+            ("threads", workload.threads.to_string()),
+        ];
         let fill = |word: &str| match word.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')) {
             Some(name) => values
                 .iter()
@@ -216,6 +237,7 @@ impl Program {
         let (decisions, samples) = match Tool::of(workload.gates[0].axis) {
             Tool::Bench => bench::leg(self, workload)?,
             _ if workload.is_drafting() => drafting::leg(self, workload, earlier)?,
+            _ if self.command.contains(SETUP) => setups::leg(self, workload, earlier)?,
             _ => served::leg(self, workload)?.observed,
         };
         let measured = |samples| Measured { inputs: inputs.clone(), decisions: decisions.clone(), samples };

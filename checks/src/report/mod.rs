@@ -53,7 +53,8 @@ impl<'a> Point<'a> {
 
 /// The measured decode cells at a row's shortest context, by concurrency.
 fn ladder<'a>(project: &'a Project, spec: &Spec) -> Vec<Point<'a>> {
-    let cells = || spec.cells().filter(|(gate, _)| gate.axis == Axis::Decode && !gate.is_portable());
+    let cells =
+        || spec.cells().filter(|(gate, _)| gate.axis == Axis::Decode && !gate.is_portable() && !gate.is_scenario());
     let shortest = cells().map(|(_, cell)| cell.context).min();
     let mut points: Vec<_> = cells()
         .filter(|(_, cell)| Some(cell.context) == shortest)

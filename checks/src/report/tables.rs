@@ -8,6 +8,7 @@ use crate::pairs::Arm;
 use crate::project::Project;
 use crate::ratio::Verdict;
 use crate::record::{Record, Weights, median, median_rate};
+use crate::scenario::{Note, best_setup};
 use crate::spec::{Axis, Cell, Device, Gate, Spec};
 
 fn thousands(number: f64) -> String {
@@ -51,6 +52,24 @@ fn drafting_notes(record: &Record, cell: Cell) -> impl Iterator<Item = String> {
         acceptance(record).map(|rates| format!("synthetic acceptance {rates}")),
         best_depth(&record.legs, cell).map(|depth| format!("the oracle at depth {depth}")),
         record.gate.is_against_plain().then(|| "against Pronghorn with drafting off".into()),
+    ];
+    notes.into_iter().flatten()
+}
+
+/// What the figures of a scenario's cell are of.
+fn scenario_notes(record: &Record, cell: Cell) -> impl Iterator<Item = String> {
+    let gate = &record.gate;
+    let ours = record.legs.iter().rfind(|leg| leg.arm == Arm::Subject && leg.discarded.is_none());
+    let note = |note| ours?.measured.note(note, gate, cell);
+    let experts = note(Note::Hits).zip(note(Note::FetchedBytes));
+    let notes = [
+        gate.card_gib().map(|gib| format!("in {gib} GiB of the card")),
+        gate.host_gib()
+            .and(note(Note::ResidentBytes))
+            .map(|bytes| format!("{:.1} GiB resident", bytes / f64::from(1 << 30))),
+        experts.map(|(hits, bytes)| format!("{:.0}% hits and {:.0} MB fetched a token", 100.0 * hits, bytes / 1e6)),
+        best_setup(&record.legs, gate, cell).map(|flags| format!("the oracle with `{flags}`")),
+        gate.is_against_base().then(|| format!("against Pronghorn with its usual {}", gate.options().join(" and "))),
     ];
     notes.into_iter().flatten()
 }
@@ -115,7 +134,9 @@ pub fn gate_lines(project: &Project, spec: &Spec, gate: &Gate) -> String {
         let verdict = word(record.result(gate, cell).map(|result| result.verdict));
         let cut_short = project.cut_short(spec, gate, cell).map(|_| "a later run was cut short");
         let caveats = caveats(project, record).chain(cut_short).map(String::from);
-        let notes = joined(caveats.chain(cut_note(record)).chain(drafting_notes(record, cell)));
+        let notes = joined(
+            caveats.chain(cut_note(record)).chain(drafting_notes(record, cell)).chain(scenario_notes(record, cell)),
+        );
         Some(format!("| {} | {} | {} | {figures} | {verdict} | {notes} |\n", gate.id, cell.context, cell.concurrency))
     };
     gate.cells().into_iter().filter_map(line).collect()

@@ -14,6 +14,7 @@ use pronghorn_checks::probe::{Machine, WallClock};
 use pronghorn_checks::project::Project;
 use pronghorn_checks::quiet::Signal;
 use pronghorn_checks::record::{Engine, Measured, Record, SCHEMA, SMOKE, Weights};
+use pronghorn_checks::scenario::Load;
 use pronghorn_checks::spec::{Gate, Spec};
 use serde::Serialize;
 
@@ -106,6 +107,9 @@ fn denominator(setup: &Setup, project: &Project, spec: &Spec, gate: &Gate) -> Re
     if gate.is_against_plain() {
         return identify(&setup.pronghorn, legs::plain_command(gate, spec.device));
     }
+    if gate.is_against_base() {
+        return identify(&setup.pronghorn, legs::base_command(gate, spec.device));
+    }
     let oracle =
         project.oracle(&gate.denominator).with_context(|| format!("there is no oracle {}", gate.denominator))?;
     ensure!(
@@ -144,7 +148,15 @@ pub fn prepare(setup: &Setup, project: &Project, spec: &Spec, gates: &[Gate]) ->
         outcome: None,
     };
     let records = gates.iter().map(record).collect();
-    let model = setup.model(artifact, if first.is_drafting() { Twin::WithDraftBlock } else { Twin::Usual })?;
+    let twin = match first.topics() {
+        Some(topics) => Twin::WithTopics(topics),
+        None if first.is_drafting() => Twin::WithDraftBlock,
+        None => Twin::Usual,
+    };
+    let model = setup.model(artifact, twin)?;
+    if first.load() == Some(Load::Images) {
+        setup.make_mmproj(artifact, &model)?;
+    }
     let workload =
         Workload { gates: gates.into(), device: spec.device, model, threads: host.threads, nonce, text: material.text };
     Ok((records, Comparison { subject, reference, workload }))

@@ -122,8 +122,8 @@ impl Score {
             let mut gates = self.guarded.gates(spec)?;
             // Any new kernel lengthens the first start, which only has a limit to keep.
             gates.retain(|gate| !matches!(gate.axis, Axis::Accuracy | Axis::FirstStart));
-            // These compare one binary with itself.
-            gates.retain(|gate| !gate.is_against_plain());
+            // These have denominators or workloads of their own, which a change is not scored on.
+            gates.retain(|gate| !gate.is_against_plain() && !gate.is_scenario());
             gates.sort_by_key(|gate| gate.id != id);
             plan.extend(legs::group(gates).into_iter().map(|gates| (spec, gates)));
         }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use procfs::Current;
-use pronghorn_checks::legs::{Program, hex, mix, settings};
+use pronghorn_checks::legs::{Program, hex, mix, mmproj_of, settings};
 use pronghorn_checks::oracle::Tool;
 use pronghorn_checks::probe::Machine;
 use pronghorn_checks::quiet::Signal;
@@ -55,10 +55,11 @@ pub struct Setup {
 
 /// Which of an artifact's synthetic twins a run takes.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Twin {
+pub enum Twin<'a> {
     Usual,
     SensitiveCut,
     WithDraftBlock,
+    WithTopics(&'a str),
 }
 
 /// What the weights are, and the tokens to draw prompts from.
@@ -162,13 +163,31 @@ impl Setup {
         words.extend(rows.map(|count| format!("--ngram-rows={count}")));
         words.extend(sensitive.then(|| "--sensitive".into()));
         words.extend((twin == Twin::WithDraftBlock).then(|| "--draft".into()));
+        if let Twin::WithTopics(topics) = twin {
+            words.push(format!("--topics={topics}"));
+        }
         let path = self.twins.join(words.concat().replace('/', "-") + ".gguf");
+        self.synthesise(&words, &path)?;
+        Ok(path)
+    }
+
+    /// A twin of the encoder, where the engines look for that of `model`.
+    pub fn make_mmproj(&self, artifact: &Artifact, model: &Path) -> Result<()> {
+        let shape = artifact.shape.clone().filter(|_| artifact.repo.is_none());
+        let mut words =
+            vec![shape.context("a gate with images needs an artifact that is only a shape")?, "--mmproj".into()];
+        words.extend(artifact.layers.map(|count| format!("--layers={count}")));
+        self.synthesise(&words, &mmproj_of(model))
+    }
+
+    /// Unless it has been made already.
+    fn synthesise(&self, words: &[String], path: &Path) -> Result<()> {
         if !path.exists() {
             eprintln!("making {}", path.display());
             std::fs::create_dir_all(&self.twins)?;
-            output(Command::new(&self.pronghorn).arg("synth").args(words).arg(&path))?;
+            output(Command::new(&self.pronghorn).arg("synth").args(words).arg(path))?;
         }
-        Ok(path)
+        Ok(())
     }
 }
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Stands in for either engine in drafting.rs. It logs each command line, and reports drafts as its flags promise."""
+"""Stands in for either engine in the tests. It logs its command lines and requests, and drafts as its flags say."""
 
 import json
 import sys
@@ -8,6 +8,7 @@ from pathlib import Path
 
 ARGUMENTS = sys.argv[1:]
 ROUNDS = 1000
+ANSWERED: list[str] = []
 
 
 def flag(name: str, default: str = "") -> str:
@@ -32,10 +33,20 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body.encode())
 
     def do_GET(self) -> None:
-        self.reply("{}")
+        counts = {"cache_hits": 3, "cache_misses": 1, "fetched_bytes": 8_000_000}
+        self.reply(
+            "".join(f"pronghorn:expert_{name}_total {count * len(ANSWERED)}\n" for name, count in counts.items())
+        )
 
     def do_POST(self) -> None:
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = self.rfile.read(int(self.headers["Content-Length"])).decode()
+        ANSWERED.append(body)
+        with Path(f"{sys.argv[0]}.requests").open("a") as log:
+            log.write(f"{body}\n")
+        request = json.loads(body)
+        if "messages" in request:
+            self.reply(json.dumps({"usage": {"prompt_tokens": 10}}))
+            return
         last = {"stop": True, "tokens_predicted": request["n_predict"], "timings": timings()}
         self.reply(f"data: {{}}\n\ndata: {json.dumps(last)}\n\n")
 
