@@ -30,9 +30,18 @@ pub struct Recipe {
 }
 
 impl Recipe {
+    /// For the rows of a file's tensor from `first_row` on, so that they can be drawn in any order.
+    pub(crate) fn random(&self, tensor: usize, first_row: usize) -> Random {
+        Random::new(Random::new(self.seed).bits() ^ ((tensor as u64) << 40 | first_row as u64))
+    }
+
+    pub(crate) fn embedding_spread(&self) -> f32 {
+        if self.sensitive { 0.5 } else { 8.0 }
+    }
+
     fn spread(&self, tensor: &AnyTensorEntry) -> f32 {
         let gain = match tensor.name.as_str() {
-            EMBEDDING => return if self.sensitive { 0.5 } else { 8.0 },
+            EMBEDDING => return self.embedding_spread(),
             "per_layer_token_embd.weight" => return 1.0,
             "output.weight" => 3.0,
             name if self.sensitive && name.ends_with("attn_output.weight") => 4.0,
@@ -80,7 +89,7 @@ impl Shape {
         let entries = self.entries();
         pronghorn_gguf::write_any_format(path, &metadata, &entries, |index, first_row, bytes| {
             let tensor = &entries[index];
-            let mut random = Random::new(Random::new(recipe.seed).bits() ^ ((index as u64) << 40 | first_row as u64));
+            let mut random = recipe.random(index, first_row);
             match recipe.special(&tensor.name) {
                 _ if index >= self.tensors.len() => {
                     tensor.format.fill_floats(bytes, || random.uniform(0.7, 1.3) / SCALED_GAIN)

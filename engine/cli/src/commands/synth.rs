@@ -28,6 +28,9 @@ pub struct Synth {
     /// Append a draft (MTP) block, for the two hybrids
     #[arg(long)]
     draft: bool,
+    /// Write the image encoder of one of the two hybrids, in F16, instead of the model
+    #[arg(long, conflicts_with_all = ["experts", "ngram_rows", "vocabulary", "draft", "topics", "format"])]
+    mmproj: bool,
     /// Make routing depend on the topic, which is 1,024 neighbouring ids: of an embedding's runs of 256 columns, all
     /// tokens share the first A and each topic the next B
     #[arg(long, value_name = "A,B", value_parser = parse_topics)]
@@ -49,6 +52,20 @@ fn parse_topics(text: &str) -> Result<(usize, usize)> {
 
 impl Synth {
     pub fn run(self) -> Result<()> {
+        let recipe = Recipe { seed: self.seed, sensitive: self.sensitive };
+        let bytes = if self.mmproj { self.write_mmproj(recipe)? } else { self.write_model(recipe)? };
+        tracing::info!("wrote {} of synthetic weights to {}", Size(bytes), self.out.display());
+        Ok(())
+    }
+
+    fn write_mmproj(&self, recipe: Recipe) -> Result<usize> {
+        let mut mmproj = Shape::open(&self.shape)?.mmproj()?;
+        self.layers.map(|count| mmproj.keep_layers(count)).transpose()?;
+        mmproj.write(&self.out, recipe)?;
+        Ok(mmproj.bytes())
+    }
+
+    fn write_model(&self, recipe: Recipe) -> Result<usize> {
         let mut shape = Shape::open(&self.shape)?;
         self.layers.map(|count| shape.keep_layers(count)).transpose()?;
         self.experts.map(|count| shape.set_experts(count)).transpose()?;
@@ -59,8 +76,7 @@ impl Synth {
             shape.add_draft_block()?;
         }
         self.format.inspect(|&format| shape.set_any_format(format));
-        shape.write(&self.out, Recipe { seed: self.seed, sensitive: self.sensitive })?;
-        tracing::info!("wrote {} of synthetic weights to {}", Size(shape.bytes()), self.out.display());
-        Ok(())
+        shape.write(&self.out, recipe)?;
+        Ok(shape.bytes())
     }
 }
