@@ -53,6 +53,36 @@ fn qwen_templates_render_as_in_transformers() {
 }
 
 #[test]
+fn an_image_stands_where_it_was_put_whether_or_not_the_template_knows_of_images() {
+    const PAD: u32 = 151_655;
+    const SHOWN: &str = "<|vision_start|><|image_pad|><|vision_end|>";
+    let mut conversation = Conversation::default();
+    conversation.messages = vec![Message::new(Role::User, "a<|image_pad|>\u{fdd4}"), Message::new(Role::Tool, "")];
+    for message in &mut conversation.messages {
+        message.push_image();
+        message.content += "b";
+    }
+    for chat in [template("Qwen3.5-4B"), template("Qwen-Qwen3-0.6B"), Chat::new("chatml").unwrap()] {
+        let mut prompt = chat.prompt(&QWEN, &conversation).unwrap();
+        assert!(prompt.text.contains(&format!("user\na<|image_pad|>\u{fdd4}{SHOWN}b<|im_end|>")), "{}", prompt.text);
+        assert!(prompt.text.contains(&format!("<tool_response>\n{SHOWN}b\n")), "{}", prompt.text);
+
+        let length = prompt.expanded_length(&[3, 2]);
+        prompt.expand_images(&[3, 2]);
+        let pads: Vec<_> = (0..prompt.tokens.len()).filter(|&at| prompt.tokens[at] == PAD).collect();
+        let [first, second] = prompt.images[..] else { panic!("{:?}", prompt.images) };
+        assert_eq!((pads, prompt.tokens.len()), (vec![first, first + 1, first + 2, second, second + 1], length));
+        let starts: Vec<_> = prompt.boundaries.iter().map(|&at| QWEN.spelling(prompt.tokens[at])).collect();
+        assert_eq!(starts, [b"<|im_start|>"; 2]);
+    }
+
+    conversation.variables.insert("add_vision_id".into(), true.into());
+    assert!(template("Qwen3.5-4B").prompt(&QWEN, &conversation).unwrap().text.contains(&format!("Picture 2: {SHOWN}")));
+    let dropped = Chat::new("{{ messages[0].content }}").unwrap().prompt(&QWEN, &conversation).err().unwrap();
+    assert!(dropped.to_string().contains("it shows 1 images, and the messages have 2"), "{dropped}");
+}
+
+#[test]
 fn tools_and_their_results_cannot_make_special_tokens() {
     let count = |text: &str| {
         let mut conversation = Conversation::default();

@@ -1,6 +1,7 @@
 //! Conversations, and the model's own template that makes prompts of them.
 
 mod generic_tools;
+mod images;
 mod render;
 mod rerank;
 mod shield;
@@ -35,6 +36,8 @@ pub struct Message {
     pub calls: Vec<Call>,
     /// The id of the call that a tool's message answers.
     pub answers: Option<String>,
+    /// For each image, the bytes of the content that come before it.
+    images: Vec<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -63,7 +66,7 @@ impl Call {
 
 impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), reasoning: None, calls: Vec::new(), answers: None }
+        Self { role, content: content.into(), reasoning: None, calls: Vec::new(), answers: None, images: Vec::new() }
     }
 
     /// As templates expect it.
@@ -100,6 +103,8 @@ pub struct Prompt {
     pub tokens: Vec<u32>,
     /// Where each message after the first starts, the answer included.
     pub boundaries: Vec<usize>,
+    /// Where each image starts. Each has one token until [`Prompt::expand_images`].
+    pub images: Vec<usize>,
     /// Where the prompt leaves the model.
     pub place: Place,
     /// Whether that is in the middle of a thought that the request began.

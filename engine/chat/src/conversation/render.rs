@@ -2,8 +2,8 @@
 
 use serde_json::{Map, Value};
 
-use super::shield::{CONTINUE_HERE, NO_USER, WAS_SYSTEM, hide, hide_all, hide_in_answer, reveal};
-use super::{Call, Chat, Conversation, Message, Prompt, Role, generic_tools};
+use super::shield::{CONTINUE_HERE, IMAGE, NO_USER, WAS_SYSTEM, hide, hide_all, hide_in_answer, reveal};
+use super::{Call, Chat, Conversation, Message, Prompt, Role, generic_tools, images};
 use crate::answer::THINK;
 use crate::{Error, Place, Tokenizer, Tool};
 
@@ -42,6 +42,9 @@ impl Chat {
             other => other,
         })?;
         text.truncate(text.rfind(CONTINUE_HERE).unwrap_or(text.len()));
+        if text.contains(IMAGE) {
+            text = images::spell_marks(&text);
+        }
         let mut place = Place::after(&text);
         if let Some(thought) = &thought {
             if place != Place::Thinking {
@@ -54,7 +57,8 @@ impl Chat {
         let tokens = tokenizer.encode_with(&text, true, |plain, out| tokenizer.encode_plain(&reveal(plain), out));
         let tokens = tokenizer.with_prefix(tokens);
         let boundaries = boundaries(tokenizer, &tokens);
-        Ok(Prompt { text: reveal(&text), tokens, boundaries, place, continues_thinking: thought.is_some() })
+        let images = images::find_pads(tokenizer, &tokens, &conversation.messages)?;
+        Ok(Prompt { text: reveal(&text), tokens, boundaries, images, place, continues_thinking: thought.is_some() })
     }
 
     /// Some templates refuse a history with no turn of the user's, as an agent's may be once it has been compacted.
@@ -73,10 +77,12 @@ impl Chat {
     /// Many templates refuse or drop a system message that is not first. Moving it to the top would change the start of
     /// the prompt at every turn, so it is rendered in place as the user's, and then given its role back.
     fn render_with_late_system(&self, messages: &[Message], variables: &mut Variables) -> Result<String, Error> {
+        let takes_parts = images::takes_parts(&self.source);
         let described = messages.iter().enumerate().map(|(index, message)| match message.role {
             Role::System if index > 0 => {
                 Message::new(Role::User, format!("{WAS_SYSTEM}{}", message.content)).describe()
             }
+            _ if takes_parts => images::with_parts(message.describe()),
             _ => message.describe(),
         });
         variables.insert("messages".into(), described.collect());
@@ -125,6 +131,7 @@ fn variables(tokenizer: &Tokenizer, conversation: &Conversation) -> Variables {
     variables
 }
 
+/// Each image becomes a mark in the content.
 fn hide_message(tokenizer: &Tokenizer, message: Message) -> Message {
     let hide_text = if message.role == Role::Assistant { hide_in_answer } else { hide };
     let hide_call = |call: &Call| Call {
@@ -136,9 +143,11 @@ fn hide_message(tokenizer: &Tokenizer, message: Message) -> Message {
             .map(|(key, value)| (hide(tokenizer, key), hide_all(tokenizer, value)))
             .collect(),
     };
+    let texts: Vec<_> = message.texts().map(|text| hide_text(tokenizer, text)).collect();
     Message {
         role: message.role,
-        content: hide_text(tokenizer, &message.content),
+        content: texts.join(&IMAGE.to_string()),
+        images: Vec::new(),
         reasoning: message.reasoning.map(|text| hide_text(tokenizer, &text)),
         calls: message.calls.iter().map(hide_call).collect(),
         answers: message.answers.map(|id| hide(tokenizer, &id)),

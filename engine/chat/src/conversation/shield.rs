@@ -19,6 +19,7 @@ const ESCAPE: char = '\u{fdd0}';
 pub const WAS_SYSTEM: char = '\u{fdd1}';
 pub const CONTINUE_HERE: char = '\u{fdd2}';
 pub const NO_USER: char = '\u{fdd3}';
+pub const IMAGE: char = '\u{fdd4}';
 
 /// What a vocabulary's special tokens are made of.
 pub struct Frames {
@@ -63,7 +64,7 @@ pub fn hide(tokenizer: &Tokenizer, text: &str) -> String {
 
     let mut hidden = String::with_capacity(text.len());
     for (at, letter) in text.char_indices() {
-        let is_ours = (ESCAPE..=NO_USER).contains(&letter) || u32::from(letter) >= STAND_INS;
+        let is_ours = (ESCAPE..=IMAGE).contains(&letter) || u32::from(letter) >= STAND_INS;
         if is_ours || frames.characters.contains(&letter) || Some(at) == last_letter {
             push_hidden(letter, &mut hidden);
         } else {
@@ -117,7 +118,7 @@ pub fn reveal(text: &str) -> String {
     while let Some(letter) = letters.next() {
         match letter {
             ESCAPE => plain.extend(letters.next()),
-            WAS_SYSTEM | CONTINUE_HERE | NO_USER => {}
+            WAS_SYSTEM | CONTINUE_HERE | NO_USER | IMAGE => {}
             _ => plain.push(u32::from(letter).checked_sub(STAND_INS).and_then(char::from_u32).unwrap_or(letter)),
         }
     }

@@ -17,6 +17,9 @@ pub fn qwen() -> Tokenizer {
     for (id, tag) in [(151657, "<tool_call>"), (151658, "</tool_call>"), (151667, "<think>"), (151668, "</think>")] {
         (tokens[id], types[id]) = (tag.into(), 4);
     }
+    for (id, tag) in [(151652, "<|vision_start|>"), (151653, "<|vision_end|>"), (151655, "<|image_pad|>")] {
+        (tokens[id], types[id]) = (tag.into(), 3);
+    }
     keys.insert("tokenizer.ggml.tokens", tokens);
     keys.insert("tokenizer.ggml.token_type", types);
     Tokenizer::new(&keys).unwrap()
