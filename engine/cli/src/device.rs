@@ -67,6 +67,8 @@ pub struct DeviceFlags {
     pub expert_bytes: Option<usize>,
     #[arg(skip)]
     pub host_layers: usize,
+    #[arg(skip)]
+    pub encoder_on_cpu: bool,
     /// Use only the GPU instructions and limits that all supported cards have
     #[arg(long)]
     portable: bool,
@@ -120,6 +122,7 @@ impl DeviceFlags {
         preferences.host_bytes = self.host_memory;
         preferences.expert_bytes = self.expert_bytes;
         preferences.host_layers = self.host_layers;
+        preferences.encoder_on_cpu = self.encoder_on_cpu;
         preferences.batch_tokens = self.ubatch_size;
         preferences.max_batch_tokens = self.batch_bound;
         preferences.reserved_bytes = (self.fit_target as usize) << 20;

@@ -22,7 +22,9 @@ enum Transfer {
 
 /// Of the file that a name or a request is for.
 fn contents(name: &str) -> Vec<u8> {
-    fs::read(common::path(if name.contains("mtp-") { "mtp-qwen35" } else { "llama" })).unwrap()
+    let kinds = [("mtp-", "mtp-qwen35"), ("mmproj-f16", "vision.mmproj"), ("sighted", "vision-qwen35moe")];
+    let fixture = kinds.into_iter().find(|(mark, _)| name.to_lowercase().contains(mark));
+    fs::read(common::path(fixture.map_or("llama", |kind| kind.1))).unwrap()
 }
 
 /// Serves one model, in each of these ways in turn. Returns its address, and where each transfer was asked to start.
@@ -205,6 +207,24 @@ fn a_sidecar_is_pulled_with_its_model_found_offline_and_never_taken_for_the_mode
     for offline in ["0", "1"] {
         assert!(run("pull owner/model:Q8_0", offline).unwrap_err().contains("these names: m-Q5_K_M\n"));
     }
+}
+
+#[test]
+fn an_mmproj_is_found_with_its_model_and_one_that_cannot_be_used_leaves_it_text() {
+    let names = &["a/mmproj-F32.gguf", "a/sighted-Q5_K_M.gguf", "mmproj-F16.gguf", "sighted-Q8_0.gguf"];
+    let ((endpoint, starts), home) = (hub_with_names(names, vec![Transfer::Whole; 4]), tempfile::tempdir().unwrap());
+    let run = |line: &str, offline| pronghorn(line, &endpoint, home.path(), offline);
+    let answer = "run -hf owner/model -ngl 0 -t 1 -p a -n 1";
+    let see = format!("{answer} --image ../image/tests/fixtures/picture.png");
+
+    run(answer, "0").unwrap();
+    assert!(run(&format!("{see} --no-mmproj"), "0").unwrap_err().contains("no image encoder is loaded"));
+    assert_eq!(starts.try_iter().count(), 1);
+    assert!(run("pull owner/model", "0").unwrap().contains("abc/mmproj-F16.gguf"));
+    run(&see, "1").unwrap();
+
+    let report = run("inspect --device cpu -hf owner/model:Q5_K_M", "0").unwrap();
+    assert!(report.contains("taking only text") && report.contains("not an mmproj file"), "{report}");
 }
 
 #[test]

@@ -22,6 +22,7 @@ const UP: &str = "\x1b[A";
 const ALT_ENTER: &str = "\x1b\r";
 const CTRL_C: &str = "\x03";
 const CTRL_D: &str = "\x04";
+const PICTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../image/tests/fixtures/picture.png");
 const DIM: &str = "\x1b[2m";
 /// Opens the thinking unless that is turned off. The tiny model never closes it.
 const THINKING_TEMPLATE: &str = "{% for m in messages %}{{ m.content }}\n{% endfor %}\
@@ -252,12 +253,43 @@ fn a_wrong_file_or_command_is_named_and_costs_nothing() {
         ("/load missing", "cannot load missing: No such file"),
         ("/save missing/chat.json", "cannot write missing/chat.json"),
         ("/think off", "cannot turn thinking on or off"),
+        (&format!("/image {PICTURE}"), "no image encoder is loaded"),
         ("/nonsense", "there is no command /nonsense"),
         ("/help", "/system [TEXT]"),
     ] {
         assert!(terminal.enter(line).contains(cause), "{line}");
     }
     assert_eq!(terminal.said_by("user"), ["hello"]);
+}
+
+#[test]
+fn an_image_goes_with_the_next_message_and_is_saved_and_loaded_with_it() {
+    let home = home(None);
+    for (fixture, name) in [("vision-qwen35moe", "sighted.gguf"), ("vision.mmproj", "mmproj.gguf")] {
+        fs::copy(common::path(fixture), home.path().join(name)).unwrap();
+    }
+    let picture = fs::read(PICTURE).unwrap();
+    fs::write(home.path().join("cut.png"), &picture[..picture.len() / 2]).unwrap();
+    let mut terminal = Terminal::start(&home, "-n 8 -m sighted.gguf --mmproj mmproj.gguf");
+    assert!(terminal.enter("/image cut.png").contains("cut.png: the image cannot be decoded"));
+    assert!(terminal.enter(&format!("/image '{PICTURE}'")).contains("as 12 tokens"));
+    terminal.enter("one");
+    terminal.enter("/save first.json");
+    terminal.enter("two");
+    let whole = terminal.conversation();
+    let image = pronghorn_image::ImageFile::new(picture).unwrap().data_url();
+    assert_eq!(whole["messages"][0]["attachments"], json!([{"name": "picture.png", "image": image}]));
+    assert!(whole["messages"][2]["attachments"].is_null());
+
+    terminal.enter("/load first.json");
+    terminal.enter("two");
+    assert_eq!(terminal.conversation(), whole);
+    terminal.enter("/clear");
+    terminal.enter("one");
+    assert_ne!(terminal.conversation()["messages"][1], whole["messages"][1]);
+    assert!(
+        Terminal::start(&home, "-n 2").enter("/load first.json").contains("first.json has images: no image encoder")
+    );
 }
 
 #[test]

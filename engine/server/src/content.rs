@@ -1,16 +1,54 @@
-//! The text of messages' blocks, in any dialect.
+//! The text and the images of messages' blocks, in any dialect.
 //!
 //! Agents send their whole history on every turn, so a block that was refused once would end the conversation. One of a
 //! kind that the model cannot be shown gives whatever text it has, or else a note of what was there.
 
+use pronghorn_chat::{Message, Role};
 use serde_json::Value;
 
+use crate::Service;
 use crate::error::Result;
 use crate::fields::Fields;
+use crate::turn::Turn;
 
 const MAX_KIND_CHARACTERS: usize = 64;
 /// Where the dialects keep text for a reader. Other strings are ids, addresses or encoded files.
 const TEXT_KEYS: [&str; 8] = ["title", "text", "refusal", "transcript", "content", "output", "stdout", "stderr"];
+
+impl Turn {
+    /// Adds a field's text, or its list of blocks, to the message that will be the conversation's next.
+    pub fn read_content(
+        &mut self,
+        service: &Service,
+        message: &mut Message,
+        fields: &Fields,
+        name: &str,
+    ) -> Result<()> {
+        match fields.raw(name) {
+            Some(Value::Array(_)) => self.read_blocks(service, message, &fields.objects(name)?),
+            _ => fields.get::<String>(name).map(|text| message.content.extend(text)),
+        }
+    }
+
+    /// A line break parts two texts, and nothing parts an image from its neighbours.
+    pub fn read_blocks(&mut self, service: &Service, message: &mut Message, blocks: &[Fields]) -> Result<()> {
+        // Qwen's templates refuse an image in a system message.
+        let offer = service.offer.images.as_ref().filter(|_| matches!(message.role, Role::User | Role::Tool));
+        let mut separator = "";
+        for block in blocks {
+            if let Some(offer) = offer
+                && self.image_reader.read(offer, block)?
+            {
+                message.push_image();
+                separator = "";
+            } else {
+                message.content += std::mem::replace(&mut separator, "\n");
+                message.content += &block.as_text()?;
+            }
+        }
+        Ok(())
+    }
+}
 
 impl Fields<'_> {
     /// One text, or a text for each block of a list.

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use pronghorn_chat::Guide;
@@ -51,6 +51,7 @@ pub struct Client {
     pub slot: Option<usize>,
     pub arrived: Instant,
     pub last_token: Option<Instant>,
+    pub _image_room: Option<Arc<OwnedSemaphorePermit>>,
     pub _place: OwnedSemaphorePermit,
 }
 
@@ -240,8 +241,6 @@ impl Engine<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use pronghorn_model::{Backend, Batch, KernelTime, Limits, Snapshot};
     use pronghorn_runtime::{Sampler, Settings};
 
@@ -294,6 +293,7 @@ mod tests {
                 slot: None,
                 arrived: Instant::now(),
                 last_token: None,
+                _image_room: None,
                 _place: places.clone().try_acquire_owned().unwrap(),
             }
             .into();

@@ -33,6 +33,15 @@ impl<'a> Fields<'a> {
         Ok(Self { path: format!("{}{name}.", self.path), values, prompt_ids: None, log: self.log })
     }
 
+    /// Of this object in its request, such as `messages[0].content[1]`.
+    pub fn name(&self) -> &str {
+        self.path.trim_end_matches('.')
+    }
+
+    pub fn values(&self) -> &'a Map<String, Value> {
+        self.values
+    }
+
     /// Whether these are the fields of that very object.
     pub fn is(&self, object: &Value) -> bool {
         object.as_object().is_some_and(|values| std::ptr::eq(values, self.values))

@@ -11,6 +11,7 @@ mod fields;
 mod generation;
 mod guard;
 mod histogram;
+mod images;
 mod listen;
 mod log;
 mod metrics;
@@ -28,7 +29,7 @@ use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
 use pronghorn_chat::Guides;
-use pronghorn_model::{Backend, BackendError, Limits};
+use pronghorn_model::{Backend, BackendError, Limits, PAGE_TOKENS};
 use pronghorn_runtime::{Scheduler, Settings};
 use tokio::sync::Semaphore;
 
@@ -36,6 +37,7 @@ use admission::{Budget, Lanes};
 use connections::Connections;
 use engine::Order;
 use error::ApiError;
+pub use images::{Addresses, ImageOffer};
 use listen::Listener;
 use metrics::Metrics;
 pub use routes::Reranker;
@@ -57,6 +59,9 @@ struct Service {
     orders: mpsc::Sender<Order>,
     /// One for each answer that may be running or waiting.
     places: Arc<Semaphore>,
+    /// One for each token of an image whose embeddings a request may hold. It is the pool's size, so a request that waits
+    /// here would otherwise wait for pages.
+    image_room: Arc<Semaphore>,
     metrics: Mutex<Metrics>,
     slots: Slots,
     lanes: Lanes,
@@ -135,6 +140,7 @@ impl Server {
             vocabulary: settings.vocabulary,
             orders,
             places,
+            image_room: Semaphore::new(limits.context.max(limits.pages * PAGE_TOKENS)).into(),
             metrics: Mutex::default(),
             slots: Slots::new(limits.slots),
             lanes: Lanes::default(),

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::http::{Method, StatusCode};
 
 use crate::error::ApiError;
 use crate::generation::Usage;
+use crate::images::ImageUsage;
 
 const MAX_NOTES: usize = 32;
 const MAX_PATH_CHARACTERS: usize = 100;
@@ -24,6 +25,7 @@ struct Line {
     arrived: Instant,
     status: Option<StatusCode>,
     usage: Option<Usage>,
+    images: Option<ImageUsage>,
     is_unfinished: bool,
     cause: Option<String>,
     notes: BTreeSet<String>,
@@ -46,6 +48,7 @@ impl RequestLog {
             arrived: Instant::now(),
             status: None,
             usage: None,
+            images: None,
             is_unfinished: false,
             cause: None,
             notes: BTreeSet::new(),
@@ -64,6 +67,11 @@ impl RequestLog {
     pub fn set_usage(&self, usage: Usage, is_unfinished: bool) {
         let mut line = self.line();
         (line.usage, line.is_unfinished) = (Some(usage), is_unfinished);
+    }
+
+    /// `time` is None if it was cached.
+    pub fn add_image(&self, time: Option<Duration>, is_shrunk: bool) {
+        self.line().images.get_or_insert_default().add(time, is_shrunk);
     }
 
     pub fn set_failure(&self, error: &ApiError) {
@@ -86,6 +94,9 @@ impl Drop for Line {
         let mut text = format!("{} {} {status} in {seconds:.3} s", self.method, self.path);
         if let Some(usage) = &self.usage {
             _ = write!(text, "; {usage}");
+        }
+        if let Some(images) = &self.images {
+            _ = write!(text, "; {images}");
         }
         let hung_up = self.cause.is_none() && (self.status.is_none() || self.is_unfinished);
         let remarks = self.cause.iter().chain(&self.notes).map(String::as_str);

@@ -8,6 +8,7 @@ use pronghorn_model::{Limits, PAGE_TOKENS};
 use pronghorn_runtime::{DraftCounts, Event, Load, StepReport};
 
 use crate::histogram::Histogram;
+use crate::images::ImageUsage;
 
 #[derive(Clone, Copy, Default)]
 pub struct Metrics {
@@ -23,6 +24,7 @@ pub struct Metrics {
     drafts: DraftCounts,
     /// One for each request in each step that verified a draft of it.
     verifications: usize,
+    pub images: ImageUsage,
     pub load: Load,
     /// From a request's arrival.
     pub first_tokens: Histogram,
@@ -95,6 +97,13 @@ impl Metrics {
                 ratio(self.load.pages, limits.pages as f64),
             ),
             ("pronghorn:request_memory_bytes", "The memory that requests hold, of their budget", request_bytes as f64),
+            ("pronghorn:images_encoded_total", "Images decoded and encoded", self.images.encoded as f64),
+            ("pronghorn:images_cached_total", "Images taken from the cache", self.images.cached as f64),
+            (
+                "pronghorn:image_seconds_total",
+                "Time spent decoding and encoding images",
+                self.images.time.as_secs_f64(),
+            ),
             (&cache, "The size of the pool", 1.0),
         ];
         let experts = self.load.experts.into_iter().flat_map(|counts| {

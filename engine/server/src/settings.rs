@@ -9,7 +9,7 @@ use pronghorn_model::MemoryPlan;
 use pronghorn_runtime::{Pooling, Sampler};
 use serde_json::{Map, Value};
 
-use crate::Reranker;
+use crate::{ImageOffer, Reranker};
 
 #[non_exhaustive]
 pub struct HttpSettings {
@@ -104,6 +104,8 @@ pub struct Offer {
     pub embedding_norm: i64,
     /// A model that has one writes no text.
     pub reranker: Option<Reranker>,
+    /// Without it, an image is replaced by a note.
+    pub images: Option<ImageOffer>,
     /// Where slots are saved, if they may be.
     pub slot_folder: Option<PathBuf>,
     /// DRY's breakers are the tokens that have one of these in them.
@@ -145,6 +147,7 @@ impl Offer {
             width: 0,
             embedding_norm: 2,
             reranker: None,
+            images: None,
             slot_folder: None,
             dry_breakers: ["\n", ":", "\"", "*"].map(String::from).into(),
             sampler,

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use pronghorn_chat::{AnswerParser, CALL, CallForm, CallShape, Chat, Conversation, Place, Prompt, Tool};
+use pronghorn_runtime::Refusal;
 use serde_json::{Map, Value, json};
 
 use crate::Service;
@@ -11,6 +12,7 @@ use crate::admission::footprint;
 use crate::error::{ApiError, Result, require};
 use crate::fields::Fields;
 use crate::generation::Plan;
+use crate::images::{ImageReader, PromptImage};
 
 /// A snapshot costs about as much as computing this many tokens.
 const SHORTEST_SAVING: usize = 32;
@@ -31,6 +33,8 @@ pub enum ToolChoice {
 
 pub struct Turn {
     pub conversation: Conversation,
+    /// It has the files of the conversation's images.
+    pub image_reader: ImageReader,
     pub choice: ToolChoice,
     pub several_calls: bool,
     /// That the content must fit.
@@ -122,6 +126,7 @@ impl Turn {
         let budget = fields.integer(&["reasoning_budget_tokens", "thinking_budget_tokens"])?;
         Ok(Self {
             conversation,
+            image_reader: ImageReader::default(),
             choice: ToolChoice::Auto,
             several_calls: fields.get("parallel_tool_calls")?.unwrap_or(true),
             schema: None,
@@ -142,6 +147,11 @@ impl Turn {
         }
     }
 
+    fn image_tokens(&self) -> Vec<usize> {
+        self.image_reader.images.iter().map(|image| image.tokens).collect()
+    }
+
+    /// Each image has one token in it.
     pub fn prompt(&mut self, service: &Service, fields: &Fields) -> Result<Prompt> {
         let no_template = || ApiError::invalid("the model has no chat template; start the server with --chat-template");
         let chat = service.offer.chat.as_ref().ok_or_else(no_template)?;
@@ -151,13 +161,23 @@ impl Turn {
     }
 
     pub fn count_tokens(mut self, service: &Service, fields: &Fields) -> Result<Value> {
-        Ok(json!({"input_tokens": self.prompt(service, fields)?.tokens.len()}))
+        Ok(json!({"input_tokens": self.prompt(service, fields)?.expanded_length(&self.image_tokens())}))
     }
 
     pub fn plan(mut self, service: &Service, fields: &Fields, logprobs: Option<usize>) -> Result<Plan> {
         let offer = &service.offer;
-        let Prompt { tokens, boundaries, place, continues_thinking, .. } = self.prompt(service, fields)?;
+        let (mut prompt, image_tokens) = (self.prompt(service, fields)?, self.image_tokens());
+        // Small files can stand for far more tokens than there is memory for.
+        let (tokens, context) = (prompt.expanded_length(&image_tokens), service.limits.context);
+        if tokens > context {
+            return Err(Refusal::TooLong { tokens, context }.into());
+        }
+        prompt.expand_images(&image_tokens);
+
+        let Prompt { tokens, boundaries, images: starts, place, continues_thinking, .. } = prompt;
         let mut plan = Plan::new(service, fields, vec![(tokens, checkpoints(&boundaries))], logprobs, false)?;
+        let images = starts.into_iter().zip(self.image_reader.images);
+        plan.images = images.map(|(start, image)| PromptImage { start, image }).collect();
         (plan.place, plan.thinking_budget) = (place, self.thinking_budget);
         plan.parser = AnswerParser::new(if offer.parts_thinking { place } else { Place::Answer });
         if continues_thinking {

@@ -11,9 +11,11 @@ use pronghorn_gguf::Gguf;
 use pronghorn_model::{DraftBlock, FeedForward, Size};
 use pronghorn_synth::{BUILT_IN, Shape};
 
+use super::serve::images::{self, ImageFlags};
 use crate::device::{DEFAULT_SNAPSHOT_BYTES, DeviceFlags, DeviceKind, Workload, parse_size};
 use crate::drafts::DEFAULT_DRAFT_DEPTH;
 use crate::flags::{Loaded, ModelFlags, count};
+use crate::hub::{self, Wishes};
 use crate::terminal::printable;
 
 #[derive(Args)]
@@ -36,6 +38,8 @@ pub struct Inspect {
     /// Plan for that card in a host with this much memory [what this one has available]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, requires = "card", conflicts_with = "host_memory")]
     host: Option<usize>,
+    #[command(flatten)]
+    images: ImageFlags,
 }
 
 impl Inspect {
@@ -52,10 +56,20 @@ impl Inspect {
             (Some(file), _) => ModelFlags { model: Some(file.clone()), hf_repo: None }.open(),
             (None, ModelFlags { model: None, hf_repo: Some(name) }) if self.card.is_some() => {
                 let folder = tempfile::tempdir()?;
-                Ok(Gguf::open_any_format(crate::hub::fetch_header(name, folder.path())?)?)
+                Ok(Gguf::open_any_format(hub::fetch_header(name, folder.path())?)?)
             }
             (None, model) => model.open(),
         }
+    }
+
+    /// The mmproj of a model on the hub. As of the model, `--card` needs only its header.
+    fn search_hub(&self) -> Result<Option<Gguf>> {
+        let repository = self.model.hf_repo.as_deref().filter(|_| self.file.is_none());
+        let Some(name) = repository.filter(|_| self.card.is_some()) else {
+            return images::search_hub(repository, Wishes::default());
+        };
+        let folder = tempfile::tempdir()?;
+        Ok(hub::fetch_mmproj_header(name, folder.path())?.map(Gguf::open).transpose()?)
     }
 
     /// What `serve` would do with no more flags.
@@ -70,6 +84,8 @@ impl Inspect {
             workload.draft_depth = DEFAULT_DRAFT_DEPTH;
             workload.draft_tokens = DEFAULT_DRAFT_DEPTH;
         }
+        let images = self.images.plan(loaded, || self.search_hub())?;
+        images.make_room(&mut workload, &mut self.device);
         let Some(card_bytes) = self.card else { return Ok(self.device.place(&loaded.model, workload)?.describe()) };
         ensure!(self.device.device != DeviceKind::Cpu, "--card contradicts --device cpu");
         self.device.host_memory = self.host.or(self.device.host_memory);

@@ -39,6 +39,9 @@ impl Pull {
         if let Some(sidecar) = hub::fetch_sidecar(&self.name, hub::Wishes::default())? {
             tracing::info!("its draft block is in {}", printable(&sidecar.display().to_string()));
         }
+        if let Some(mmproj) = hub::fetch_mmproj(&self.name, hub::Wishes::default())? {
+            tracing::info!("its image encoder is in {}", printable(&mmproj.display().to_string()));
+        }
         let name = cache::name_of(&self.name, &file)?.context("the model is not in the cache after its download")?;
         Ok(writeln!(io::stdout(), "{}", printable(&name))?)
     }

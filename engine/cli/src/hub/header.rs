@@ -9,6 +9,7 @@ use pronghorn_gguf::holds_header;
 
 use super::choose::{self, Choice};
 use super::client::File;
+use super::sidecar::Sidecar;
 use super::{Name, Revision, Wishes};
 
 /// A header with a vocabulary of a quarter of a million tokens has about 11 MiB.
@@ -23,12 +24,26 @@ pub fn fetch_header(name: &str, folder: &Path) -> Result<PathBuf> {
     let Choice::Gguf(shards) = choose::choose(&names, tag).with_context(|| repository.to_owned())? else {
         bail!("{repository} holds no GGUF file; convert it first, with `pronghorn pull {name}`");
     };
+    write_headers(&revision, &shards, folder)
+}
+
+/// Likewise for its mmproj, if it has one.
+pub fn fetch_mmproj_header(name: &str, folder: &Path) -> Result<Option<PathBuf>> {
+    let Name { repository, tag } = Name::parse(name)?;
+    let revision = Revision::find(repository, Wishes::default())?;
+    let names = revision.names();
+    let Choice::Gguf(model) = choose::choose(&names, tag)? else { return Ok(None) };
+    let shards = Sidecar::Mmproj.choose(&names, model[0]);
+    (!shards.is_empty()).then(|| write_headers(&revision, &shards, folder)).transpose()
+}
+
+fn write_headers(revision: &Revision, shards: &[&str], folder: &Path) -> Result<PathBuf> {
     if shards.iter().all(|shard| revision.snapshot.join(shard).exists()) {
         return Ok(revision.snapshot.join(shards[0]));
     }
     let path_of = |shard: &str| folder.join(Path::new(shard).file_name().unwrap_or_default());
     for file in revision.listing.files.iter().filter(|file| shards.contains(&file.path.as_str())) {
-        write_header(&revision, file, &path_of(&file.path))
+        write_header(revision, file, &path_of(&file.path))
             .with_context(|| format!("cannot fetch the header of {}", file.path))?;
     }
     Ok(path_of(shards[0]))

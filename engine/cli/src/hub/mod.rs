@@ -14,7 +14,8 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::convert::{Config, Convert, Precision};
 use choose::Choice;
 use client::{Client, Listing};
-pub use header::fetch_header;
+pub use header::{fetch_header, fetch_mmproj_header};
+use sidecar::Sidecar;
 
 /// Our own folder in a repository's cache, with a folder for each commit.
 const CONVERTED: &str = "pronghorn";
@@ -155,13 +156,22 @@ pub fn fetch_with(name: &str, wishes: Wishes) -> Result<PathBuf> {
 
 /// Returns the `mtp-*.gguf` that holds the draft block of `REPO[:QUANT]`, if it has one, downloading it if need be.
 pub fn fetch_sidecar(name: &str, wishes: Wishes) -> Result<Option<PathBuf>> {
+    fetch_beside(name, wishes, Sidecar::Draft)
+}
+
+/// Likewise for the mmproj, which holds its image encoder.
+pub fn fetch_mmproj(name: &str, wishes: Wishes) -> Result<Option<PathBuf>> {
+    fetch_beside(name, wishes, Sidecar::Mmproj)
+}
+
+fn fetch_beside(name: &str, wishes: Wishes, sidecar: Sidecar) -> Result<Option<PathBuf>> {
     let Name { repository, tag: quantisation } = Name::parse(name)?;
     let revision = Revision::find(repository, wishes)?;
     let names = revision.names();
     let Choice::Gguf(model) = wishes.choose(&names, quantisation).with_context(|| repository.to_owned())? else {
         return Ok(None);
     };
-    let shards = sidecar::choose(&names, model[0]);
+    let shards = sidecar.choose(&names, model[0]);
     revision.download(&shards)?;
     Ok(shards.first().map(|first| revision.snapshot.join(first)))
 }

@@ -10,18 +10,21 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use pronghorn_chat::{JsonSize, replace_lone_surrogates};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tokio::time::timeout;
 
 use super::Reservation;
 use super::parsed::Parsed;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
+use crate::images::{ImageOffer, inline_bytes, names_url};
 use crate::log::RequestLog;
 use crate::routes::stored_bytes;
 use crate::{Service, Shared};
 
 pub const MAX_BODY_BYTES: usize = 16 << 20;
+/// For a server that takes images, since agents send every screenshot again. Only images may take the extra room.
+pub const MAX_BODY_BYTES_WITH_IMAGES: usize = 64 << 20;
 /// A prompt of a million tokens may come as their ids.
 const MAX_VALUES: usize = 1_500_000;
 const MAX_KEYS_AND_LISTS: usize = 400_000;
@@ -48,7 +51,9 @@ impl FromRequest<Arc<Shared>> for Posted {
             request.extensions().get::<RequestLog>().cloned().ok_or_else(|| ApiError::internal("no guard ran"))?;
         let mut body = request.into_body().into_data_stream();
         let mut reservation = shared.budget.reservation();
-        match timeout(shared.http.timeout, receive(&mut body, &mut reservation)).await.map_err(late)? {
+        // While the model loads, any body that it might take is told to come again.
+        let max_bytes = shared.service.get().map_or(MAX_BODY_BYTES_WITH_IMAGES, |service| max_body_bytes(service));
+        match timeout(shared.http.timeout, receive(&mut body, &mut reservation, max_bytes)).await.map_err(late)? {
             Ok(bytes) => Ok(Self { service: shared.service()?, log, reservation, bytes }),
             Err(refusal) => {
                 drop(reservation);
@@ -63,13 +68,25 @@ fn late<Cause>(_: Cause) -> ApiError {
     ApiError::new(StatusCode::REQUEST_TIMEOUT, "invalid_request_error", "the body did not arrive in time")
 }
 
-async fn receive(body: &mut BodyDataStream, reservation: &mut Reservation) -> Result<Vec<u8>> {
+pub fn max_body_bytes(service: &Service) -> usize {
+    if service.offer.images.is_some() { MAX_BODY_BYTES_WITH_IMAGES } else { MAX_BODY_BYTES }
+}
+
+/// Holds all but the images of `values`, whose JSON had `size` bytes, to the usual limit.
+pub fn check_text(subject: &str, size: usize, values: &Map<String, Value>) -> Result<()> {
+    if size > MAX_BODY_BYTES && size > MAX_BODY_BYTES + inline_bytes(values) {
+        return Err(ApiError::too_large(format!("{subject} is over {} MiB without its images", MAX_BODY_BYTES >> 20)));
+    }
+    Ok(())
+}
+
+async fn receive(body: &mut BodyDataStream, reservation: &mut Reservation, max_bytes: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     while let Some(piece) = timeout(LONGEST_PAUSE, body.next()).await.map_err(late)? {
         let piece = piece.map_err(|error| ApiError::invalid(format!("the body could not be read: {error}")))?;
         let length = bytes.len() + piece.len();
-        if length > MAX_BODY_BYTES {
-            return Err(ApiError::too_large(format!("the body is over {} MiB", MAX_BODY_BYTES >> 20)));
+        if length > max_bytes {
+            return Err(ApiError::too_large(format!("the body is over {} MiB", max_bytes >> 20)));
         }
         if length > bytes.capacity() {
             let capacity = length.next_power_of_two();
@@ -113,20 +130,27 @@ impl Posted {
         self,
         work: impl FnOnce(&Arc<Service>, Fields, Reservation) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let Self { service, log, reservation, bytes } = self;
+        let Self { service, log, mut reservation, bytes } = self;
         let lanes = &service.clone().lanes;
         let size = bytes.len();
-        // A short request may stand for a long stored conversation, which shows only once it is parsed.
+        // A short request may stand for a long stored conversation, or name a URL, which shows only once it is parsed.
         let read = move || {
             let Parsed { values, prompt_ids } = parse(bytes)?;
+            check_text("the body", size, &values)?;
             let stored = stored_bytes(&service, &Fields::new(&values, &log));
+            let allows_urls = service.offer.images.as_ref().is_some_and(ImageOffer::allows_urls);
+            let may_fetch = allows_urls && (stored > 0 || names_url(&values));
+            if may_fetch {
+                reservation.resize(values.values().map(footprint).sum())?;
+            }
             let finish =
                 move || work(&service, Fields::new(&values, &log).with_prompt_ids(prompt_ids.as_deref()), reservation);
-            if stored == 0 { finish().map(Break) } else { Ok(Continue((stored, finish))) }
+            if stored == 0 && !may_fetch { finish().map(Break) } else { Ok(Continue((stored, may_fetch, finish))) }
         };
         match lanes.for_json(size).run(read).await? {
             Break(outcome) => Ok(outcome),
-            Continue((stored, finish)) => lanes.for_json(size + stored).run(finish).await,
+            Continue((_, true, finish)) => lanes.for_fetching().run(finish).await,
+            Continue((stored, false, finish)) => lanes.for_json(size + stored).run(finish).await,
         }
     }
 

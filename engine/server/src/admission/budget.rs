@@ -59,6 +59,13 @@ impl Reservation {
         Ok(())
     }
 
+    /// Moves up to `bytes` to a reservation that can be given back sooner.
+    pub fn split_off(&mut self, bytes: usize) -> Self {
+        let bytes = bytes.min(self.bytes);
+        self.bytes -= bytes;
+        Self { budget: self.budget.clone(), bytes }
+    }
+
     /// Holds the memory of a reply until its client has read it. The work is done, so this is never refused.
     pub fn into_reply(mut self, reply: Vec<u8>) -> Bytes {
         self.budget.used.fetch_add(reply.len(), Ordering::Relaxed);

@@ -16,6 +16,8 @@ pub struct Lanes {
     large_json: Lane,
     cheap_grammars: Lane,
     costly_grammars: Lane,
+    fetching: Lane,
+    images: Lane,
 }
 
 pub struct Lane(Arc<Semaphore>);
@@ -29,6 +31,8 @@ impl Default for Lanes {
             large_json: threads(1),
             cheap_grammars: threads(4),
             costly_grammars: threads(1),
+            fetching: threads(4),
+            images: threads(1),
         }
     }
 }
@@ -41,6 +45,16 @@ impl Lanes {
             _ if bytes <= MEDIUM_JSON_BYTES => &self.medium_json,
             _ => &self.large_json,
         }
+    }
+
+    /// For reading a request whose images may be on other servers.
+    pub fn for_fetching(&self) -> &Lane {
+        &self.fetching
+    }
+
+    /// For decoding and encoding one.
+    pub fn for_images(&self) -> &Lane {
+        &self.images
     }
 
     pub fn for_grammar(&self, is_costly: bool) -> &Lane {

@@ -5,6 +5,6 @@ mod budget;
 mod lanes;
 mod parsed;
 
-pub use body::{MAX_BODY_BYTES, Posted, footprint, parse};
+pub use body::{MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, Posted, check_text, footprint, max_body_bytes, parse};
 pub use budget::{Budget, Reservation};
 pub use lanes::Lanes;

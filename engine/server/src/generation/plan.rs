@@ -10,6 +10,7 @@ use super::sampling::sampler;
 use crate::Service;
 use crate::error::{Result, require};
 use crate::fields::Fields;
+use crate::images::PromptImage;
 use crate::log::RequestLog;
 
 /// Prompts times `n`, in one request.
@@ -27,6 +28,8 @@ pub struct Plan {
     pub pattern: Request,
     /// Each with its checkpoints, and all checked.
     pub prompts: Vec<(Vec<u32>, Vec<usize>)>,
+    /// Only a plan of one prompt has any. They are yet to be encoded.
+    pub images: Vec<PromptImage>,
     pub stops: Vec<String>,
     pub parser: AnswerParser,
     /// These four are what the guides enforce. A free answer may have optional calls.
@@ -94,6 +97,7 @@ impl Plan {
         Ok(Self {
             pattern,
             prompts,
+            images: Vec::new(),
             stops,
             parser: AnswerParser::new(Place::Answer),
             place: Place::Answer,

@@ -1,4 +1,4 @@
-//! From a plan to the engine: its cost is reserved, its grammar compiled, and its answers queued.
+//! From a plan to the engine: its cost is reserved, its images encoded, its grammar compiled, and its answers queued.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,6 +8,7 @@ use axum::http::StatusCode;
 use futures_util::stream::{self, StreamExt};
 use pronghorn_chat::{AnswerReader, Grammar, Shape};
 use pronghorn_runtime::Guidance;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::unbounded_channel;
 
 use super::answer::Answer;
@@ -16,6 +17,7 @@ use crate::Service;
 use crate::admission::Reservation;
 use crate::engine::{Client, Guided, Order, Progress};
 use crate::error::{ApiError, Result, require};
+use crate::images;
 use crate::log::RequestLog;
 use crate::slots::{Claim, Sequence};
 
@@ -29,12 +31,23 @@ const GRAMMAR_SHARE_AN_ANSWER: usize = 16;
 pub struct Admitted {
     plan: Plan,
     grammar: Option<Grammar>,
+    arrived: Instant,
+    /// For the images' files until they are encoded, and for their embeddings from then on.
+    file_memory: Option<Reservation>,
+    image_room: Option<Arc<OwnedSemaphorePermit>>,
 }
 
 /// A number that no other client or group of answers has.
 fn new_number() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+fn take_places(service: &Service, answers: usize) -> Result<OwnedSemaphorePermit> {
+    service.places.clone().try_acquire_many_owned(answers as u32).map_err(|_| {
+        let message = format!("the queue is full, with {} answers waiting; try again shortly", service.offer.queue);
+        ApiError::new(StatusCode::TOO_MANY_REQUESTS, "unavailable_error", message)
+    })
 }
 
 impl Plan {
@@ -57,11 +70,13 @@ impl Plan {
         let copies = self.choices * if service.offer.slot_folder.is_some() { 2 } else { 1 };
         let tokens = copies * self.prompts.iter().map(|prompt| prompt.0.len()).sum::<usize>();
         let bytes = self.kept_bytes + grammar_bytes + self.answers() * each_answer + tokens * size_of::<u32>();
+        let file_bytes: usize = self.images.iter().map(|placed| placed.image.file.bytes().len()).sum();
         let too_many = || ApiError::invalid("n: so many answers to this schema would hold too much memory");
         reservation
-            .resize(bytes)
+            .resize(bytes + file_bytes)
             .map_err(|error| if error.is_too_large() && grammar.is_some() { too_many() } else { error })?;
-        Ok(Admitted { plan: self, grammar })
+        let file_memory = Some(reservation.split_off(file_bytes));
+        Ok(Admitted { plan: self, grammar, arrived: Instant::now(), file_memory, image_room: None })
     }
 }
 
@@ -70,7 +85,15 @@ impl Admitted {
         &self.plan
     }
 
-    pub async fn start(self, service: Arc<Service>, log: RequestLog) -> Result<Pieces> {
+    pub async fn start(mut self, service: Arc<Service>, log: RequestLog) -> Result<Pieces> {
+        if !self.plan.images.is_empty() {
+            // A request that waits for the encoder counts towards the queue, and a full queue spares it the work.
+            let _places = take_places(&service, self.plan.answers())?;
+            let _file_memory = self.file_memory.take();
+            let (images, room) = images::encode(&service, std::mem::take(&mut self.plan.images), &log).await?;
+            self.plan.pattern.images = images;
+            self.image_room = Some(room.into());
+        }
         match &self.grammar {
             None if self.plan.answers() == 1 => self.queue(&service, log),
             grammar => {
@@ -82,7 +105,7 @@ impl Admitted {
     }
 
     fn queue(self, service: &Arc<Service>, log: RequestLog) -> Result<Pieces> {
-        let Self { mut plan, grammar } = self;
+        let Self { mut plan, grammar, arrived, image_room, .. } = self;
         let answers = plan.answers();
         let guide = match plan.optional_calls.take() {
             Some((tools, form)) => Some(service.guides.for_calls(plan.place, plan.thinking_budget, tools, form)),
@@ -93,11 +116,7 @@ impl Admitted {
         plan.pattern.triggers = guide.as_ref().map_or(Vec::new(), |guided| guided.guide.triggers().into());
         plan.pattern.client = Some(new_number());
 
-        let full = |_| {
-            let message = format!("the queue is full, with {} answers waiting; try again shortly", service.offer.queue);
-            ApiError::new(StatusCode::TOO_MANY_REQUESTS, "unavailable_error", message)
-        };
-        let mut places = service.places.clone().try_acquire_many_owned(answers as u32).map_err(full)?;
+        let mut places = take_places(service, answers)?;
         let mut streams = Vec::new();
         for (prompt, checkpoints) in plan.prompts {
             let fork_group = (plan.choices > 1).then(new_number);
@@ -122,6 +141,7 @@ impl Admitted {
                 let mut claim = Claim {
                     wanted: plan.slot.filter(|_| answers == 1),
                     prompt_tokens: prompt.len(),
+                    has_images: image_room.is_some(),
                     ..Claim::default()
                 };
                 if service.offer.slot_folder.is_some() {
@@ -133,8 +153,9 @@ impl Admitted {
                     progress: plan.tells_progress.then_some(Progress { total: prompt.len(), told: None }),
                     claim,
                     slot: None,
-                    arrived: Instant::now(),
+                    arrived,
                     last_token: None,
+                    _image_room: image_room.clone(),
                     _place: places.split(1).ok_or_else(|| ApiError::internal("an answer has no place"))?,
                 };
                 service.orders.send(Order::Start(request.into(), client.into())).ok();

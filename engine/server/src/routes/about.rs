@@ -114,7 +114,7 @@ pub async fn props(shared: State<Arc<Shared>>) -> Result<Json<Value>> {
         "is_sleeping": false,
         "endpoint_slots": shared.http.slots,
         "endpoint_props": false,
-        "modalities": {"vision": false, "audio": false},
+        "modalities": {"vision": offer.images.is_some(), "audio": false},
         "endpoint_metrics": shared.http.metrics,
         "build_info": concat!("pronghorn-", env!("CARGO_PKG_VERSION")),
     })))

@@ -36,7 +36,7 @@ pub async fn count_tokens(posted: Posted) -> Result<Response> {
 fn turn(service: &Service, fields: &Fields) -> Result<Turn> {
     fields.refuse("functions", &[])?;
     let mut turn = Turn::new(service, fields)?;
-    turn.conversation.messages = fields.objects("messages")?.iter().map(message).collect::<Result<_>>()?;
+    fields.objects("messages")?.iter().try_for_each(|message| add_message(service, message, &mut turn))?;
     let function = |entry: &Fields| {
         entry.refuse("type", &[json!("function")]).and_then(|()| tool(&entry.object("function")?, "parameters"))
     };
@@ -62,14 +62,16 @@ pub fn role(fields: &Fields) -> Result<Role> {
     }
 }
 
-fn message(fields: &Fields) -> Result<Message> {
-    let mut message = Message::new(role(fields)?, fields.texts("content")?.join("\n"));
+fn add_message(service: &Service, fields: &Fields, turn: &mut Turn) -> Result<()> {
+    let mut message = Message::new(role(fields)?, "");
+    turn.read_content(service, &mut message, fields, "content")?;
     (message.reasoning, message.answers) = (fields.get("reasoning_content")?, fields.get("tool_call_id")?);
     for call in fields.objects("tool_calls")? {
         let (id, function) = (call.get("id")?.unwrap_or_default(), call.object("function")?);
         message.calls.push(Call::new(id, function.required("name")?, function.raw("arguments").unwrap_or_default()));
     }
-    Ok(message)
+    turn.conversation.messages.push(message);
+    Ok(())
 }
 
 impl ChatCompletion {

@@ -39,7 +39,7 @@ fn turn(service: &Service, fields: &Fields) -> Result<Turn> {
     system.retain(|text| !text.is_empty());
     turn.conversation.messages.extend(system.into_iter().map(|text| Message::new(Role::System, text)));
     for message in fields.objects("messages")? {
-        add_message(&message, &mut turn.conversation.messages)?;
+        add_message(service, &message, &mut turn)?;
     }
     for entry in fields.objects("tools")? {
         match entry.raw("type") {
@@ -66,14 +66,14 @@ fn turn(service: &Service, fields: &Fields) -> Result<Turn> {
 }
 
 /// Each tool's result in a message becomes a message of its own, before the rest.
-fn add_message(fields: &Fields, messages: &mut Vec<Message>) -> Result<()> {
+fn add_message(service: &Service, fields: &Fields, turn: &mut Turn) -> Result<()> {
     let mut message = Message::new(role(fields)?, "");
     if let Some(Value::String(text)) = fields.raw("content") {
         message.content = text.clone();
-        messages.push(message);
+        turn.conversation.messages.push(message);
         return Ok(());
     }
-    let (mut texts, earlier) = (Vec::<String>::new(), messages.len());
+    let (mut own_blocks, earlier) = (Vec::new(), turn.conversation.messages.len());
     for block in fields.objects("content")? {
         match &*block.required::<String>("type")? {
             "thinking" => *message.reasoning.get_or_insert_default() += &block.required::<String>("thinking")?,
@@ -83,15 +83,17 @@ fn add_message(fields: &Fields, messages: &mut Vec<Message>) -> Result<()> {
                 message.calls.push(Call::new(block.required("id")?, block.required("name")?, input));
             }
             "tool_result" => {
-                let mut result = Message::new(Role::Tool, block.texts("content")?.join("\n"));
+                let mut result = Message::new(Role::Tool, "");
+                turn.read_content(service, &mut result, &block, "content")?;
                 result.answers = block.get("tool_use_id")?;
-                messages.push(result);
+                turn.conversation.messages.push(result);
             }
-            _ => texts.push(block.as_text()?),
+            _ => own_blocks.push(block),
         }
     }
-    message.content = texts.join("\n");
-    messages.extend((!texts.is_empty() || messages.len() == earlier).then_some(message));
+    turn.read_blocks(service, &mut message, &own_blocks)?;
+    let messages = &mut turn.conversation.messages;
+    messages.extend((!own_blocks.is_empty() || messages.len() == earlier).then_some(message));
     Ok(())
 }
 

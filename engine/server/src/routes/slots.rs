@@ -69,7 +69,11 @@ fn file_name(fields: &Fields) -> Result<String> {
 
 fn save(service: &Service, number: usize, folder: &FilePath, fields: &Fields) -> Result<Value> {
     let name = file_name(fields)?;
-    let sequence = service.slots.lock()[number].sequence.clone();
+    let (sequence, has_images) = {
+        let slot = &service.slots.lock()[number];
+        (slot.sequence.clone(), slot.has_images)
+    };
+    require(!has_images || sequence.tokens.is_empty(), "that slot has images, and only text can be saved")?;
     let bytes = file::encode(&sequence, &file::fingerprint(&service.offer.tokenizer));
     let partial = folder.join(format!(".{}.partial", unique_id()));
     fs::write(&partial, &bytes).and_then(|()| fs::rename(&partial, folder.join(&name))).map_err(|error| {

@@ -99,7 +99,7 @@ pub fn raw_prompt(tokenizer: &Tokenizer, fields: &Fields, name: &str, prompt: &V
     let Value::Array(items) = prompt else {
         require(
             prompt["multimodal_data"].is_null(),
-            format!("{name}.multimodal_data: images and sound are not supported"),
+            format!("{name}.multimodal_data: this is not supported; the chat routes take images"),
         )?;
         let text = prompt.get("prompt_string").unwrap_or(prompt).as_str();
         return text.map(|text| tokenizer.encode_prompt(text)).ok_or_else(malformed);

@@ -23,6 +23,8 @@ pub struct Slot {
     pub request: Option<RequestId>,
     pub prompt_tokens: usize,
     pub generated: usize,
+    /// Its tokens alone then do not say what the model saw.
+    pub has_images: bool,
     /// Empty unless slots can be saved.
     pub sequence: Sequence,
 }
@@ -32,6 +34,7 @@ pub struct Slot {
 pub struct Claim {
     pub wanted: Option<usize>,
     pub prompt_tokens: usize,
+    pub has_images: bool,
     pub sequence: Sequence,
 }
 
@@ -48,11 +51,12 @@ impl Slots {
 
     /// A slot that is asked for is given even if it is busy, as no answer needs one to run. Otherwise it is an idle one,
     /// that with the least to remember. There is none if paused answers hold them all.
-    pub fn take(&self, request: RequestId, Claim { wanted, prompt_tokens, sequence }: Claim) -> Option<usize> {
+    pub fn take(&self, request: RequestId, claim: Claim) -> Option<usize> {
+        let Claim { wanted, prompt_tokens, has_images, sequence } = claim;
         let mut slots = self.lock();
         let idle = (0..slots.len()).filter(|&number| slots[number].request.is_none());
         let number = wanted.or(idle.min_by_key(|&number| slots[number].sequence.tokens.len()))?;
-        slots[number] = Slot { request: Some(request), prompt_tokens, generated: 0, sequence };
+        slots[number] = Slot { request: Some(request), prompt_tokens, generated: 0, has_images, sequence };
         Some(number)
     }
 

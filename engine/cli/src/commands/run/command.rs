@@ -8,6 +8,7 @@ pub const HELP: &str = "\
 /clear          start a new conversation, with the same system prompt
 /system [TEXT]  set the system prompt, or show it; /system none removes it
 /think on|off   whether the model thinks before it answers
+/image FILE     show the model a picture with the next message
 /save FILE      write the conversation, as the chat page exports it
 /load FILE      go on with a saved conversation
 /exit           leave, as Ctrl-D does
@@ -21,6 +22,7 @@ pub enum Command<'a> {
     ShowSystem,
     SetSystem(Option<&'a str>),
     Think(bool),
+    Image(PathBuf),
     Save(PathBuf),
     Load(PathBuf),
     Exit,
@@ -44,6 +46,7 @@ impl<'a> Command<'a> {
             ("think", _) if argument.eq_ignore_ascii_case("on") => Self::Think(true),
             ("think", _) if argument.eq_ignore_ascii_case("off") => Self::Think(false),
             ("think", _) => bail!("/think takes on or off"),
+            ("image", _) => Self::Image(path(argument)?),
             ("save", _) => Self::Save(path(argument)?),
             ("load", _) => Self::Load(path(argument)?),
             _ => bail!("there is no command {word}; see /help, or put a space first to send it as a message"),

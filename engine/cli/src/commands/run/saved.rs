@@ -7,8 +7,11 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use encoding_rs_io::DecodeReaderBytes;
 use pronghorn_chat::{Message, Role};
+use pronghorn_image::ImageFile;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+
+use super::attachment::{Attachment, Entry};
 
 const FORMAT: &str = "pronghorn-chat";
 const VERSION: u64 = 1;
@@ -26,8 +29,15 @@ struct SavedMessage {
     content: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning: Option<String>,
-    #[serde(default, skip_serializing)]
-    attachments: Vec<Value>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    attachments: Vec<SavedAttachment>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedAttachment {
+    name: String,
+    /// A data URL. The page's other attachments have a text instead.
+    image: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,14 +48,16 @@ enum SavedRole {
 }
 
 /// Replaces only an empty file or one that [`load`] takes, and only once the new one is whole.
-pub fn save(path: &Path, system: Option<&str>, messages: &[Message]) -> Result<()> {
+pub fn save(path: &Path, system: Option<&str>, messages: &[Entry]) -> Result<()> {
     let is_free = path.metadata().map_or(true, |metadata| metadata.is_file() && metadata.len() == 0);
     ensure!(is_free || load(path).is_ok(), "{} exists, and is not one saved conversation", path.display());
-    let message = |message: &Message| SavedMessage {
+    let attachment =
+        |image: &Attachment| SavedAttachment { name: image.name.clone(), image: Some(image.file.data_url()) };
+    let message = |Entry { message, images }: &Entry| SavedMessage {
         role: if message.role == Role::User { SavedRole::User } else { SavedRole::Assistant },
         content: message.content.clone(),
         reasoning: message.reasoning.clone(),
-        attachments: Vec::new(),
+        attachments: images.iter().map(attachment).collect(),
     };
     let messages = messages.iter().map(message).collect();
     let conversation = SavedConversation { system: system.unwrap_or_default().into(), messages };
@@ -62,19 +74,26 @@ pub fn save(path: &Path, system: Option<&str>, messages: &[Message]) -> Result<(
 }
 
 /// Returns the system prompt and the messages.
-pub fn load(path: &Path) -> Result<(Option<String>, Vec<Message>)> {
-    let conversation = read(path).with_context(|| format!("cannot load {}", path.display()))?;
-    let message = |saved: SavedMessage| {
-        let role = match saved.role {
-            SavedRole::User => Role::User,
-            SavedRole::Assistant => Role::Assistant,
-        };
-        let mut message = Message::new(role, saved.content);
-        message.reasoning = saved.reasoning.filter(|text| !text.is_empty());
-        message
+pub fn load(path: &Path) -> Result<(Option<String>, Vec<Entry>)> {
+    let entries = |SavedConversation { system, messages }| {
+        Ok((Some(system).filter(|text| !text.is_empty()), messages.into_iter().map(entry).collect::<Result<_>>()?))
     };
-    let system = Some(conversation.system).filter(|text| !text.is_empty());
-    Ok((system, conversation.messages.into_iter().map(message).collect()))
+    read(path).and_then(entries).with_context(|| format!("cannot load {}", path.display()))
+}
+
+fn entry(saved: SavedMessage) -> Result<Entry> {
+    let role = match saved.role {
+        SavedRole::User => Role::User,
+        SavedRole::Assistant => Role::Assistant,
+    };
+    let mut message = Message::new(role, saved.content);
+    message.reasoning = saved.reasoning.filter(|text| !text.is_empty());
+    let image = |SavedAttachment { name, image }| {
+        let url = image.context("it has attachments of text, which only the chat page reads")?;
+        let file = ImageFile::from_base64(&url).with_context(|| name.clone())?;
+        Ok(Attachment { name, file: file.into() })
+    };
+    Ok(Entry { message, images: saved.attachments.into_iter().map(image).collect::<Result<_>>()? })
 }
 
 fn read(path: &Path) -> Result<SavedConversation> {
@@ -88,7 +107,5 @@ fn read(path: &Path) -> Result<SavedConversation> {
     let Ok([conversation]) = <[_; 1]>::try_from(conversations) else {
         bail!("it holds {count} conversations; export one by itself");
     };
-    let has_attachments = conversation.messages.iter().any(|message| !message.attachments.is_empty());
-    ensure!(!has_attachments, "it has attachments, which only the chat page reads");
     Ok(conversation)
 }

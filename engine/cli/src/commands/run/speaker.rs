@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use pronghorn_chat::{Next, Parts, Place, TextStream, Tokenizer};
+use pronghorn_model::Images;
 use pronghorn_runtime::{DraftCounts, Event, Finish, Request, Sampler, Scheduler};
 
 use super::screen::{self, Screen};
@@ -23,10 +24,11 @@ pub struct Speaker<'a> {
 
 impl Speaker<'_> {
     /// `place` says whether the prompt leaves the model thinking. Returns as much as was written before any stop.
-    pub fn answer(&mut self, prompt: Vec<u32>, checkpoints: Vec<usize>, place: Place) -> Result<Parts> {
+    pub fn answer(&mut self, prompt: Vec<u32>, images: Images, checkpoints: Vec<usize>, place: Place) -> Result<Parts> {
         let prompt_tokens = prompt.len();
         let mut request = Request::new(prompt, self.max_tokens, self.sampler.clone());
         request.endings = self.tokenizer.endings().to_vec();
+        request.images = images;
         request.checkpoints = checkpoints;
         let id = self.scheduler.submit(request)?;
 

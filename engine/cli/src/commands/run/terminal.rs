@@ -6,15 +6,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use pronghorn_chat::{Message, Prompt, Role};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 use signal_hook::consts::SIGINT;
 
+use super::attachment::Attachment;
 use super::command::{Command, HELP};
 use super::saved;
 use super::screen::note;
-use super::session::Session;
+use super::session::{Question, Session};
 
 const PROMPT: &str = "> ";
 const HISTORY_ENTRIES: usize = 1000;
@@ -30,7 +30,7 @@ pub fn chat(mut session: Session) -> Result<()> {
         stop.store(false, Ordering::Relaxed);
         // A mistake of the user's is reported and the chat goes on. A failure of the device or the screen ends it.
         match Command::parse(&line).and_then(|command| obey(command, &mut session)) {
-            Ok(Action::Answer(question, prompt)) => session.answer(question, prompt)?,
+            Ok(Action::Answer(question)) => session.answer(*question)?,
             Ok(Action::Tell(text)) => note(&text)?,
             Ok(Action::Leave) => break,
             Err(error) => note(&format!("error: {error:#}"))?,
@@ -40,18 +40,14 @@ pub fn chat(mut session: Session) -> Result<()> {
 }
 
 enum Action {
-    Answer(Message, Prompt),
+    Answer(Box<Question>),
     Tell(String),
     Leave,
 }
 
 fn obey(command: Command, session: &mut Session) -> Result<Action> {
     let reply = match command {
-        Command::Say(text) => {
-            let question = Message::new(Role::User, text);
-            let prompt = session.make_room(&question)?;
-            return Ok(Action::Answer(question, prompt));
-        }
+        Command::Say(text) => return Ok(Action::Answer(session.prepare(text)?.into())),
         Command::Exit => return Ok(Action::Leave),
         Command::Help => HELP.into(),
         Command::Clear => {
@@ -68,12 +64,19 @@ fn obey(command: Command, session: &mut Session) -> Result<Action> {
             session.thinking = Some(on);
             format!("Thinking is {}.", if on { "on" } else { "off" })
         }
+        Command::Image(path) => {
+            let tokens = session.attach(Attachment::read(&path)?)?;
+            format!("{} goes with the next message, as {tokens} tokens.", path.display())
+        }
         Command::Save(path) => {
             saved::save(&path, session.system.as_deref(), session.messages())?;
             format!("Saved {} messages to {}.", session.messages().len(), path.display())
         }
         Command::Load(path) => {
             let (system, messages) = saved::load(&path)?;
+            if messages.iter().any(|entry| !entry.images.is_empty()) {
+                session.image_cache().with_context(|| format!("{} has images", path.display()))?;
+            }
             session.system = system;
             session.replace_messages(messages);
             format!("Loaded {} messages from {}.", session.messages().len(), path.display())

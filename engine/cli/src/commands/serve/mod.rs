@@ -7,6 +7,8 @@ mod defaults;
 mod embeddings;
 mod file_type;
 mod http;
+pub mod images;
+mod media;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -94,6 +96,10 @@ pub struct Serve {
     #[command(flatten)]
     drafts: DraftFlags,
     #[command(flatten)]
+    images: images::ImageFlags,
+    #[command(flatten)]
+    media: media::MediaFlags,
+    #[command(flatten)]
     defaults: defaults::RequestDefaults,
     #[command(flatten)]
     embeddings: embeddings::EmbeddingFlags,
@@ -123,6 +129,7 @@ impl Serve {
         if let Some(folder) = &self.slot_save_path {
             ensure!(folder.is_dir(), "--slot-save-path: {} is not a folder", folder.display());
         }
+        self.media.check()?;
         let http = self.http.settings()?;
         let place = format!("{}:{}", http.host, http.port);
         let server = Server::bind(http).with_context(|| format!("cannot listen on {place}"))?;
@@ -139,6 +146,8 @@ impl Serve {
             loaded.tokenizer()?,
             self.sampling.sampler(metadata)?,
         );
+        let search = || images::search_hub(self.model.hf_repo.as_deref(), self.source.wishes());
+        let images = self.images.plan(&loaded, search)?;
         self.chat.apply(&mut offer, metadata)?;
         self.defaults.apply(&mut offer)?;
         self.embeddings.apply(&mut offer, metadata, model, classifier)?;
@@ -160,6 +169,7 @@ impl Serve {
         let wanted_snapshots = usize::try_from(self.cache_ram).map_or(usize::MAX, |mebibytes| mebibytes << 20);
         workload.snapshot_bytes = wanted_snapshots;
         drafts.make_room(&mut workload);
+        images.make_room(&mut workload, &mut self.device);
         let longest = workload.context.unwrap_or(model.context_length);
         let least = self.fit_ctx.filter(|_| workload.pool.is_none()).map(|wanted| wanted.min(longest));
         let placement = self.device.place(model, workload)?;
@@ -173,6 +183,7 @@ impl Serve {
         offer.placement = placement.describe();
         offer.memory_plan = Some(placement.plan);
         let snapshot_budget = placement.snapshot_bytes;
+        offer.images = images.start(&placement)?.map(|cache| self.media.offer(cache)).transpose()?;
         let mut backend = placement.start()?;
         if model.is_recurrent() && snapshot_budget < wanted_snapshots {
             tracing::info!("--cache-ram is held to {}, which is what the host has to spare", Size(snapshot_budget));

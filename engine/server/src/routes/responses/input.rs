@@ -6,7 +6,7 @@ use pronghorn_chat::{Call, Message, Role, Tool};
 use serde_json::{Value, json};
 
 use crate::Service;
-use crate::admission::{MAX_BODY_BYTES, parse};
+use crate::admission::{check_text, max_body_bytes, parse};
 use crate::error::{Result, require};
 use crate::fields::Fields;
 use crate::routes::chat::role;
@@ -41,7 +41,8 @@ pub fn read(service: &Service, fields: &Fields) -> Result<Input> {
     let instructions = fields.get::<String>("instructions")?;
     input.turn.conversation.messages.extend(instructions.map(|text| Message::new(Role::System, text)));
     let items = parse(format!(r#"{{"input":{}}}"#, input.history).into())?.values;
-    Fields::new(&items, fields.log).objects("input")?.iter().try_for_each(|item| input.add_item(item))?;
+    check_text("input: with the items that it refers to, it", input.history.len(), &items)?;
+    Fields::new(&items, fields.log).objects("input")?.iter().try_for_each(|item| input.add_item(service, item))?;
 
     input.turn.choice = ToolChoice::read(fields)?;
     input.turn.set_effort(fields.object("reasoning")?.get("effort")?);
@@ -63,8 +64,9 @@ fn reference(item: &Value) -> Option<&str> {
 }
 
 fn history(service: &Service, fields: &Fields) -> Result<String> {
-    let too_long = format!("input: with the items that it refers to, it is over {} MiB", MAX_BODY_BYTES >> 20);
-    require(stored_bytes(service, fields) <= MAX_BODY_BYTES, &too_long)?;
+    let max_bytes = max_body_bytes(service);
+    let too_long = format!("input: with the items that it refers to, it is over {} MiB", max_bytes >> 20);
+    require(stored_bytes(service, fields) <= max_bytes, &too_long)?;
     let stored = |id: &str| service.store.get(id).map(|list| list[1..list.len() - 1].to_owned());
 
     let mut items = Vec::new();
@@ -83,7 +85,7 @@ fn history(service: &Service, fields: &Fields) -> Result<String> {
     }
     items.retain(|item| !item.is_empty());
     let history = format!("[{}]", items.join(","));
-    require(history.len() <= MAX_BODY_BYTES, too_long).map(|()| history)
+    require(history.len() <= max_bytes, too_long).map(|()| history)
 }
 
 impl Input {
@@ -116,7 +118,7 @@ impl Input {
     }
 
     /// The assistant's items in a row are one message.
-    fn add_item(&mut self, item: &Fields) -> Result<()> {
+    fn add_item(&mut self, service: &Service, item: &Fields) -> Result<()> {
         let kind = item.get::<String>("type")?.unwrap_or("message".into());
         if matches!(&*kind, "additional_tools" | "tool_search_output") {
             return item.objects("tools")?.iter().try_for_each(|entry| self.add_tool(entry, None));
@@ -128,14 +130,14 @@ impl Input {
             // As the user's, a note cannot be taken for the start of an answer, or for a way to write one.
             _ => Role::User,
         };
-        let messages = &mut self.turn.conversation.messages;
-        let earlier = messages.pop_if(|last| role == Role::Assistant && last.role == role);
+        let turn = &mut self.turn;
+        let earlier = turn.conversation.messages.pop_if(|last| role == Role::Assistant && last.role == role);
         let mut message = earlier.unwrap_or_else(|| Message::new(role, ""));
         let call = |arguments: &Value| -> Result<Call> {
             Ok(Call::new(item.required("call_id")?, called_name(item)?, arguments))
         };
         match &*kind {
-            "message" => message.content += &item.texts("content")?.join("\n"),
+            "message" => turn.read_content(service, &mut message, item, "content")?,
             "reasoning" => {
                 let whole = item.texts("content")?;
                 let texts = if whole.is_empty() { item.texts("summary")? } else { whole };
@@ -144,11 +146,12 @@ impl Input {
             "function_call" => message.calls.push(call(item.raw("arguments").unwrap_or_default())?),
             "custom_tool_call" => message.calls.push(call(&json!({CUSTOM_INPUT: item.required::<String>("input")?}))?),
             _ if role == Role::Tool => {
-                (message.content, message.answers) = (item.texts("output")?.join("\n"), item.get("call_id")?)
+                turn.read_content(service, &mut message, item, "output")?;
+                message.answers = item.get("call_id")?;
             }
             _ => message.content = item.as_text()?,
         }
-        messages.push(message);
+        turn.conversation.messages.push(message);
         Ok(())
     }
 }
