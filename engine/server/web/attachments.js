@@ -5,8 +5,10 @@ import { element } from "./dom.js";
 
 /** @import { Attachment } from "./conversation.js" */
 
-/** Half of what the server takes in a request, since JSON and base64 make a file longer. */
-const LARGEST_MEBIBYTES = 8;
+/** Half of the text that the server takes in a request, since JSON makes a file longer. */
+const LARGEST_TEXT_MEBIBYTES = 8;
+/** The server's own limit. */
+const LARGEST_IMAGE_MEBIBYTES = 20;
 const MEBIBYTE = 2 ** 20;
 
 /**
@@ -31,10 +33,16 @@ export function readFile(file, method) {
  */
 export async function readAttachment(file, takesImages) {
   const { name } = file;
-  if (file.size > LARGEST_MEBIBYTES * MEBIBYTE) {
-    throw new Error(`it is larger than ${LARGEST_MEBIBYTES} MiB`);
+  const isImage = INLINE_IMAGE.test(`data:${file.type};base64,`);
+  // An SVG is text.
+  if (!isImage && file.type.startsWith("image/") && file.type !== "image/svg+xml") {
+    throw new Error("it is not a PNG, JPEG, WebP or GIF");
   }
-  if (INLINE_IMAGE.test(`data:${file.type};base64,`)) {
+  const largest = isImage ? LARGEST_IMAGE_MEBIBYTES : LARGEST_TEXT_MEBIBYTES;
+  if (file.size > largest * MEBIBYTE) {
+    throw new Error(`it is larger than ${largest} MiB`);
+  }
+  if (isImage) {
     if (!takesImages) {
       throw new Error("this server takes no images");
     }

@@ -26,19 +26,17 @@ export async function watchPrompt(body, before, signal, report) {
   const tokensRead = (/** @type {Status} */ status) => status.prompt_tokens + status.cached_tokens;
   try {
     await pause();
-    /** @type {{ prompt: string }} */
-    const { prompt } = await requestJson("apply-template", body, signal);
-    /** @type {{ tokens: number[] }} */
-    const { tokens } = await requestJson("tokenize", { content: prompt, add_special: true }, signal);
+    /** @type {{ input_tokens: number }} */
+    const { input_tokens: tokens } = await requestJson("v1/chat/completions/input_tokens", body, signal);
     let isShared = false;
     for (;;) {
       const status = await getStatus(signal);
       const others = status.running + status.waiting - 1;
       isShared ||= others > 0;
-      const read = Math.min(tokensRead(status) - tokensRead(before), tokens.length);
-      const figures = `${isShared ? "about " : ""}${formatNumber(read)} of ${counted(tokens.length, "token")}`;
+      const read = Math.min(tokensRead(status) - tokensRead(before), tokens);
+      const figures = `${isShared ? "about " : ""}${formatNumber(read)} of ${counted(tokens, "token")}`;
       const company = others > 0 ? `, beside ${counted(others, "other request")}` : "";
-      report({ text: `Reading the prompt: ${figures}${company}`, share: read / tokens.length });
+      report({ text: `Reading the prompt: ${figures}${company}`, share: read / tokens });
       await pause();
     }
   } catch {

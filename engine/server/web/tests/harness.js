@@ -11,6 +11,11 @@ import { chromium } from "playwright-core";
 const ROOT = resolve(import.meta.dirname, "../../../..");
 export const BINARY = resolve(ROOT, process.env.CARGO_TARGET_DIR ?? "target", "debug/pronghorn");
 export const TINY = ["-m", resolve(ROOT, "engine/cli/tests/fixtures/qwen3.gguf")];
+export const SIGHTED = [
+  ...["-m", resolve(ROOT, "engine/cli/tests/fixtures/vision-qwen35moe.gguf")],
+  ...["--mmproj", resolve(ROOT, "engine/cli/tests/fixtures/vision.mmproj.gguf")],
+];
+export const PICTURES = resolve(ROOT, "engine/image/tests/fixtures");
 export const SMOL = ["-hf", "HuggingFaceTB/SmolLM2-135M-Instruct"];
 const PATIENCE_MS = 120_000;
 
