@@ -1,10 +1,12 @@
 //! Reads a request of the Responses dialect: its items, those that it refers to, and its tools.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use pronghorn_chat::{Call, Message, Role, Tool};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
+use super::store::Item;
 use crate::Service;
 use crate::admission::{check_text, max_body_bytes, parse};
 use crate::error::{Result, require};
@@ -15,12 +17,14 @@ use crate::turn::{ToolChoice, Turn, called_name, note_unoffered, tool};
 /// The one parameter of a custom tool, which the model sees as a function.
 pub const CUSTOM_INPUT: &str = "input";
 
+const WITH_REFERENCES: &str = "input: with the items that it refers to, it";
+
 pub struct Input {
     pub turn: Turn,
     /// By the name that the model calls.
     pub targets: HashMap<String, Target>,
-    /// Every item so far, as a JSON list.
-    pub history: String,
+    /// Every item so far.
+    pub history: Vec<Arc<Item>>,
 }
 
 /// A tool as its client knows it.
@@ -40,8 +44,7 @@ pub fn read(service: &Service, fields: &Fields) -> Result<Input> {
 
     let instructions = fields.get::<String>("instructions")?;
     input.turn.conversation.messages.extend(instructions.map(|text| Message::new(Role::System, text)));
-    let items = parse(format!(r#"{{"input":{}}}"#, input.history).into())?.values;
-    check_text("input: with the items that it refers to, it", input.history.len(), &items)?;
+    let items = parse_items(service, &input.history)?;
     Fields::new(&items, fields.log).objects("input")?.iter().try_for_each(|item| input.add_item(service, item))?;
 
     input.turn.choice = ToolChoice::read(fields)?;
@@ -54,7 +57,7 @@ pub fn read(service: &Service, fields: &Fields) -> Result<Input> {
 pub fn stored_bytes(service: &Service, fields: &Fields) -> usize {
     let references = fields.raw("input").and_then(Value::as_array).into_iter().flatten().filter_map(reference);
     let ids = references.chain(fields.raw("previous_response_id").and_then(Value::as_str));
-    ids.filter_map(|id| service.store.get(id)).map(|items| items.len()).sum()
+    ids.filter_map(|id| service.store.get(id)).map(|list| list.text_bytes).sum()
 }
 
 /// The id that an item stands for. Its type may be left out.
@@ -63,29 +66,49 @@ fn reference(item: &Value) -> Option<&str> {
     item["id"].as_str().filter(|_| is_reference)
 }
 
-fn history(service: &Service, fields: &Fields) -> Result<String> {
+fn check_size(service: &Service, bytes: usize) -> Result<()> {
     let max_bytes = max_body_bytes(service);
-    let too_long = format!("input: with the items that it refers to, it is over {} MiB", max_bytes >> 20);
-    require(stored_bytes(service, fields) <= max_bytes, &too_long)?;
-    let stored = |id: &str| service.store.get(id).map(|list| list[1..list.len() - 1].to_owned());
+    require(bytes <= max_bytes, format_args!("{WITH_REFERENCES} is over {} MiB", max_bytes >> 20))
+}
 
+fn history(service: &Service, fields: &Fields) -> Result<Vec<Arc<Item>>> {
+    check_size(service, stored_bytes(service, fields))?;
     let mut items = Vec::new();
     if let Some(id) = fields.get::<String>("previous_response_id")?.filter(|id| !id.is_empty()) {
         let gone = "that response is not stored, or no longer; send the whole conversation as input";
-        items.push(stored(&id).ok_or_else(|| fields.wrong("previous_response_id", gone))?);
+        items.extend_from_slice(
+            &service.store.get(&id).ok_or_else(|| fields.wrong("previous_response_id", gone))?.items,
+        );
     }
     match fields.raw("input") {
         None => {}
-        Some(Value::String(text)) => items.push(json!({"role": "user", "content": text}).to_string()),
-        Some(Value::Array(given)) => items.extend(given.iter().map(|item| match reference(item) {
-            Some(id) => stored(id).unwrap_or_else(|| json!({"type": "item_reference"}).to_string()),
-            None => item.to_string(),
-        })),
+        Some(Value::String(text)) => items.push(Item::new(&json!({"role": "user", "content": text}))),
+        Some(Value::Array(given)) => {
+            for item in given {
+                match reference(item).map(|id| service.store.get(id)) {
+                    Some(Some(stored)) => items.extend_from_slice(&stored.items),
+                    Some(None) => items.push(Item::new(&json!({"type": "item_reference"}))),
+                    None => items.push(Item::new(item)),
+                }
+            }
+        }
         Some(_) => return Err(fields.wrong("input", "expected text or a list of items")),
     }
-    items.retain(|item| !item.is_empty());
-    let history = format!("[{}]", items.join(","));
-    require(history.len() <= max_bytes, too_long).map(|()| history)
+    Ok(items)
+}
+
+/// Returns a request whose `input` they are. It is held to the limits of a body.
+fn parse_items(service: &Service, history: &[Arc<Item>]) -> Result<Map<String, Value>> {
+    let mut json = br#"{"input":["#.to_vec();
+    for (index, item) in history.iter().enumerate() {
+        json.extend((index > 0).then_some(b','));
+        json.extend_from_slice(item.json.as_bytes());
+    }
+    json.extend_from_slice(b"]}");
+    let size = json.len();
+    check_size(service, size)?;
+    let items = parse(json)?.values;
+    check_text(WITH_REFERENCES, size, &items).map(|()| items)
 }
 
 impl Input {

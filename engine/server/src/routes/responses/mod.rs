@@ -19,6 +19,7 @@ use crate::generation::{Piece, Plan, Reason, Usage};
 use crate::reply::{Dialect, unique_id, unix_time};
 pub use input::stored_bytes;
 use input::{CUSTOM_INPUT, Input, Target};
+use store::Item;
 pub use store::Store;
 
 type Targets = HashMap<String, Target>;
@@ -29,7 +30,7 @@ pub struct Responses {
     head: Value,
     targets: Targets,
     /// The input's items, if the response is to be stored.
-    history: Option<String>,
+    history: Option<Vec<Arc<Item>>>,
     blocks: Blocks,
     events_sent: usize,
     timings_per_token: bool,
@@ -185,7 +186,7 @@ impl Dialect for Responses {
             "tools": fields.raw("tools").unwrap_or(&json!([])),
         });
         let mut plan = turn.plan(service, fields, None)?;
-        plan.kept_bytes += footprint(&head) + history.as_ref().map_or(0, String::len);
+        plan.kept_bytes += footprint(&head) + history.iter().flatten().map(|item| item.memory_bytes()).sum::<usize>();
         let (service, timings_per_token) = (service.clone(), fields.flag("timings_per_token")?);
         Ok((
             Self { service, head, targets, history, blocks: Blocks::default(), events_sent: 0, timings_per_token },
