@@ -72,6 +72,9 @@ pub struct DeviceFlags {
     /// Use only the GPU instructions and limits that all supported cards have
     #[arg(long)]
     portable: bool,
+    /// Give a request the same logits alone, in a crowd, from the cache and with drafts, at some cost in a GPU's speed
+    #[arg(long)]
+    deterministic: bool,
 }
 
 impl DeviceFlags {
@@ -127,6 +130,7 @@ impl DeviceFlags {
         preferences.max_batch_tokens = self.batch_bound;
         preferences.reserved_bytes = (self.fit_target as usize) << 20;
         preferences.portable = self.portable;
+        preferences.deterministic = self.deterministic;
         preferences
     }
 }

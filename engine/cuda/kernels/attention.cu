@@ -3,7 +3,8 @@
 //
 // For a PROMPT, a tile has 16 × TILES rows for each warp, and every warp meets every key. Otherwise it has 16 rows, of
 // ONE_TOKEN or of a token and its drafts, and the warps share out the keys. That form also does sparse attention,
-// where it reads only the blocks that select_blocks.cu listed.
+// where it reads only the blocks that select_blocks.cu listed. With FIXED_SPLITS every token has tiles of its own, and
+// a block takes one after another.
 #include "attention_output.cuh"
 #include "cache.cuh"
 #include "online_softmax.cuh"
@@ -31,8 +32,8 @@ struct Tile : KeySplit {
     int start;
     int end;
 
-    DEVICE explicit Tile(const Step* step)
-        : KeySplit(step->find(PROMPT ? step->prompt_splits : step->decode_splits, blockIdx.x / KV_HEADS)) {
+    DEVICE Tile(const Step* step, u32 block)
+        : KeySplit(step->find(PROMPT ? step->prompt_splits : step->decode_splits, block / KV_HEADS)) {
         first_token = step->at(step->tokens, token);
         sparse = !PROMPT && is_sparse(first_token.position);
         rows = ONE_TOKEN ? GROUP : min(ROWS, count * GROUP - first_row);
@@ -136,7 +137,10 @@ DEVICE void start_loading(const Args& args, const Tile& tile) {
 }
 #else
 DEVICE void start_loading(const Args& args, const Tile& tile) {
-    const int old_keys = PROMPT || tile.sparse ? 0 : tile.first_token.position;
+    const Step* step = args.step;
+    const int piece_start =
+        FIXED_SPLITS ? step->at(step->pieces, tile.first_token.piece).position : tile.first_token.position;
+    const int old_keys = PROMPT || tile.sparse ? 0 : piece_start;
     NO_UNROLL for (int round = 0; old_keys > 0 && round < STAGES - 1; round++) {
         load_keys(args, tile, round, [&](int key) { return key < old_keys; });
     }
@@ -225,11 +229,7 @@ DEVICE void merge_warps(const Args& args, const Tile& tile, const OnlineSoftmax&
     }
 }
 
-KERNEL(attention) {
-    const Tile tile(args.step);
-    if (tile.count == 0) {
-        return begin(args.stamp);
-    }
+DEVICE void attend(const Args& args, const Tile& tile) {
     start_loading(args, tile);
 
     OnlineSoftmax softmax;
@@ -269,5 +269,19 @@ KERNEL(attention) {
         }
     } else {
         merge_warps(args, tile, softmax);
+    }
+}
+
+KERNEL(attention) {
+    for (u32 block = blockIdx.x;; block += gridDim.x) {
+        const Tile tile(args.step, block);
+        if (tile.count == 0) {
+            return block == blockIdx.x ? begin(args.stamp) : void();
+        }
+        attend(args, tile);
+        if constexpr (!FIXED_SPLITS) {
+            return;
+        }
+        __syncthreads();
     }
 }

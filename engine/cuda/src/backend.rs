@@ -19,7 +19,7 @@ use crate::memory::{HostRegions, Memory};
 use crate::program::{Blueprint, ProgramKind, head_input};
 use crate::slots::SlotLog;
 use crate::snapshots::Snapshots;
-use crate::{CudaOptions, Result, STEPS_IN_FLIGHT, TablePlace, graphs, image_rows, profile, scratch};
+use crate::{CudaOptions, PROMPT_ALIGNMENT, Result, STEPS_IN_FLIGHT, TablePlace, graphs, image_rows, profile, scratch};
 
 type Answer<T> = std::result::Result<T, BackendError>;
 
@@ -177,6 +177,7 @@ impl Backend for CudaBackend {
         let mut abilities = Abilities::default();
         abilities.draft_tokens = self.blueprint.draft_tokens;
         abilities.overlap = true;
+        abilities.prompt_alignment = self.blueprint.attention.fixed.map_or(0, |_| PROMPT_ALIGNMENT);
         abilities.hidden_states = true;
         abilities.image_width = if self.blueprint.takes_images { self.model.width } else { 0 };
         abilities.draft_depth = self.blueprint.draft_depth;
@@ -365,6 +366,7 @@ impl Backend for CudaBackend {
             decisions.push(("expert-slots", format!("{}/{}", layer.own_slots, layer.experts())));
             decisions.push(("unpinned-layers", layout.unpinned.layers.len().to_string()));
         }
+        decisions.extend(self.blueprint.attention.fixed.map(|_| ("deterministic", "on".into())));
         decisions
     }
 

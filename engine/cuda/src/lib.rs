@@ -37,6 +37,9 @@ use launch::Region;
 /// The host may prepare and queue one step while another runs.
 const STEPS_IN_FLIGHT: usize = 2;
 
+/// A deterministic backend needs a prompt's pieces to start at multiples of this.
+pub const PROMPT_ALIGNMENT: usize = descriptor::CHUNK_TOKENS;
+
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -121,6 +124,10 @@ pub struct CudaOptions {
     pub draft_block: Option<Arc<DraftBlock>>,
     /// The most tokens that the block drafts in a step.
     pub draft_depth: usize,
+    /// Gives a token the same logits in any company, in steps that keep to [`Abilities::prompt_alignment`].
+    ///
+    /// [`Abilities::prompt_alignment`]: pronghorn_model::Abilities::prompt_alignment
+    pub deterministic: bool,
     /// Leaves the n-gram table in its file, whatever `table_place` says. The host then reads each step's rows.
     pub table_on_disk: bool,
     /// If set, the routed experts are kept on the host, behind a cache of these sizes.
@@ -142,6 +149,7 @@ impl Default for CudaOptions {
             draft_tokens: 0,
             draft_block: None,
             draft_depth: 0,
+            deterministic: false,
             table_on_disk: false,
             expert_cache: None,
             host_layers: 0,

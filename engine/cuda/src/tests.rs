@@ -1,6 +1,6 @@
 //! Tests that look inside the backend. Those that need a GPU are ignored unless asked for.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use pronghorn_gguf::{AnyFormat, Gguf};
@@ -11,7 +11,7 @@ use crate::compile::{Compiler, FILES};
 use crate::driver::Pageable;
 use crate::launch::{Region, Variant};
 use crate::layout::Order;
-use crate::program::Blueprint;
+use crate::program::{Blueprint, ProgramKind};
 use crate::{Card, CudaBackend, CudaOptions, ExpertCache, Gpu, TablePlace, plan};
 
 const LIMITS: Limits = Limits { slots: 1, pages: 3, batch_tokens: 256, batch_outputs: 4, context: 192 };
@@ -44,6 +44,14 @@ fn small_model(format: AnyFormat) -> Model {
     Model::load(&Gguf::open_any_format(file.path()).unwrap()).unwrap()
 }
 
+/// Four layers of a published shape, whose weights are never read.
+fn published_model(name: &str) -> Model {
+    let (mut shape, file) = (Shape::open(name).unwrap(), tempfile::NamedTempFile::new().unwrap());
+    shape.keep_layers(4).unwrap();
+    shape.write_header(file.path()).unwrap();
+    Model::load(&Gguf::open(file.path()).unwrap()).unwrap()
+}
+
 fn compile(card: &Card, variants: &[Variant]) {
     let mut compiler = Compiler::new(card, 13).expect("preflight.sh installs NVRTC");
     compiler.cache = Some("../../target/kernels".into());
@@ -72,7 +80,11 @@ fn every_kernel_compiles_for_every_supported_architecture() {
     };
     let vision = Vision::load(&Gguf::open("../cli/tests/fixtures/vision.mmproj.gguf").unwrap()).unwrap();
     for card in [80, 90, 120].map(card) {
-        let options = CudaOptions { takes_images: card.capability != 120, ..options.clone() };
+        let options = CudaOptions {
+            takes_images: card.capability != 120,
+            deterministic: card.capability == 80,
+            ..options.clone()
+        };
         let mut variants = one_of_each(&Blueprint::new(&fixture(), &LIMITS, &card, &options).unwrap());
         let of_encoder = one_of_each(&Blueprint::of_encoder(&vision, 64, &card).unwrap());
         variants.extend(of_encoder.into_iter().filter(|variant| !matches!(variant.kernel, "matmul" | "gemm")));
@@ -98,13 +110,54 @@ fn every_format_compiles() {
 fn every_launch_fits_the_smallest_card() {
     let limits = Limits { slots: 256, batch_tokens: 2048, batch_outputs: 256, ..LIMITS };
     for model in AnyFormat::ALL.iter().map(|&format| small_model(format)).chain([fixture()]) {
-        let blueprint = Blueprint::new(&model, &limits, &card(86), &options()).unwrap();
-        for launch in blueprint.programs.iter().flat_map(|program| &program.launches) {
+        let blueprints = [false, true].map(|deterministic| {
+            Blueprint::new(&model, &limits, &card(86), &CudaOptions { deterministic, ..options() }).unwrap()
+        });
+        for launch in blueprints.iter().flat_map(|blueprint| &blueprint.programs).flat_map(|program| &program.launches)
+        {
             assert!(
                 launch.geometry.shared_bytes <= Card::PORTABLE_SHARED_BYTES && launch.geometry.threads <= 1024,
                 "{launch:?}"
             );
         }
+    }
+}
+
+/// The launches of a program that add up floats, and what sets the order of each one's sums.
+fn sum_orders(program: &crate::program::Program) -> Vec<(&'static str, Vec<Option<usize>>)> {
+    let orders = program.launches.iter().filter_map(|launch| {
+        let constants: &[&str] = match launch.variant.kernel {
+            "matmul" | "gemm" => &["K_WARPS", "PARTS"],
+            "add_norm" => &["THREADS"],
+            "attention" => &["THREADS", "WARP_KEYS"],
+            "merge_splits" => &["PAIRS"],
+            "rope_cache" => &[],
+            _ => return None,
+        };
+        Some((launch.variant.kernel, constants.iter().map(|name| launch.variant.constant(name)).collect()))
+    });
+    orders.collect()
+}
+
+/// The tiny models' matrices are too narrow to be split, so their logits cannot show this.
+#[test]
+fn deterministic_programs_of_one_role_sum_in_one_order_whatever_their_size() {
+    let small = Limits { slots: 1, pages: 8, batch_tokens: 16, batch_outputs: 16, context: 512 };
+    let large = Limits { slots: 256, pages: 4096, batch_tokens: 2048, batch_outputs: 320, context: 1 << 18 };
+    let models = ["qwen3-30b-a3b", "qwen3.6-35b-a3b", "qwen3.8-flash-next"].map(published_model);
+    for (model, card) in models.iter().flat_map(|model| [(model, card(90)), (model, card(86))]) {
+        let distinct_orders = |deterministic| {
+            let mut by_role: HashMap<_, HashSet<_>> = HashMap::new();
+            for (limits, draft_tokens) in [(small, 0), (large, 3)] {
+                let options = CudaOptions { deterministic, draft_tokens, ..options() };
+                for program in Blueprint::new(model, &limits, &card, &options).unwrap().programs {
+                    let role = (program.kind == ProgramKind::Mixed, program.kind == ProgramKind::Head);
+                    by_role.entry(role).or_default().insert(sum_orders(&program));
+                }
+            }
+            by_role.values().map(HashSet::len).sum::<usize>()
+        };
+        assert!(distinct_orders(true) == 3 && distinct_orders(false) > 3, "{}", model.architecture);
     }
 }
 

@@ -21,6 +21,10 @@ pub struct Abilities {
     pub proposals: usize,
     /// Whether it gives its outputs' [hidden states](crate::Backend::hidden_state).
     pub hidden_states: bool,
+    /// If not 0, a sequence's logits are the same bit for bit in any company, given three rules. No step has both
+    /// [decode](Piece::is_decode) pieces and others. A token is always in the same of those two kinds of piece. The
+    /// others start at multiples of this.
+    pub prompt_alignment: usize,
     /// The width of the embeddings of a piece's [images](Piece::images): 0 if it takes none.
     pub image_width: usize,
 }

@@ -158,6 +158,7 @@ impl<'a> Planner<'a> {
         options.draft_block = self.demand.workload.draft_block.clone();
         options.draft_depth = self.demand.workload.draft_depth;
         options.takes_images = self.demand.workload.vision.is_some();
+        options.deterministic = self.demand.preferences.deterministic;
         table.apply(&mut options);
         options
     }

@@ -51,6 +51,8 @@ pub struct Preferences {
     pub reserved_bytes: usize,
     /// Use only the GPU instructions and limits that all supported cards have.
     pub portable: bool,
+    /// Make a GPU's logits independent of the batch, as the CPU's always are.
+    pub deterministic: bool,
     /// Leave the n-gram table in its file, whatever `table_place` says.
     pub table_on_disk: bool,
     /// Act as if the card had no more memory than this, in all.
@@ -196,13 +198,14 @@ impl Demand<'_> {
         let Workload { pool, slots, context, .. } = self.workload;
         let context = context.unwrap_or(self.model.context_length);
         let batch_tokens = self.preferences.batch_tokens.unwrap_or(defaults.batch_tokens);
+        let least_step = if self.preferences.deterministic { pronghorn_cuda::PROMPT_ALIGNMENT } else { 1 };
         RequestedSizes {
             pool,
             slots,
             default_pool: defaults.max_pool.min(context * slots.unwrap_or(defaults.slots)),
             default_slots: defaults.slots,
             context,
-            batch_tokens: batch_tokens.min(self.preferences.max_batch_tokens.unwrap_or(usize::MAX)),
+            batch_tokens: batch_tokens.min(self.preferences.max_batch_tokens.unwrap_or(usize::MAX)).max(least_step),
         }
     }
 

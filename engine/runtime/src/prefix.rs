@@ -25,6 +25,8 @@ const EMPTY_PREFIX: PrefixHash = 0;
 
 /// No token has this bit.
 const IMAGE_MARK: u32 = 1 << 31;
+/// Nor has any token one of the bits from here on.
+const TAG_SHIFT: u32 = 24;
 
 /// The start of a sequence, as the cache compares it.
 pub struct Prefix {
@@ -45,6 +47,11 @@ impl Prefix {
             prefix.images.push((placed.start, *placed.image.id()));
         }
         prefix
+    }
+
+    /// Lets the tokens from `start` on match only those of prefixes with the same tag, which must be from 1 to 127.
+    pub fn tag(&mut self, start: usize, tag: u32) {
+        self.tokens.iter_mut().skip(start).for_each(|token| *token ^= tag << TAG_SHIFT);
     }
 
     /// Whether both begin with the same `length` tokens, of the same images.

@@ -19,6 +19,20 @@ const MAX_REREAD_KEYS: usize = 16_384;
 /// While a step has at most a quarter of a wave of tiles, a long sequence gets splits enough within one wave.
 const CROWDED_FROM_WAVE_SHARE: usize = 4;
 
+/// Where splits are fixed, a decode token has one for each so many of its keys.
+const FIXED_SPLIT_KEYS: usize = 256;
+/// There the decode kernel has at most this many waves of blocks, which take the splits in turn.
+const FIXED_WAVES: usize = 2;
+
+/// On a deterministic backend, how a token's keys are split depends on nothing but its position and its role. A decode
+/// token has a tile to itself, and a prompt's keys are not split.
+#[derive(Clone, Copy)]
+pub struct FixedSplits {
+    most: usize,
+    /// The most tokens in a step that verifies drafts. A larger one runs as prompts do.
+    verified_tokens: usize,
+}
+
 /// The sizes of attention's work for a model and a card. All of a model's attention layers have the same heads.
 #[derive(Clone, Copy, Default)]
 pub struct AttentionShape {
@@ -34,6 +48,7 @@ pub struct AttentionShape {
     pub sparse_from: usize,
     /// The most keys that any layer reads for a token.
     max_keys: usize,
+    pub fixed: Option<FixedSplits>,
 }
 
 /// Bounds on the lists of a step, for sizing grids and buffers.
@@ -80,11 +95,31 @@ impl AttentionShape {
             wave: (2 * card.multiprocessors / kv_heads).max(1),
             sparse_from: dense_until().min().unwrap_or(usize::MAX),
             max_keys: dense_until().max().unwrap_or(0),
+            fixed: None,
         }
+    }
+
+    pub fn fix_splits(&mut self, context: usize, verified_tokens: usize) {
+        self.fixed = Some(FixedSplits { most: self.fixed_splits(context), verified_tokens });
+    }
+
+    fn fixed_splits(&self, keys: usize) -> usize {
+        keys.min(self.max_keys).div_ceil(FIXED_SPLIT_KEYS).clamp(1, MAX_SPLITS)
+    }
+
+    /// The decode kernel's blocks for each KV head.
+    pub fn decode_blocks(&self, bounds: &SplitBounds) -> usize {
+        self.fixed.map_or(bounds.decode_splits, |_| bounds.decode_splits.min(FIXED_WAVES * self.wave))
     }
 
     /// For steps of at most these tokens and pieces, in which a decode piece has at most `piece_tokens`.
     pub fn bounds(&self, tokens: usize, pieces: usize, piece_tokens: usize, has_prompts: bool) -> SplitBounds {
+        let prompt_splits = tokens * self.group / self.prompt_tile_rows + pieces + self.wave;
+        if let Some(FixedSplits { most, .. }) = self.fixed {
+            let splits = most * tokens.min(pieces * piece_tokens);
+            let partials = if has_prompts { 0 } else { splits };
+            return SplitBounds { decode_splits: splits.max(tokens), prompt_splits, partials };
+        }
         let dense_tiles = tokens.min(pieces * (piece_tokens * self.group).div_ceil(DECODE_TILE_ROWS));
         let decode_tiles = if self.sparse_from == usize::MAX { dense_tiles } else { tokens };
         let spare = if self.is_crowd(decode_tiles) { decode_tiles + self.wave } else { self.wave.max(decode_tiles) };
@@ -93,7 +128,7 @@ impl AttentionShape {
         let prompt_partials = if has_prompts { self.wave * self.prompt_tile_rows.div_ceil(self.group) } else { 0 };
         SplitBounds {
             decode_splits: spare.min(decode_tiles * MAX_SPLITS),
-            prompt_splits: tokens * self.group / self.prompt_tile_rows + pieces + self.wave,
+            prompt_splits,
             partials: (decode_partials + prompt_partials).min(tokens * MAX_SPLITS),
         }
     }
@@ -134,6 +169,13 @@ impl AttentionShape {
     }
 }
 
+impl FixedSplits {
+    fn is_decode_step(&self, pieces: &[Piece]) -> bool {
+        let tokens: usize = pieces.iter().map(Piece::token_count).sum();
+        tokens == pieces.len() || tokens <= self.verified_tokens && pieces.iter().all(Piece::is_decode)
+    }
+}
+
 fn total_stages(all: &[Queries]) -> usize {
     all.iter().map(|queries| queries.tiles * queries.stages).sum()
 }
@@ -146,6 +188,8 @@ impl KeySplits {
         for piece in pieces {
             let count = piece.token_count();
             let dense = count.min(shape.sparse_from.saturating_sub(piece.position + 1));
+            let has_own_tiles = shape.fixed.is_some() && piece.is_decode();
+            let dense = if has_own_tiles { 0 } else { dense };
             if dense > 0 {
                 let as_decode = shape.queries(first, dense, piece.position, DECODE_TILE_ROWS);
                 let rereads_little = as_decode.tiles.saturating_sub(2) * piece.position <= MAX_REREAD_KEYS;
@@ -164,13 +208,19 @@ impl KeySplits {
         let decode_keys = decode.iter().map(|queries| shape.max_keys.min(queries.position + queries.count)).sum();
         let mut lists = Self { decode_keys, ..Self::default() };
         let split_stages = shape.decode_split_stages(&decode);
-        let decode_splits = |queries: &Queries| queries.stages.div_ceil(split_stages).min(MAX_SPLITS);
+        let is_decode_step = shape.fixed.is_some_and(|fixed| fixed.is_decode_step(pieces));
+        let decode_splits = |queries: &Queries| match shape.fixed {
+            None => queries.stages.div_ceil(split_stages).min(MAX_SPLITS),
+            Some(_) if is_decode_step => shape.fixed_splits(queries.position + 1),
+            Some(_) => 1,
+        };
         // The longest splits start first, so that the last wave is of short ones.
         decode.sort_by_key(|queries| std::cmp::Reverse(queries.stages.div_ceil(decode_splits(queries))));
         lists.decode = lists.split(shape, &decode, DECODE_TILE_ROWS, decode_splits);
 
         let split_keys = (total_stages(&prompt).div_ceil(shape.wave) * shape.stage_keys).max(MIN_PROMPT_SPLIT_KEYS);
-        let prompt_splits = |queries: &Queries| (queries.position / split_keys).clamp(1, MAX_SPLITS);
+        let most_splits = if shape.fixed.is_some() { 1 } else { MAX_SPLITS };
+        let prompt_splits = |queries: &Queries| (queries.position / split_keys).clamp(1, most_splits);
         lists.prompt = lists.split(shape, &prompt, shape.prompt_tile_rows, prompt_splits);
         lists
     }
@@ -226,6 +276,7 @@ mod tests {
         wave: 66,
         sparse_from: usize::MAX,
         max_keys: usize::MAX,
+        fixed: None,
     };
     const TOKENS: [u32; 512] = [0; 512];
 
@@ -256,7 +307,10 @@ mod tests {
         for _ in 0..3000 {
             let sparse_from = [usize::MAX, 2052][random.below(2)];
             let (group, wave) = ([1, 3, 8, 12, 16][random.below(5)], [3, 66, 132][random.below(3)]);
-            let shape = AttentionShape { group, wave, sparse_from, max_keys: sparse_from, ..SHAPE };
+            let mut shape = AttentionShape { group, wave, sparse_from, max_keys: sparse_from, ..SHAPE };
+            if random.below(3) == 0 {
+                shape.fix_splits(201_000, usize::MAX);
+            }
             let (piece_tokens, has_prompts) = ([1, 4, 16][random.below(3)], random.below(2) == 0);
             let piece_count = 1 + random.below(128) / (1 + random.below(64));
             let any_piece = |_| {
@@ -270,7 +324,8 @@ mod tests {
             let pieces: Vec<_> = (0..piece_count).map(any_piece).collect();
             let tokens = pieces.iter().map(Piece::token_count).sum();
             let lists = KeySplits::new(&shape, &pieces);
-            let bounds = shape.bounds(tokens, pieces.len(), piece_tokens, !lists.prompt.is_empty());
+            let is_mixed = !lists.prompt.is_empty() || shape.fixed.is_some() && !pieces.iter().all(Piece::is_decode);
+            let bounds = shape.bounds(tokens, pieces.len(), piece_tokens, is_mixed);
             assert!(lists.decode.len() <= bounds.decode_splits && lists.prompt.len() <= bounds.prompt_splits);
             assert!(lists.partials <= bounds.partials);
 

@@ -19,7 +19,7 @@ use structs::{
 use crate::slots::LogStep;
 
 /// The tokens of a prompt that DeltaNet takes at a time.
-const CHUNK_TOKENS: usize = 16;
+pub const CHUNK_TOKENS: usize = 16;
 /// The most pages that are listed for prefetching.
 const FIRST_PAGES: usize = 512;
 const HEADER_WORDS: usize = size_of::<Header>() / size_of::<u32>();

@@ -15,6 +15,7 @@ const RESERVED_SHARED_BYTES: usize = 1024;
 const PROMPT_STAGES: usize = 2;
 const MAX_DECODE_STAGES: usize = 4;
 const MAX_SCORING_BLOCKS: usize = 32;
+const FIXED_MERGE_PAIRS: usize = 64;
 
 /// What the kernels of one layer share.
 struct Layer<'a> {
@@ -90,6 +91,7 @@ impl Builder<'_> {
     fn fuses_rope(&self, attention: &Attention) -> bool {
         self.kind == ProgramKind::Decode
             && !self.takes_images
+            && self.role().is_none()
             && attention.indexer.is_none()
             && matches!(attention.head_size, 64 | 128)
             && 2 * self.model.rotation.frequencies.len() == attention.head_size
@@ -152,6 +154,7 @@ impl Builder<'_> {
 
     fn attend(&mut self, layer: &Layer) {
         let Attention { heads, kv_heads, head_size, .. } = *layer.attention;
+        let is_fixed = self.role().is_some();
         let has_prompts = self.kind == ProgramKind::Mixed;
         let bounds = self.attention.bounds(self.rows, self.pieces(), self.piece_tokens(), has_prompts);
         let partials = self.layout.scratch(scratch::PARTIALS, bounds.partials * heads * (head_size + 2));
@@ -164,7 +167,7 @@ impl Builder<'_> {
                 .launch("attention", [bounds.prompt_splits * kv_heads, 1], 128)
                 .label("prompt attention")
                 .constants([("PROMPT", 1), ("ONE_TOKEN", 0), ("TILES", tile_rows / 64)])
-                .constants([("WARP_KEYS", stage_keys), ("STAGES", PROMPT_STAGES)])
+                .constants([("WARP_KEYS", stage_keys), ("STAGES", PROMPT_STAGES), ("FIXED_SPLITS", 0)])
                 .switch("FUSED_ROPE", false)
                 .shared(tile_rows * row_bytes + PROMPT_STAGES * stage_bytes)
                 .argument("partials", partials);
@@ -177,10 +180,10 @@ impl Builder<'_> {
         let stages = (room / stage_bytes).clamp(2, MAX_DECODE_STAGES);
         let fuses_rope = self.fuses_rope(layer.attention);
         let launch = layer
-            .launch("attention", [bounds.decode_splits * kv_heads, 1], 2 * stage_keys)
+            .launch("attention", [self.attention.decode_blocks(&bounds) * kv_heads, 1], 2 * stage_keys)
             .label("decode attention")
-            .constants([("PROMPT", 0), ("ONE_TOKEN", (self.piece_tokens() == 1).into()), ("TILES", 1)])
-            .constants([("WARP_KEYS", 16), ("STAGES", stages)])
+            .constants([("PROMPT", 0), ("ONE_TOKEN", (is_fixed || self.piece_tokens() == 1).into()), ("TILES", 1)])
+            .constants([("WARP_KEYS", 16), ("STAGES", stages), ("FIXED_SPLITS", is_fixed.into())])
             .switch("FUSED_ROPE", fuses_rope)
             .shared(query_bytes + stages * stage_bytes)
             .traffic(Traffic { per_key: 2 * kv_heads * row_bytes, ..Traffic::default() })
@@ -189,7 +192,8 @@ impl Builder<'_> {
         self.push(launch);
 
         let tokens_at_once = self.rows.min(self.attention.wave / 2).max(1);
-        let pairs = (16 * tokens_at_once.next_power_of_two()).min(256);
+        // This sets the order in which the splits are joined.
+        let pairs = if is_fixed { FIXED_MERGE_PAIRS } else { (16 * tokens_at_once.next_power_of_two()).min(256) };
         let launch = layer
             .launch("merge_splits", [tokens_at_once, (heads * head_size / 2).div_ceil(pairs)], 256)
             .constants([("PAIRS", pairs)])

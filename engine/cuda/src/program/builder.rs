@@ -1,11 +1,10 @@
 //! Writes one program as the forward pass calls for its blocks.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
 
 use pronghorn_model::{Attention, Blocks, DeltaNet, Entry, Experts, Limits, Matrix, Mlp, Model, Ngram};
 
-use super::matmul::{Activations, Problem, Shape};
+use super::matmul::{Activations, Shapes};
 use super::residual::PendingResult;
 use super::{Background, Blueprint, HostGather, Program, ProgramKind};
 use crate::Card;
@@ -14,6 +13,13 @@ use crate::formats::as_packed;
 use crate::launch::{Argument, Launch, Region};
 use crate::layout::{Layout, Order, padded};
 use crate::scratch::{self, Buffer, Half};
+
+/// On a deterministic backend, all programs of one role do the same arithmetic for a token, whatever their size.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Prompt,
+    Decode,
+}
 
 /// `M` is the text model, or the vision encoder.
 pub struct Builder<'a, M = Model> {
@@ -25,7 +31,7 @@ pub struct Builder<'a, M = Model> {
     pub attention: AttentionShape,
     pub layout: &'a mut Layout,
     /// The matmuls' shapes that have been worked out, for all programs.
-    pub shapes: &'a mut HashMap<Problem, Shape>,
+    pub shapes: &'a mut Shapes,
     pub kind: ProgramKind,
     /// Tokens, or for the head outputs.
     pub rows: usize,
@@ -60,7 +66,7 @@ impl<'a, M> Builder<'a, M> {
         limits: &'a Limits,
         card: &'a Card,
         blueprint: &'a mut Blueprint,
-        shapes: &'a mut HashMap<Problem, Shape>,
+        shapes: &'a mut Shapes,
         kind: ProgramKind,
         rows: usize,
     ) -> Self {
@@ -94,6 +100,12 @@ impl<'a, M> Builder<'a, M> {
             first_stamp,
             counters: 0,
         }
+    }
+
+    /// None unless the backend is deterministic.
+    pub fn role(&self) -> Option<Role> {
+        let role = if self.kind == ProgramKind::Mixed { Role::Prompt } else { Role::Decode };
+        self.attention.fixed.map(|_| role)
     }
 
     pub fn pieces(&self) -> usize {

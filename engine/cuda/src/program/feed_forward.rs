@@ -2,8 +2,11 @@
 
 use pronghorn_model::{Experts, Mlp};
 
-use super::builder::Builder;
-use super::matmul::{Activations, Epilogue, Matmul, Operand, Prefetch, Projected, Routing, block_tokens};
+use super::builder::{Builder, Role};
+use super::matmul::{
+    Activations, Epilogue, MAX_GROUP_TOKENS, MIN_JOB_TOKENS, Matmul, Operand, Prefetch, Projected, Routing,
+    block_tokens,
+};
 use crate::launch::Launch;
 use crate::layout::{Order, padded};
 use crate::scratch;
@@ -29,6 +32,11 @@ impl Builder<'_> {
         let (rows, experts, used) = (self.rows, block.router.rows(), block.used);
         // Half again the average leaves few experts with a second group, which reads their weights twice.
         let likely = (3 * rows * used).div_ceil(2 * experts).max(rows.min(8));
+        let likely = match self.role() {
+            Some(Role::Decode) => likely.min(MAX_GROUP_TOKENS),
+            Some(Role::Prompt) if self.has_tokens_for_wgmma() => likely.max(MIN_JOB_TOKENS),
+            _ => likely,
+        };
         let group_tokens = if self.has_tokens_for_wgmma() && likely > 64 { 128 } else { block_tokens(likely) };
         let further_groups = if rows > group_tokens { rows * used / group_tokens } else { 0 };
         let max_groups = (rows * used).min(experts + further_groups);

@@ -16,7 +16,7 @@ mod residual;
 mod support;
 mod vision;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::ops::Range;
 
 use pronghorn_model::{Limits, MAX_DRAFT_DEPTH, Model, forward};
@@ -28,6 +28,7 @@ use crate::layout::{Layout, Unpinned};
 use crate::{Card, CudaOptions, Result, STEPS_IN_FLIGHT, upload};
 use builder::Builder;
 pub use head::head_input;
+use matmul::{MIN_JOB_TOKENS, Shapes};
 pub use vision::PIXELS_OFFSET;
 
 /// Each draft token lengthens every ring and log in a slot, and takes shared memory in kernels/delta_decode.cu.
@@ -161,7 +162,16 @@ impl Blueprint {
         let draft_depth = block.map_or(0, |_| options.draft_depth.min(MAX_DRAFT_DEPTH));
         let draft_tokens = options.draft_tokens.max(draft_depth).min(most);
         let proposals = block.map_or(0, |_| limits.slots.min(limits.batch_tokens).min(MAX_PROPOSALS));
-        let attention = AttentionShape::new(model, card);
+        let mut attention = AttentionShape::new(model, card);
+        let mut sizes = program_sizes(limits, draft_tokens);
+        if options.deterministic {
+            let verified = sizes.iter().filter(|(kind, _)| *kind == ProgramKind::Verify).map(|&(_, rows)| rows).max();
+            attention.fix_splits(limits.context, verified.unwrap_or(0));
+            // Every prompt must be able to take the same kernels.
+            let mixed = sizes.iter_mut().filter(|(kind, _)| *kind == ProgramKind::Mixed);
+            mixed.for_each(|(_, rows)| *rows = MIN_JOB_TOKENS.max(*rows));
+            sizes.dedup();
+        }
         let mut blueprint = Self {
             programs: Vec::new(),
             layout: Layout::new(model, options, unpinned),
@@ -175,10 +185,10 @@ impl Blueprint {
             // The head reads all of a tied embedding at every step.
             host_embedding: options.host_embedding && model.embedding.name() != model.output.name(),
         };
-        let mut shapes = HashMap::new();
+        let mut shapes = Shapes::default();
         let drafts = (1..=draft_depth)
             .flat_map(|depth| doubling(1, proposals).map(move |rows| (ProgramKind::Draft { depth }, rows)));
-        for (kind, rows) in program_sizes(limits, draft_tokens).into_iter().chain(drafts) {
+        for (kind, rows) in sizes.into_iter().chain(drafts) {
             let mut builder = Builder::new(model, limits, card, &mut blueprint, &mut shapes, kind, rows);
             match kind {
                 ProgramKind::Head => builder.add_head(),

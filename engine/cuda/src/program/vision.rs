@@ -2,7 +2,6 @@
 //!
 //! Its matmuls are the text model's kernels. Each leaves its result without the bias, which the next kernel adds.
 
-use std::collections::HashMap;
 use std::mem::offset_of;
 
 use pronghorn_model::{
@@ -10,7 +9,7 @@ use pronghorn_model::{
 };
 
 use super::builder::Builder;
-use super::matmul::{Activations, Epilogue, Matmul, Operand};
+use super::matmul::{Activations, Epilogue, Matmul, Operand, Shapes};
 use super::{Blueprint, ProgramKind, support};
 use crate::descriptor::structs::PatchGrid;
 use crate::launch::{Argument, Launch, Region};
@@ -38,7 +37,7 @@ impl Blueprint {
         let limits = Limits { slots: 1, pages: 0, batch_tokens: patches, batch_outputs: 0, context: patches };
         let mut blueprint = Self { width: vision.width, ..Self::default() };
         blueprint.layout.reserve(Region::Step, PIXELS_OFFSET + patches * vision.patch_values());
-        let mut shapes = HashMap::new();
+        let mut shapes = Shapes::default();
         let mut builder = Builder::new(vision, &limits, card, &mut blueprint, &mut shapes, ProgramKind::Mixed, patches);
         builder.with_rows(patches, offset_of!(PatchGrid, patches), |builder| {
             forward_vision(vision, &mut Writer { builder, pending: None, has_residual: false });

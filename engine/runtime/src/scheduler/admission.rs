@@ -5,7 +5,6 @@ use pronghorn_model::{BackendError, PAGE_TOKENS};
 use super::{Scheduler, StepReport, Task};
 use crate::Event;
 use crate::pages::Holder;
-use crate::prefix::Prefix;
 
 /// Where a prompt parts from a cached one, a snapshot is worth its cost if it would save this many tokens next time.
 const WORTH_A_SNAPSHOT: usize = 256;
@@ -38,10 +37,11 @@ impl Scheduler<'_> {
     fn try_start(&mut self, line: usize, report: &mut StepReport) -> Result<bool, BackendError> {
         let Some(&slot) = self.free_slots.last() else { return Ok(false) };
         let task = self.waiting.first(line);
-        let found = self.cache.find(&Prefix::new(task.reusable(), &task.request.images));
+        let found = self.cache.find(&task.prefix(task.reusable()));
         report.lookup_tokens += found.tokens_read;
         let entry = found.usable.map(|(id, _)| self.cache.entry(id));
-        let mut cached = found.usable.map_or(0, |(_, length)| length);
+        let usable = found.usable.map_or(0, |(_, length)| length);
+        let mut cached = task.alignment.map_or(usable, |alignment| alignment.resumable(usable));
         let source = entry.map_or(&[][..], |entry| &entry.pages[..cached.div_ceil(PAGE_TOKENS)]);
         let (shared, partial) = source.split_at(cached / PAGE_TOKENS);
         let (mut shared, mut partial) = (shared.to_vec(), partial.to_vec());
@@ -104,7 +104,8 @@ impl Scheduler<'_> {
             lengths.push(task.fork_length());
         }
         let ahead = task.computed + 1..=task.tokens.len();
-        task.checkpoints = lengths.into_iter().filter(|length| ahead.contains(length)).collect();
+        task.checkpoints =
+            lengths.into_iter().map(|length| task.shareable(length)).filter(|length| ahead.contains(length)).collect();
     }
 
     pub(super) fn has_waiting_forks(&self, task: &Task) -> bool {

@@ -4,7 +4,7 @@ use pronghorn_model::{BackendError, PAGE_TOKENS};
 
 use super::{Scheduler, Task};
 use crate::pages::Holder;
-use crate::prefix::{Entry, Prefix};
+use crate::prefix::Entry;
 
 impl Scheduler<'_> {
     /// Gives every running task pages for all its tokens, and returns how many had to be paused for that.
@@ -61,7 +61,8 @@ impl Scheduler<'_> {
         // The snapshots of many answers would push out the one that the next answer forks from.
         let task = &self.running[index];
         let has_forked = task.computed > task.fork_length() && self.has_waiting_forks(task);
-        if !(self.settings.recurrent && has_forked) {
+        let serves_others = task.shareable(task.computed) == task.computed;
+        if !self.settings.recurrent || serves_others && !has_forked {
             self.remember(index)?;
         }
         self.acceptance = self.release(index).acceptance;
@@ -98,7 +99,7 @@ impl Scheduler<'_> {
                 other.request.reuse = true;
             }
         }
-        let prefix = Prefix::new(&task.tokens[..task.computed], &task.request.images);
+        let prefix = task.prefix(task.computed);
         if let Some((known, _)) = self.cache.find(&prefix).usable.filter(|&(_, length)| length == task.computed) {
             self.cache.touch(known);
             return Ok(());

@@ -5,6 +5,7 @@
 //! oldest always moves and any one request may use the whole pool.
 
 mod admission;
+mod alignment;
 mod drafts;
 mod flight;
 mod memory;
@@ -20,6 +21,7 @@ use crate::draft::{Acceptance, Lookup, StepCosts};
 use crate::pages::Pages;
 use crate::prefix::PrefixCache;
 use crate::{DraftCounts, Drafter, Drafting, Event, Guidance, Refusal, Request, RequestId};
+use alignment::Alignment;
 use flight::Flight;
 use queue::Queue;
 use task::Task;
@@ -97,6 +99,8 @@ pub struct Scheduler<'a> {
     ahead: Option<Flight>,
     /// Tasks that were given a mask since the last step. A sample taken ahead for one of them has not seen it.
     newly_guided: Vec<RequestId>,
+    /// Where prompts and streams cannot share a step, whether the prompts had the last.
+    prompts_went_last: bool,
     last_collected: Instant,
     costs: StepCosts,
     /// Of the task that ended last. New tasks start from it.
@@ -123,6 +127,7 @@ impl<'a> Scheduler<'a> {
             next_id: 0,
             ahead: None,
             newly_guided: Vec::new(),
+            prompts_went_last: false,
             last_collected: Instant::now(),
             costs: StepCosts::default(),
             acceptance: Acceptance::default(),
@@ -144,9 +149,14 @@ impl<'a> Scheduler<'a> {
             return Err(Refusal::Invalid("this backend takes no images".into()));
         }
         request.images.check(request.prompt.len(), self.abilities.image_width).map_err(Refusal::Invalid)?;
+        // A prompt could never go on by a whole chunk.
+        if self.limits.batch_tokens.min(self.limits.batch_outputs) < self.abilities.prompt_alignment {
+            return Err(Refusal::Invalid("this backend's steps are too small for it to be deterministic".into()));
+        }
         self.next_id += 1;
         let drafter = self.new_drafter.as_ref().map(|new_drafter| new_drafter());
-        self.waiting.push_new(Task::new(self.next_id, request, self.limits.context, drafter));
+        let alignment = Alignment::new(self.abilities.prompt_alignment, request.prompt.len());
+        self.waiting.push_new(Task::new(self.next_id, request, self.limits.context, alignment, drafter));
         self.may_admit = true;
         Ok(self.next_id)
     }

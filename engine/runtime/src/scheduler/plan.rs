@@ -17,7 +17,8 @@ pub struct Share {
 impl Scheduler<'_> {
     /// In the order of `running`.
     pub(super) fn plan(&mut self) -> Vec<Share> {
-        let counts = self.share_out().into_iter().enumerate().filter(|&(_, count)| count > 0);
+        let ready = self.take_turns();
+        let counts = self.share_out(ready).into_iter().enumerate().filter(|&(_, count)| count > 0);
         let mut shares: Vec<_> =
             counts.map(|(index, count)| Share { index, count, draft: Vec::new(), depth: 0 }).collect();
         if shares.iter().all(|share| self.running[share.index].is_decoding()) {
@@ -34,14 +35,25 @@ impl Scheduler<'_> {
         shares
     }
 
+    /// The running tasks that may be in the next step. Where prompts and streams cannot share one, they alternate.
+    fn take_turns(&mut self) -> Vec<usize> {
+        let ready = (0..self.running.len()).filter(|&index| !self.running[index].held);
+        let (prompts, others): (Vec<_>, Vec<_>) = ready.partition(|&index| {
+            let task = &self.running[index];
+            task.alignment.is_some_and(|alignment| alignment.is_in_prompt(task.computed))
+        });
+        self.prompts_went_last = !prompts.is_empty() && (others.is_empty() || !self.prompts_went_last);
+        if self.prompts_went_last { prompts } else { others }
+    }
+
     /// How many tokens each running task computes. After the streams, the oldest prompt gets half of the room, so it
     /// cannot starve, and then the shortest go first, so they are not stuck.
-    fn share_out(&self) -> Vec<usize> {
+    fn share_out(&self, mut order: Vec<usize>) -> Vec<usize> {
         let mut counts = vec![0; self.running.len()];
-        let mut order: Vec<usize> = (0..counts.len()).filter(|&index| !self.running[index].held).collect();
         order.sort_by_key(|&index| self.running[index].remaining());
         let (streams, prompts) = order.split_at(order.partition_point(|&index| self.running[index].remaining() == 1));
-        let half = self.limits.batch_tokens.saturating_sub(streams.len()).div_ceil(2);
+        let half =
+            self.limits.batch_tokens.saturating_sub(streams.len()).div_ceil(2).max(self.abilities.prompt_alignment);
         let oldest = prompts.iter().min().map(|&index| (index, half));
         let turns = streams
             .iter()

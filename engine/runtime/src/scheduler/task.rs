@@ -5,8 +5,10 @@ use std::ops::Range;
 
 use pronghorn_model::{Choice, Draw, Output, Proposal};
 
+use super::Alignment;
 use crate::counts::TokenCounts;
 use crate::draft::{Acceptance, Outcome};
+use crate::prefix::Prefix;
 use crate::{DraftCounts, Drafter, Event, Finish, Guess, Guidance, Request, RequestId, SyntheticRates};
 
 pub struct Task {
@@ -18,6 +20,8 @@ pub struct Task {
     /// Up to date with `tokens` once the task has started.
     counts: TokenCounts,
     prompt_length: usize,
+    /// None unless the backend is deterministic.
+    pub alignment: Option<Alignment>,
     /// The length at which generation stops.
     limit: usize,
     /// How many of `tokens` the pages and the slot reflect.
@@ -52,12 +56,19 @@ pub struct Progress {
 }
 
 impl Task {
-    pub fn new(id: RequestId, mut request: Request, context: usize, drafter: Option<Box<dyn Drafter>>) -> Self {
+    pub fn new(
+        id: RequestId,
+        mut request: Request,
+        context: usize,
+        alignment: Option<Alignment>,
+        drafter: Option<Box<dyn Drafter>>,
+    ) -> Self {
         let tokens = std::mem::take(&mut request.prompt);
         Self {
             id,
             counts: request.sampler.counts(),
             prompt_length: tokens.len(),
+            alignment,
             limit: tokens.len().saturating_add(request.max_tokens).min(context),
             computed: 0,
             unscored: match request.pooling {
@@ -97,7 +108,19 @@ impl Task {
 
     /// Where the answers to one prompt part. Each computes the last token itself, as it samples from that one's logits.
     pub fn fork_length(&self) -> usize {
-        self.prompt_length - 1
+        self.shareable(self.prompt_length - 1)
+    }
+
+    /// The last point, at or before `length`, at which other requests could take up the task's state.
+    pub fn shareable(&self, length: usize) -> usize {
+        self.alignment.map_or(length, |alignment| alignment.shareable(length))
+    }
+
+    /// The first `length` tokens, as the cache knows them.
+    pub fn prefix(&self, length: usize) -> Prefix {
+        let mut prefix = Prefix::new(&self.tokens[..length], &self.request.images);
+        self.alignment.inspect(|alignment| alignment.tag(&mut prefix));
+        prefix
     }
 
     /// Whether `other` would repeat this task's work if it started now.
@@ -117,10 +140,10 @@ impl Task {
         self.computed == self.prompt_length
     }
 
-    /// The tokens that may come from the cache: those whose logits are not needed.
-    pub fn reusable(&self) -> &[u32] {
+    /// How many tokens may come from the cache: those whose logits are not needed.
+    pub fn reusable(&self) -> usize {
         let needed = self.wanted_positions(0..self.tokens.len()).next().unwrap_or(self.tokens.len() - 1);
-        &self.tokens[..if self.request.reuse || self.started { needed } else { 0 }]
+        if self.request.reuse || self.started { needed } else { 0 }
     }
 
     /// Those of `positions` at which a draw is needed.
@@ -134,7 +157,8 @@ impl Task {
     pub fn next_piece(&self, done: usize, tokens: usize, outputs: usize) -> usize {
         let stop = self.checkpoints.range(self.computed + 1..).next().copied().unwrap_or(self.tokens.len());
         let end = stop.min(done + tokens);
-        self.wanted_positions(done..end).nth(outputs).unwrap_or(end) - done
+        let end = self.wanted_positions(done..end).nth(outputs).unwrap_or(end);
+        self.alignment.map_or(end, |alignment| alignment.piece_end(self.computed, end)).saturating_sub(done)
     }
 
     /// The mask of a guided task is known for one token only, so it gets no drafts.

@@ -8,7 +8,7 @@ use std::collections::{BTreeSet, HashMap};
 use pronghorn_gguf::Random;
 use pronghorn_model::{
     Abilities, Backend, BackendError, Batch, Choice, Drafts, Draw, ExpertCounts, Images, Input, KernelTime, Limits,
-    PAGE_TOKENS, Snapshot, Step, Ticket,
+    PAGE_TOKENS, Piece, Snapshot, Step, Ticket,
 };
 use pronghorn_runtime::{
     DraftCounts, Drafter, Drafting, Event, Guess, Request, RequestId, Sampler, Scheduler, Settings,
@@ -79,6 +79,24 @@ impl Pretend {
         self.abilities.overlap = overlap;
         self.limits.batch_outputs += 2 * draft_tokens;
         self
+    }
+
+    /// Its tokens then also depend on the kind of piece that they are in, and on their chunk.
+    pub fn with_alignment(mut self, alignment: usize) -> Self {
+        self.abilities.prompt_alignment = alignment;
+        self.limits.batch_outputs = self.limits.batch_outputs.max(alignment);
+        self
+    }
+
+    /// What rounding does to a token on a deterministic backend, unless the step breaks its rules.
+    fn rounding(&self, step: &Step, piece: &Piece, at: usize) -> u32 {
+        let chunk = self.abilities.prompt_alignment;
+        if chunk == 0 {
+            return 0;
+        }
+        assert!(step.pieces.iter().all(|other| other.is_decode() == piece.is_decode()));
+        let chunk_start = at - (at - piece.position) % chunk;
+        if piece.is_decode() { 0 } else { ((chunk_start + piece.end().min(chunk_start + chunk)) as u32) << 12 }
     }
 
     pub fn with_images(mut self) -> Self {
@@ -157,7 +175,7 @@ impl Backend for Pretend {
             assert!(!self.recurrent || piece.position == 0 || self.state(piece.slot) == hash, "wrong state");
             let mut states = vec![hash];
             for (at, &token) in (piece.position..).zip(tokens) {
-                let token = as_read(token, at, piece.images);
+                let token = as_read(token, at, piece.images) ^ self.rounding(step, piece, at);
                 self.cells[cell(piece.pages, at)] = token;
                 hash = absorb(hash, token);
                 states.push(hash);

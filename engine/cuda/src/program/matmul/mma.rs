@@ -1,16 +1,23 @@
 //! Launches of kernels/matmul.cu.
 
-use super::shape::{MAX_STAGES, Problem, max_warps};
+use super::shape::{MAX_STAGES, max_warps};
+use super::sum_order::SumOrder;
 use super::{Matmul, Plan, Prefetch};
 use crate::formats::as_packed;
 use crate::launch::Launch;
 use crate::program::ProgramKind;
-use crate::program::builder::Builder;
+use crate::program::builder::{Builder, Role};
 
 impl<M> Builder<'_, M> {
     pub fn plan_mma(&mut self, matmul: &Matmul) -> Plan {
-        let problem = Problem::new(matmul, self.rows);
-        let shape = *self.shapes.entry(problem.clone()).or_insert_with(|| problem.solve(self.card));
+        let (problem, shape) = match self.role() {
+            None => self.shapes.fastest(matmul, self.rows, self.card),
+            Some(Role::Prompt) => self.shapes.in_order(matmul, self.rows, SumOrder::PLAIN, self.card),
+            Some(Role::Decode) => {
+                let order = self.shapes.compromise(matmul, self.card);
+                self.shapes.in_order(matmul, self.rows, order, self.card)
+            }
+        };
         let (token_groups, warps) = (self.rows.div_ceil(shape.tokens), shape.row_warps * shape.k_warps);
 
         let (mut kinds, mut first_blocks) = (Vec::new(), vec![0]);

@@ -2,11 +2,14 @@
 
 mod mma;
 mod shape;
+mod sum_order;
 mod wgmma;
 
 use pronghorn_model::Matrix;
 
-pub use shape::{Problem, Shape, block_tokens};
+pub use shape::block_tokens;
+pub use sum_order::{MAX_GROUP_TOKENS, Shapes};
+pub use wgmma::MIN_JOB_TOKENS;
 
 use super::builder::Builder;
 use super::experts::{CachedExperts, copy_weights};

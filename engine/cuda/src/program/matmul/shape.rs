@@ -4,6 +4,7 @@
 //! are all resident at once. Every division is tried against a rough model of the time. The choice depends only on
 //! the sizes and the card, never on a measurement, so the same input always gives the same output.
 
+use super::sum_order::SumOrder;
 use super::{Matmul, Operand};
 use crate::Card;
 use crate::formats::{Tiling, as_packed};
@@ -86,8 +87,8 @@ pub struct Problem {
 }
 
 impl Problem {
-    pub fn new(matmul: &Matmul, rows: usize) -> Self {
-        let tokens = matmul.routing.map_or(block_tokens(rows), |routing| routing.group_tokens);
+    /// A block takes `tokens` of the rows.
+    pub fn new(matmul: &Matmul, rows: usize, tokens: usize) -> Self {
         let work = |operand: &Operand| {
             let formats = operand.both().map(|matrix| as_packed(matrix.any_format()));
             let [a, b] = formats.map(Tiling::of);
@@ -118,22 +119,46 @@ impl Problem {
         best.expect("two warps with one stage fit every supported card")
     }
 
+    /// The fastest shape that sums in this order, and its cycles. None if no such shape fits.
+    pub fn solve_in_order(&self, SumOrder { k_warps, parts }: SumOrder, card: &Card) -> Option<(f64, Shape)> {
+        let layouts = (1..=8).flat_map(|row_warps| (1..=8).map(move |resident| (row_warps, resident)));
+        let shapes = layouts.filter_map(|(row_warps, resident)| self.shape(row_warps, k_warps, parts, resident, card));
+        let main = self.main();
+        let (overlapped, in_turns): (Vec<_>, Vec<_>) = shapes.partition(|shape| shape.stages(main) > 1);
+        let shapes = if overlapped.is_empty() { in_turns } else { overlapped };
+        shapes.into_iter().map(|shape| (self.cycles(&shape, main, card), shape)).min_by(|a, b| a.0.total_cmp(&b.0))
+    }
+
+    /// The operand with the most work.
+    fn main(&self) -> &Work {
+        self.works.iter().max_by_key(|work| work.pairs * work.groups).unwrap_or(&self.works[0])
+    }
+
+    pub fn most_parts(&self) -> usize {
+        if self.may_split_k { self.main().units.min(16) } else { 1 }
+    }
+
+    /// None if the card has too few registers or too little shared memory for it.
+    fn shape(&self, row_warps: usize, k_warps: usize, parts: usize, resident: usize, card: &Card) -> Option<Shape> {
+        let budget = ((card.shared_bytes + 1024) / resident).saturating_sub(OTHER_SHARED_BYTES);
+        let shape = Shape { tokens: self.tokens, row_warps, k_warps, parts, resident, budget };
+        let fits = resident * row_warps * k_warps <= max_warps(self.tokens)
+            && 32 * row_warps * k_warps >= self.tokens
+            && shape.shared_bytes(&self.works) <= budget;
+        fits.then_some(shape)
+    }
+
     fn best_shape(&self, card: &Card, fewest_stages: usize) -> Option<Shape> {
         let warps: usize = self.works.iter().map(|work| work.pairs * work.groups).sum();
-        let main = self.works.iter().max_by_key(|work| work.pairs * work.groups).unwrap_or(&self.works[0]);
+        let main = self.main();
         let plentiful = warps >= PLENTY_OF_WARPS * card.multiprocessors;
-        let max_parts = if self.may_split_k && !plentiful { main.units.min(16) } else { 1 };
+        let max_parts = if plentiful { 1 } else { self.most_parts() };
         let known = self.known_best(warps, main, card);
         let mut best: Option<(f64, Shape)> = None;
         for (row_warps, k_warps) in (1..=8).flat_map(|rows| (1..=16 / rows).map(move |k| (rows, k))) {
             for (parts, resident) in (1..=max_parts).flat_map(|parts| (1..=8).map(move |resident| (parts, resident))) {
-                let budget = ((card.shared_bytes + 1024) / resident).saturating_sub(OTHER_SHARED_BYTES);
-                let shape = Shape { tokens: self.tokens, row_warps, k_warps, parts, resident, budget };
-                let possible = resident * row_warps * k_warps <= max_warps(self.tokens)
-                    && 32 * row_warps * k_warps >= self.tokens
-                    && k_warps <= main.units.div_ceil(parts)
-                    && shape.shared_bytes(&self.works) <= budget;
-                if possible && shape.stages(main) >= fewest_stages {
+                let Some(shape) = self.shape(row_warps, k_warps, parts, resident, card) else { continue };
+                if k_warps <= main.units.div_ceil(parts) && shape.stages(main) >= fewest_stages {
                     let cycles = match known == Some((row_warps, k_warps)) {
                         // Experts stream best with as many blocks at once as fit.
                         true if self.routed && (row_warps, k_warps) == (4, 1) => 1.0 / resident as f64,

@@ -3,7 +3,7 @@
 use super::{Matmul, Operand, Plan};
 use crate::formats::{Tiling, as_packed};
 use crate::launch::Launch;
-use crate::program::builder::Builder;
+use crate::program::builder::{Builder, Role};
 use crate::program::experts::BACKGROUND_BLOCKS;
 
 /// The pairs of tiles in a job.
@@ -19,7 +19,7 @@ const EPILOGUE_TOKEN_CYCLES: usize = 30;
 const MAX_PARTS: usize = 8;
 /// The kernel wins from this many tokens in a step, or from a job's fewest if each multiprocessor has enough work.
 const MIN_STEP_TOKENS: usize = 256;
-const MIN_JOB_TOKENS: usize = 64;
+pub const MIN_JOB_TOKENS: usize = 64;
 const MIN_TOKEN_ROW_BLOCKS: usize = 48;
 
 impl Matmul<'_> {
@@ -31,7 +31,7 @@ impl Matmul<'_> {
 impl<M> Builder<'_, M> {
     /// Whether the step has tokens enough for kernels/gemm.cu.
     pub fn has_tokens_for_wgmma(&self) -> bool {
-        self.card.hopper && self.rows >= MIN_STEP_TOKENS
+        self.card.hopper && self.role().map_or(self.rows >= MIN_STEP_TOKENS, |role| role == Role::Prompt)
     }
 
     /// The tokens in a job and the parts, by a rough count of cycles.
@@ -44,7 +44,7 @@ impl<M> Builder<'_, M> {
             let job_rounds = 2 * rounds.div_ceil(2 * parts);
             waves * (job_rounds * (ROUND_CYCLES + TOKEN_CYCLES * tokens) + EPILOGUE_TOKEN_CYCLES * tokens) + adding
         };
-        let max_parts = if matmul.may_split_k { (rounds / 2).clamp(1, MAX_PARTS) } else { 1 };
+        let max_parts = if matmul.may_split_k && self.role().is_none() { (rounds / 2).clamp(1, MAX_PARTS) } else { 1 };
         let choices = [128, 64].into_iter().flat_map(|tokens| (1..=max_parts).map(move |parts| (tokens, parts)));
         choices.min_by_key(cycles).unwrap_or((128, 1))
     }
@@ -55,6 +55,7 @@ impl<M> Builder<'_, M> {
             matmul.routing.map_or_else(|| self.divide_jobs(matmul), |routing| (routing.group_tokens, 1));
         // Fewer tokens will do if the matrix has many rows.
         let is_tall = self.card.hopper
+            && self.role().is_none()
             && self.rows >= MIN_JOB_TOKENS
             && self.rows * matmul.row_blocks() >= MIN_TOKEN_ROW_BLOCKS * self.card.multiprocessors;
         if !(self.has_tokens_for_wgmma() || is_tall) || tokens < MIN_JOB_TOKENS {

@@ -1,0 +1,94 @@
+//! Matmuls that give the same bits for a token whatever its company.
+//!
+//! Only the way in which a row's columns are divided changes the order of its sum. A deterministic backend keeps one such
+//! division for each matrix in all its decode programs, and leaves the rest of each shape free.
+
+use std::collections::HashMap;
+
+use super::Matmul;
+use super::shape::{Problem, Shape, block_tokens};
+use crate::Card;
+
+/// The most tokens in a group of an expert's, in decoding. A division that fits this fits every smaller group.
+pub const MAX_GROUP_TOKENS: usize = 16;
+/// A division is judged by its worst loss at these numbers of rows. They must not depend on the backend's limits.
+const JUDGED_ROWS: [usize; 4] = [1, 8, 32, 128];
+const DIVISORS: [usize; 4] = [1, 2, 4, 8];
+/// A block may take fewer tokens than usual, down to this, to make room for more columns.
+const LEAST_BLOCK_TOKENS: usize = 8;
+
+/// The constants of the same names in kernels/matmul.cu.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SumOrder {
+    pub k_warps: usize,
+    pub parts: usize,
+}
+
+impl SumOrder {
+    /// One warp takes all of a row's columns in turn, as prompts have them.
+    pub const PLAIN: Self = Self { k_warps: 1, parts: 1 };
+}
+
+/// What has been worked out, for all the programs of a blueprint.
+#[derive(Default)]
+pub struct Shapes {
+    fastest: HashMap<Problem, Shape>,
+    in_order: HashMap<(Problem, SumOrder), Option<(f64, Shape)>>,
+}
+
+impl Shapes {
+    pub fn fastest(&mut self, matmul: &Matmul, rows: usize, card: &Card) -> (Problem, Shape) {
+        let problem = Problem::new(matmul, rows, usual_tokens(matmul, rows));
+        let shape = *self.fastest.entry(problem.clone()).or_insert_with(|| problem.solve(card));
+        (problem, shape)
+    }
+
+    pub fn in_order(&mut self, matmul: &Matmul, rows: usize, order: SumOrder, card: &Card) -> (Problem, Shape) {
+        let found = self.best_in_order(matmul, rows, usual_tokens(matmul, rows), order, card);
+        let (_, problem, shape) = found.expect("an order is chosen only if it fits every size of block");
+        (problem, shape)
+    }
+
+    /// With its cycles. An expert's groups are made before the matmul, so their size is not free.
+    fn best_in_order(
+        &mut self,
+        matmul: &Matmul,
+        rows: usize,
+        most_tokens: usize,
+        order: SumOrder,
+        card: &Card,
+    ) -> Option<(f64, Problem, Shape)> {
+        let is_free = |tokens: &usize| matmul.routing.is_none() && *tokens >= LEAST_BLOCK_TOKENS;
+        let sizes = std::iter::successors(Some(most_tokens), |tokens| Some(tokens / 2).filter(is_free));
+        let solved = sizes.filter_map(|tokens| {
+            let problem = Problem::new(matmul, rows, tokens);
+            let entry = self.in_order.entry((problem.clone(), order));
+            let (cycles, shape) = (*entry.or_insert_with(|| problem.solve_in_order(order, card)))?;
+            Some((cycles, problem, shape))
+        });
+        solved.min_by(|a, b| a.0.total_cmp(&b.0))
+    }
+
+    /// The order for all decode programs.
+    pub fn compromise(&mut self, matmul: &Matmul, card: &Card) -> SumOrder {
+        let most_parts = Problem::new(matmul, 1, block_tokens(1)).most_parts();
+        let all_parts = || DIVISORS.into_iter().filter(|&parts| parts <= most_parts);
+        let mut candidates = Vec::new();
+        for order in DIVISORS.into_iter().flat_map(|k_warps| all_parts().map(move |parts| SumOrder { k_warps, parts }))
+        {
+            let cycles = JUDGED_ROWS.map(|rows| {
+                let tokens = block_tokens(if matmul.routing.is_some() { rows.min(MAX_GROUP_TOKENS) } else { rows });
+                self.best_in_order(matmul, rows, tokens, order, card).map_or(f64::INFINITY, |(cycles, ..)| cycles)
+            });
+            candidates.push((order, cycles));
+        }
+        let least = |size: usize| candidates.iter().map(|(_, cycles)| cycles[size]).fold(f64::INFINITY, f64::min);
+        let loss = |cycles: &[f64]| (0..cycles.len()).map(|size| cycles[size] / least(size)).fold(0.0, f64::max);
+        let best = candidates.iter().min_by(|a, b| loss(&a.1).total_cmp(&loss(&b.1)));
+        best.map_or(SumOrder::PLAIN, |&(order, _)| order)
+    }
+}
+
+fn usual_tokens(matmul: &Matmul, rows: usize) -> usize {
+    matmul.routing.map_or(block_tokens(rows), |routing| routing.group_tokens)
+}
