@@ -7,20 +7,16 @@ acceptance  Writes llama-server's counts of greedy first drafts on the trained m
 
 import argparse
 import json
-import socket
 import subprocess
 import sys
 import tempfile
-import time
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from compare import compare, read
 from llama_cpp import ROOT, SOURCE, compile_program
+from servers import post, serve
 
 sys.path[:0] = [str(SOURCE / "gguf-py")]
 import gguf
@@ -31,9 +27,6 @@ TRAINED_MODELS = ["qwen35moe", "qwen4exp"]
 # Of any one row's norm. llama.cpp rounds activations to f16 for these files' products.
 MOST_RELATIVE_ERROR = 0.002
 SERVER_FLAGS = "-t 1 -np 1 -c 512 -fa off -cram 0 -ctxcp 0 -lzm off --spec-type draft-mtp --spec-draft-n-max 1"
-PATIENCE_SECONDS = 300
-POLL_SECONDS = 0.1
-LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def words(expected: Any, array: str) -> str:
@@ -67,41 +60,11 @@ def check_logits(binaries: Path) -> None:
         sys.exit(f"error: llama.cpp does not give the expected logits of {', '.join(disagreeing)}")
 
 
-def is_ready(url: str) -> bool:
-    try:
-        with LOOPBACK.open(f"{url}/health", timeout=PATIENCE_SECONDS):
-            return True
-    except OSError:
-        return False
-
-
-@contextmanager
-def serve(binaries: Path, model: Path) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    command = [str(binaries / "llama-server"), "-m", str(model), "--port", str(port), *SERVER_FLAGS.split()]
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
-        try:
-            deadline = time.monotonic() + PATIENCE_SECONDS
-            while not is_ready(url):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    sys.exit(f"error: llama-server did not start:\n{log.read()}")
-                time.sleep(POLL_SECONDS)
-            yield url
-        finally:
-            server.kill()
-
-
 def count_drafts(binaries: Path, model: Path, prompt: str, generate: int) -> tuple[int, int]:
     """Drafted and accepted. Each prompt has a new server, since a reused slot gives row 0 a stale state."""
     body = {"prompt": prompt, "n_predict": generate, "temperature": 0, "ignore_eos": True}
-    with serve(binaries, model) as url:
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{url}/completion", json.dumps(body).encode(), headers)
-        with LOOPBACK.open(request, timeout=PATIENCE_SECONDS) as response:
-            timings = json.load(response)["timings"]
+    with serve([binaries / "llama-server", "-m", model, *SERVER_FLAGS.split()]) as url:
+        timings = post(f"{url}/completion", body)["timings"]
     return timings["draft_n"], timings["draft_n_accepted"]
 
 

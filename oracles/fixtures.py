@@ -94,6 +94,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 # Each original context is shorter than POSITIONS.
 YARN: dict[str, dict[str, Any]] = {
+    "llama": {"factor": 2.0, "original_max_position_embeddings": 100},
     "qwen3moe": {"factor": 4.0, "original_max_position_embeddings": 128, "beta_fast": 8.0, "beta_slow": 2.0},
     "qwen4exp": {"factor": 3.0, "original_max_position_embeddings": 64},
 }
@@ -163,6 +164,10 @@ def choose_tokens(model: Any) -> list[int]:
 
 def read_key(path: Path, key: str) -> Any:
     return gguf.GGUFReader(path).fields[key].contents()
+
+
+def read_tensors(path: Path) -> list[torch.Tensor]:
+    return [torch.tensor(tensor.data) for tensor in gguf.GGUFReader(path).tensors]
 
 
 def read_expected(path: Path, array: str) -> tuple[list[int], torch.Tensor]:

@@ -42,7 +42,8 @@ fn the_portable_kernels_match_transformers_with_the_table_on_the_host() {
 
 fn check_yarn(tolerance: f32, start: impl Fn(Arc<Model>) -> Box<dyn Backend>) {
     let betas = [("yarn_beta_fast", 8.0), ("yarn_beta_slow", 2.0)];
-    for (name, factor, original, betas) in [("qwen3moe", 4.0, 128u32, &betas[..]), ("qwen4exp", 3.0, 64, &[])] {
+    let cases = [("llama", 2.0, 100u32, &[][..]), ("qwen3moe", 4.0, 128, &betas), ("qwen4exp", 3.0, 64, &[])];
+    for (name, factor, original, betas) in cases {
         let mut file = Gguf::open(common::path(name)).unwrap();
         let mut set = |key: &str, value: Value| file.metadata_mut().insert(format!("{name}.rope.scaling.{key}"), value);
         set("type", "yarn".into());

@@ -223,7 +223,12 @@ fn ollamas_layout_gives_the_originals_text_and_rotated_weights_are_refused() {
     }
     common::edit("llama", file.path(), |metadata, _| drop(metadata.insert("prism.hadamard.version", 1u32)));
     assert!(serve().err().unwrap().contains("prism.hadamard.version"));
-    assert!(start("llama", "--rope-scaling yarn --rope-scale 4").err().unwrap().contains("rope scaling yarn"));
+    assert!(
+        start("llama", "--override-kv llama.rope.scaling.type=str:longrope")
+            .err()
+            .unwrap()
+            .contains("rope scaling longrope")
+    );
 }
 
 #[test]

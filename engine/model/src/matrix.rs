@@ -1,6 +1,7 @@
 //! A view of weights in the file, which hides whether they were stored alone or joined with others.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use pronghorn_gguf::{AnyFormat, Format, Tensor};
 
@@ -10,6 +11,8 @@ pub struct Matrix {
     tensor: Tensor,
     /// The rows of each of the tensor's matrices that belong to this view.
     rows: Range<usize>,
+    /// In place of the tensor's scales.
+    rescaled: Option<Arc<[f32]>>,
 }
 
 /// For [`Matrix::release`].
@@ -19,11 +22,17 @@ pub fn addresses(bytes: &[u8]) -> Range<usize> {
 
 impl Matrix {
     pub fn new(tensor: Tensor) -> Self {
-        Self { rows: 0..tensor.dims().get(1).copied().unwrap_or(1), tensor }
+        Self { rows: 0..tensor.dims().get(1).copied().unwrap_or(1), tensor, rescaled: None }
     }
 
     pub(crate) fn part(&self, rows: Range<usize>) -> Self {
-        Self { tensor: self.tensor.clone(), rows }
+        Self { rows, ..self.clone() }
+    }
+
+    /// The same weights times a factor.
+    pub(crate) fn times(self, factor: f32) -> Self {
+        let scales = (0..self.count()).map(|index| factor * self.scales().map_or(1.0, |scales| scales[index]));
+        Self { rescaled: Some(scales.collect()), ..self }
     }
 
     pub fn name(&self) -> &str {
@@ -41,7 +50,7 @@ impl Matrix {
 
     /// What the weights in each matrix's [bytes](Self::bytes) must be multiplied by, if anything.
     pub fn scales(&self) -> Option<&[f32]> {
-        self.tensor.scales()
+        self.rescaled.as_deref().or(self.tensor.scales())
     }
 
     /// Multiplies what was worked out from the bytes of matrix `index` by its scale, if it has one.

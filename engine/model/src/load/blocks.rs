@@ -46,6 +46,10 @@ pub fn attention(source: &Source, architecture: &Architecture, layer: usize) -> 
             source.tensor(&format!("{block}.indexer.{part}.weight")).ok();
         }
     }
+    let (query, norms) = match architecture.name {
+        "llama" => (rope::query_before_rotation(source, query)?, None),
+        _ => (query, Some([norm("attn_q_norm")?, norm("attn_k_norm")?])),
+    };
     Ok(Attention {
         heads,
         kv_heads,
@@ -55,7 +59,7 @@ pub fn attention(source: &Source, architecture: &Architecture, layer: usize) -> 
         key,
         value,
         output: source.matrix(&format!("{block}.attn_output"), heads * head_size, source.width)?,
-        norms: if architecture.name == "llama" { None } else { Some([norm("attn_q_norm")?, norm("attn_k_norm")?]) },
+        norms,
         indexer: (block_tokens > 0).then(|| indexer(source, block, block_tokens)).transpose()?,
     })
 }

@@ -116,10 +116,6 @@ impl Model {
 }
 
 fn refuse_features(source: &Source, architecture: &Architecture) -> Result<()> {
-    // Its attention has no norms that could take the gain.
-    if rope::gain(source)? != 1.0 && architecture.name == "llama" {
-        return Err(LoadError::Unsupported("rope scaling yarn, or an attention factor, in a llama model".into()));
-    }
     if source.optional("attention.causal")? == Some(false) {
         return Err(LoadError::Unsupported("attention that is not causal".into()));
     }

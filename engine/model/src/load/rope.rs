@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use super::{Architecture, LoadError, Result, Source, blocks};
-use crate::Rotation;
+use crate::{Matrix, Rotation};
 
 const DEFAULT_BASE: f32 = 10_000.0;
 /// Under YaRN, a pair that turns this often over the original context keeps its frequency.
@@ -116,7 +116,7 @@ pub fn context_length(source: &Source) -> Result<usize> {
 }
 
 /// What each sine and cosine is multiplied by.
-pub fn gain(source: &Source) -> Result<f32> {
+fn gain(source: &Source) -> Result<f32> {
     let Scaling { factor, yarn } = Scaling::read(source)?;
     let of_yarn = if yarn.is_some() { 1.0 + YARN_GAIN * factor.ln() } else { 1.0 };
     Ok(of_yarn * source.number("rope.scaling.attn_factor", Some(1.0))?)
@@ -129,4 +129,16 @@ pub fn norm_before_rotation(source: &Source, name: &str, head_size: usize) -> Re
     let gain = gain(source)?;
     weights.iter_mut().take(rotated_elements(source)?).for_each(|weight| *weight *= gain);
     Ok(weights)
+}
+
+/// The same for queries and keys that have no norms. A score is their product, so the queries take the gain of both.
+pub fn query_before_rotation(source: &Source, query: Matrix) -> Result<Matrix> {
+    let gain = gain(source)?;
+    if gain == 1.0 {
+        return Ok(query);
+    }
+    if rotated_elements(source)? < blocks::head_size(source)? {
+        return Err(LoadError::Unsupported("YaRN for heads that have no norms and are only partly rotated".into()));
+    }
+    Ok(query.times(gain * gain))
 }
