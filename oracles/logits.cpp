@@ -15,13 +15,16 @@
 
 namespace {
 
-constexpr const char* USAGE = "usage: llama-logits -m FILE --tokens FILE --out FILE [--chunk N] [--last N] [-t N]";
+constexpr const char* USAGE =
+    "usage: llama-logits -m FILE --tokens FILE --out FILE [--chunk N] [--last N] [-t N] [-ctk TYPE] [-ctv TYPE]";
 
 struct Options {
     std::string model, tokens, out;
     size_t chunk = 512;
     size_t last = SIZE_MAX;
     size_t threads = std::max(1u, std::thread::hardware_concurrency());
+    ggml_type keys = GGML_TYPE_F16;
+    ggml_type values = GGML_TYPE_F16;
 };
 
 size_t positive(const std::string& flag, const std::string& value) {
@@ -30,6 +33,13 @@ size_t positive(const std::string& flag, const std::string& value) {
         throw std::runtime_error(flag + " takes a positive number, not " + value);
     }
     return std::stoul(value);
+}
+
+ggml_type cache_type(const std::string& flag, const std::string& value) {
+    if (value != "f16" && value != "q8_0" && value != "q4_0") {
+        throw std::runtime_error(flag + " takes f16, q8_0 or q4_0, not " + value);
+    }
+    return value == "f16" ? GGML_TYPE_F16 : value == "q8_0" ? GGML_TYPE_Q8_0 : GGML_TYPE_Q4_0;
 }
 
 Options parse(int argc, char** argv) {
@@ -51,6 +61,10 @@ Options parse(int argc, char** argv) {
             options.last = positive(flag, value);
         } else if (flag == "-t") {
             options.threads = positive(flag, value);
+        } else if (flag == "-ctk") {
+            options.keys = cache_type(flag, value);
+        } else if (flag == "-ctv") {
+            options.values = cache_type(flag, value);
         } else {
             throw std::runtime_error("unknown flag " + flag + "\n" + USAGE);
         }
@@ -93,15 +107,17 @@ llama_model_ptr load(const std::string& path) {
     return model;
 }
 
-llama_context_ptr open_context(llama_model* model, size_t positions, size_t chunk, size_t threads) {
+llama_context_ptr open_context(llama_model* model, size_t positions, size_t chunk, const Options& options) {
     llama_context_params params = llama_context_default_params();
     params.n_ctx = positions + 256;
     params.n_batch = params.n_ubatch = std::max<size_t>(chunk, 64);
     params.n_seq_max = 1;
-    params.n_threads = params.n_threads_batch = threads;
-    // The CPU's flash attention sums in f16, which makes it the poorer reference.
-    params.flash_attn_type =
-        llama_supports_gpu_offload() ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    params.n_threads = params.n_threads_batch = options.threads;
+    params.type_k = options.keys;
+    params.type_v = options.values;
+    // The CPU's flash attention sums in f16, which makes it the poorer reference. Quantised values need it.
+    const bool flash = llama_supports_gpu_offload() || options.values != GGML_TYPE_F16;
+    params.flash_attn_type = flash ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
     llama_context_ptr context(llama_init_from_model(model, params));
     if (!context) {
         throw std::runtime_error("llama.cpp cannot make a context of " + std::to_string(positions) + " tokens");
@@ -112,7 +128,7 @@ llama_context_ptr open_context(llama_model* model, size_t positions, size_t chun
 void write_list(const Options& options, llama_model* model, const Tokens& tokens, std::ofstream& out) {
     size_t vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
     size_t chunk = std::min(options.chunk, tokens.size());
-    llama_context_ptr context = open_context(model, tokens.size(), chunk, options.threads);
+    llama_context_ptr context = open_context(model, tokens.size(), chunk, options);
     std::unique_ptr<llama_batch_ext, decltype(&llama_batch_ext_free)> batch(llama_batch_ext_init(context.get()),
                                                                             llama_batch_ext_free);
     size_t first_kept = tokens.size() - std::min(options.last, tokens.size());

@@ -10,6 +10,7 @@ use pronghorn_runtime::Remedy;
 
 pub use pronghorn_placement::Workload;
 
+use crate::cache_types::CacheFlags;
 use crate::flags::count;
 
 /// The prefix cache's share of the host's memory, as in llama-server.
@@ -53,6 +54,8 @@ pub struct DeviceFlags {
     ubatch_size: Option<usize>,
     #[arg(skip)]
     pub batch_bound: Option<usize>,
+    #[command(flatten)]
+    cache: CacheFlags,
     /// MiB of the device's memory to leave free
     #[arg(long, alias = "fitt", value_name = "MIB", default_value = "1024", env = "LLAMA_ARG_FIT_TARGET")]
     fit_target: u32,
@@ -79,11 +82,11 @@ pub struct DeviceFlags {
 
 impl DeviceFlags {
     pub fn place(&self, model: &Arc<Model>, workload: Workload) -> Result<Placement> {
-        pronghorn_placement::place(model, &self.preferences(), workload).map_err(|error| self.with_advice(error))
+        pronghorn_placement::place(model, &self.preferences(model), workload).map_err(|error| self.with_advice(error))
     }
 
     pub fn estimate(&self, model: &Arc<Model>, workload: Workload, card_bytes: usize) -> Result<Estimate> {
-        pronghorn_placement::estimate(model, &self.preferences(), workload, card_bytes)
+        pronghorn_placement::estimate(model, &self.preferences(model), workload, card_bytes)
             .map_err(|error| self.with_advice(error))
     }
 
@@ -106,7 +109,7 @@ impl DeviceFlags {
         }
     }
 
-    fn preferences(&self) -> Preferences {
+    fn preferences(&self, model: &Model) -> Preferences {
         let mut preferences = Preferences::default();
         preferences.device = match self.device {
             DeviceKind::Auto => Device::Auto,
@@ -129,6 +132,7 @@ impl DeviceFlags {
         preferences.batch_tokens = self.ubatch_size;
         preferences.max_batch_tokens = self.batch_bound;
         preferences.reserved_bytes = (self.fit_target as usize) << 20;
+        preferences.cache_types = self.cache.types(model);
         preferences.portable = self.portable;
         preferences.deterministic = self.deterministic;
         preferences

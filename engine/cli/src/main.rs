@@ -3,6 +3,7 @@
 // `println!` panics when the reader has gone: write to `io::stdout()` and pass the error up.
 #![deny(clippy::print_stdout)]
 
+mod cache_types;
 mod commands;
 mod convert;
 mod device;

@@ -38,7 +38,7 @@ fn the_official_packages_complete_a_tool_call_on_every_chat_route() {
 
 #[test]
 fn a_llama_server_command_line_works_and_what_we_lack_is_refused_by_name() {
-    let flags = "-ngl all -fa on -fit off -no-kvu -b 4096 -ub 512 -np 3 -c 1000 -bs -cram 0 -ctxcp 0 --jinja --no_mmap -ctk q8_0 \
+    let flags = "-ngl all -fa on -fit off -no-kvu -b 4096 -ub 512 -np 3 -c 1000 -bs -cram 0 -ctxcp 0 --jinja --no_mmap -ctk q8_0 -ctv q5_1 \
         -a tiny --top_k 7 -n 3 -lzm off -ot per_layer_token_embd=CPU --kv-unified-per-slot 512 --reasoning off";
     let server = Server::fixture("qwen4exp", flags);
     let props: Value = serde_json::from_str(&server.get("/props?x=1").1).unwrap();
@@ -52,7 +52,8 @@ fn a_llama_server_command_line_works_and_what_we_lack_is_refused_by_name() {
     assert_eq!(reply["completion_probabilities"][2]["id"], reply["tokens"][2]);
     assert_eq!(server.post("/detokenize", &json!({"tokens": reply["tokens"]}))["content"], reply["content"]);
     let log = server.log.lock().unwrap().clone();
-    assert!(log.contains("ignored: --jinja, --flash-attn") && log.contains("not q8_0"), "{log}");
+    assert!(log.contains("ignored: --jinja, --flash-attn") && log.contains("not q5_1"), "{log}");
+    assert!(log.contains("keys as q8_0 and values as f16, which is lossy"), "{log}");
 
     for (flag, named) in [("-hfd a/b", "--spec-draft-hf"), ("-nkvo", "--no-kv-offload"), ("-ot exps=CUDA1", "exps")] {
         let log = Server::start(format!("-m {} {flag}", common::path("qwen3")).split(' ')).err().unwrap();

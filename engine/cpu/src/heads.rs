@@ -41,8 +41,11 @@ pub fn attend_group(
     let (sums, scores) = memory.split_at_mut(strips * count);
 
     let factor = 1.0 / (size as f32).sqrt();
-    for (index, head) in heads.iter().enumerate() {
-        for (row, query) in queries[index..].iter_mut().step_by(count).zip(head.query.chunks(SIDE)) {
+    for (index, head) in heads.iter_mut().enumerate() {
+        // The result has room for the rotated query until it is worked out.
+        head.result.copy_from_slice(head.query);
+        cache.keys.rotate(head.result);
+        for (row, query) in queries[index..].iter_mut().step_by(count).zip(head.result.chunks(SIDE)) {
             row.iter_mut().zip(query).for_each(|(scaled, value)| *scaled = factor * value);
         }
     }
@@ -64,6 +67,7 @@ pub fn attend_group(
         for (result, sums) in head.result.chunks_mut(SIDE).zip(sums[index..].iter().step_by(count)) {
             result.iter_mut().zip(sums).for_each(|(result, sum)| *result = inverse * sum);
         }
+        cache.values.rotate(head.result);
         isa.times_sigmoid(head.result, head.gate);
     }
 }
@@ -109,7 +113,7 @@ mod tests {
     use pronghorn_model::PAGE_TOKENS;
 
     use super::*;
-    use crate::state::Paged;
+    use crate::paged::Paged;
 
     const PAGES: [u32; 3] = [2, 0, 1];
 

@@ -15,9 +15,11 @@ mod kernels;
 mod math;
 mod matmul;
 mod ngram;
+mod paged;
 mod panel;
 mod pass;
 mod pool;
+mod quantise;
 mod recurrence;
 mod repack;
 mod residual;
@@ -31,8 +33,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use pronghorn_model::{
-    Abilities, Backend, BackendError, Batch, DraftBlock, Drafts, Draw, KernelTime, Limits, MAX_DRAFT_DEPTH, Matrix,
-    MemoryPlan, Model, Saturations, Snapshot, Step, Ticket, draw, forward,
+    Abilities, Backend, BackendError, Batch, CacheTypes, DraftBlock, Drafts, Draw, KernelTime, Limits, MAX_DRAFT_DEPTH,
+    Matrix, MemoryPlan, Model, Saturations, Snapshot, Step, Ticket, draw, forward,
 };
 
 pub use isa::InstructionSet;
@@ -40,7 +42,7 @@ use isa::Isa;
 use matmul::Multiplier;
 use pass::Pass;
 use slot::Slot;
-use state::{Cache, Paged, State};
+use state::{Cache, State};
 pub use vision::CpuEncoder;
 
 /// As on the GPU. The memory for taking drafts back comes from the heap, and only while they are provisional.
@@ -58,6 +60,7 @@ pub struct CpuOptions {
     pub instruction_set: Option<InstructionSet>,
     /// Repack every expert before the first step, so that a benchmark times none of it.
     pub waits_for_experts: bool,
+    pub cache_types: CacheTypes,
 }
 
 impl Default for CpuOptions {
@@ -68,6 +71,7 @@ impl Default for CpuOptions {
             weight_bytes: usize::MAX,
             instruction_set: None,
             waits_for_experts: false,
+            cache_types: CacheTypes::default(),
         }
     }
 }
@@ -90,6 +94,7 @@ pub struct CpuBackend {
     draft_block: Option<Arc<DraftBlock>>,
     limits: Limits,
     instruction_set: InstructionSet,
+    cache_types: CacheTypes,
     multiplier: Multiplier,
     state: State,
     /// `[outputs][width]` of the last step.
@@ -106,11 +111,16 @@ pub struct CpuBackend {
 
 /// Weights count at their size in the file, and the cache is claimed from the system only as it fills.
 pub fn plan(model: &Model, limits: &Limits) -> MemoryPlan {
-    plan_with_draft_block(model, None, limits)
+    plan_with_draft_block(model, None, limits, CacheTypes::default())
 }
 
 /// As [`plan`], for [`CpuBackend::with_draft_block`].
-pub fn plan_with_draft_block(model: &Model, block: Option<&DraftBlock>, limits: &Limits) -> MemoryPlan {
+pub fn plan_with_draft_block(
+    model: &Model,
+    block: Option<&DraftBlock>,
+    limits: &Limits,
+    cache_types: CacheTypes,
+) -> MemoryPlan {
     let tied = model.output.name() == model.embedding.name();
     let matrices = matrices(model, block).into_iter().chain((!tied).then_some(&model.embedding));
     let inner = model.matrices().into_iter().filter(|matrix| matrix.name() != model.output.name());
@@ -120,7 +130,7 @@ pub fn plan_with_draft_block(model: &Model, block: Option<&DraftBlock>, limits: 
     MemoryPlan {
         weights: matrices.map(|matrix| matrix.total_bytes()).sum(),
         ngram_table: 0,
-        cache: limits.pages * state::page_bytes(whole),
+        cache: limits.pages * state::page_bytes(whole, cache_types),
         state: limits.slots * state::slot_bytes(whole, block.is_some()),
         scratch: 4 * (6 * widest * limits.batch_tokens + 2 * model.vocabulary * limits.batch_outputs),
     }
@@ -142,6 +152,7 @@ impl CpuBackend {
         limits: Limits,
         options: CpuOptions,
     ) -> Result<Self, BackendError> {
+        options.cache_types.check(&model).map_err(BackendError::Invalid)?;
         let set = options.chosen_instruction_set()?;
         if set == InstructionSet::Scalar {
             tracing::warn!("without AVX2 or Arm's dot-product instructions, the slow scalar kernels are used");
@@ -150,11 +161,12 @@ impl CpuBackend {
         multiplier.repack(&matrices(&model, draft_block.as_deref()), options.weight_bytes, options.waits_for_experts);
         let whole = draft_block.as_ref().map(|block| block.after(&model));
         Ok(Self {
-            state: State::new(whole.as_ref().unwrap_or(&model), draft_block.is_some(), &limits),
+            state: State::new(whole.as_ref().unwrap_or(&model), draft_block.is_some(), &limits, options.cache_types),
             draft_block,
             model,
             limits,
             instruction_set: set,
+            cache_types: options.cache_types,
             multiplier,
             head_inputs: Vec::new(),
             logits: Vec::new(),
@@ -294,7 +306,7 @@ impl Backend for CpuBackend {
         let mut decisions = vec![("kernels", if self.multiplier.is_fast() { "native" } else { "portable" }.into())];
         decisions.push(("instruction-set", self.instruction_set.to_string()));
         decisions.push(("vector-bits", self.instruction_set.bits().to_string()));
-        decisions.push(("cache-type", format!("f{}", Paged::VALUE_BITS)));
+        decisions.push(("cache-type", self.cache_types.to_string()));
         let gathers = self.model.attention_layers().any(|attention| attention.indexer.is_some());
         decisions.push(("sparse-attention", if gathers { "gather" } else { "none" }.into()));
         if self.model.ngram().is_some() {

@@ -14,7 +14,8 @@ use crate::isa::{Isa, vectorised};
 use crate::kernels::tiles::SIDE;
 use crate::math::{Rope, add_scaled, dot, exp, sigmoid};
 use crate::matmul::Multiplier;
-use crate::state::{Cache, Paged};
+use crate::paged::Paged;
+use crate::state::Cache;
 
 /// The patches that go through a matmul together, which bounds the memory for its results.
 const CHUNK_PATCHES: usize = 1024;

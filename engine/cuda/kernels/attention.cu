@@ -8,6 +8,7 @@
 #include "attention_output.cuh"
 #include "cache.cuh"
 #include "online_softmax.cuh"
+#include "quantised_rows.cuh"
 #if FUSED_ROPE
 #include "fused_rope.cuh"
 #endif
@@ -16,8 +17,10 @@ constexpr int GROUP = HEADS / KV_HEADS;
 constexpr int WARPS = THREADS / 32;
 constexpr int ROWS = PROMPT ? 16 * TILES * WARPS : 16;
 constexpr int STAGE_KEYS = PROMPT ? WARP_KEYS : WARP_KEYS * WARPS;
-// A stage is keys, and then their values.
-constexpr int STAGE_BYTES = 2 * STAGE_KEYS * ROW_BYTES;
+// A stage is keys, then their values, and then any scales.
+constexpr int STAGE_VALUES_AT = STAGE_KEYS * KEY_BYTES;
+constexpr int STAGE_SCALES_AT = STAGE_VALUES_AT + STAGE_KEYS * VALUE_BYTES;
+constexpr int STAGE_BYTES = STAGE_SCALES_AT + STAGE_KEYS * SCALE_BYTES;
 
 // The blocks that have work come first, so they are the ones to start early.
 DEVICE u32 kv_head() {
@@ -75,6 +78,66 @@ DEVICE u8* stage_of(int round) {
     return dynamic_shared() + ROWS * ROW_BYTES + round % STAGES * STAGE_BYTES;
 }
 
+// The cache rows of every APART-th key of the stage that starts at key `first`, from its `own_key` on.
+template <int APART, int COUNT>
+DEVICE void find_rows(const Args& args, const Tile& tile, int first, int own_key, u32 (&rows)[COUNT]) {
+    // A dense stage lies within one page.
+    const u32 first_row = tile.sparse ? 0 : cache_row(args.step, tile.first_token, first);
+    const u32* selected = (const u32*)args.selected + tile.token * (BUDGET + 1);
+    UNROLL for (int i = 0; i < COUNT; i++) {
+        const int key = min(first + own_key + i * APART, tile.end - 1);
+        rows[i] = tile.sparse ? selected[key / BLOCK_TOKENS] + key % BLOCK_TOKENS : first_row + key - first;
+    }
+}
+
+// The keys or the values of a stage, as the softmax takes them.
+template <int BITS, template <int> class Quantised>
+DEVICE auto stage_rows(const u8* rows, const u8* scales) {
+    if constexpr (BITS == 16) {
+        return rows;
+    } else {
+        return Quantised<BITS>{{rows, (const u16*)scales}};
+    }
+}
+
+template <int BITS>
+DEVICE u32 stage_offset(u32 key, u32 vector) {
+    return BITS == 16 ? offset_of(key, vector) : QuantisedRows<BITS>::offset(key, vector);
+}
+
+// Starts copying one of a quantised cache's arrays, which has BYTES for each key. `from(row)` is where they lie in the
+// cache, and `to(key, vector)` where they go.
+template <int BYTES, class Wanted, class From, class To>
+DEVICE void load_array(const Args& args, const Tile& tile, int first, Wanted wanted, From from, To to) {
+    constexpr int EACH_KEY = BYTES / 16;
+    constexpr int KEYS_AT_ONCE = THREADS / EACH_KEY;
+    constexpr int EACH = divide_up(STAGE_KEYS, KEYS_AT_ONCE);
+    const int vector = threadIdx.x % EACH_KEY;
+    const int own_key = threadIdx.x / EACH_KEY;
+    u32 rows[EACH];
+    find_rows<KEYS_AT_ONCE>(args, tile, first, own_key, rows);
+    UNROLL for (int i = 0; i < EACH; i++) {
+        const int key = own_key + i * KEYS_AT_ONCE;
+        if (key < STAGE_KEYS && wanted(first + key)) {
+            copy_async(to(key, vector), from(rows[i]) + vector * 8, first + key < tile.end);
+        }
+    }
+}
+
+template <class Wanted>
+DEVICE void load_quantised(const Args& args, const Tile& tile, int round, int first, Wanted wanted) {
+    u8* stage = stage_of(round);
+    load_array<KEY_BYTES>(
+        args, tile, first, wanted, [&](u32 row) { return key_at(args.cache, row, kv_head()); },
+        [&](int key, int vector) { return stage + stage_offset<KEY_BITS>(key, vector); });
+    load_array<VALUE_BYTES>(
+        args, tile, first, wanted, [&](u32 row) { return value_at(args.cache, row, kv_head()); },
+        [&](int key, int vector) { return stage + STAGE_VALUES_AT + stage_offset<VALUE_BITS>(key, vector); });
+    load_array<SCALE_BYTES>(
+        args, tile, first, wanted, [&](u32 row) { return scales_at(args.cache, row, kv_head()); },
+        [&](int key, int vector) { return stage + STAGE_SCALES_AT + key * SCALE_BYTES + 16 * vector; });
+}
+
 // Starts copying those keys of a round, and their values, for which wanted(key) holds. Keys past the end become zeros.
 template <class Wanted>
 DEVICE void load_keys(const Args& args, const Tile& tile, int round, Wanted wanted) {
@@ -84,16 +147,13 @@ DEVICE void load_keys(const Args& args, const Tile& tile, int round, Wanted want
         return;
     }
     const int first = tile.start + round * STAGE_KEYS;
+    if constexpr (QUANTISED) {
+        return load_quantised(args, tile, round, first, wanted);
+    }
     const int vector = threadIdx.x % VECTORS;
     const int own_key = threadIdx.x / VECTORS;
-    // A dense stage lies within one page.
-    const u32 first_row = tile.sparse ? 0 : cache_row(args.step, tile.first_token, first);
-    const u32* selected = (const u32*)args.selected + tile.token * (BUDGET + 1);
     u32 rows[EACH];
-    UNROLL for (int i = 0; i < EACH; i++) {
-        const int key = min(first + own_key + i * KEYS_AT_ONCE, tile.end - 1);
-        rows[i] = tile.sparse ? selected[key / BLOCK_TOKENS] + key % BLOCK_TOKENS : first_row + key - first;
-    }
+    find_rows<KEYS_AT_ONCE>(args, tile, first, own_key, rows);
     UNROLL for (int i = 0; i < EACH; i++) {
         const int key = own_key + i * KEYS_AT_ONCE;
         if (!wanted(first + key)) {
@@ -109,6 +169,8 @@ DEVICE void load_keys(const Args& args, const Tile& tile, int round, Wanted want
 // Waits for the previous kernel, and starts loading the queries and STAGES - 1 rounds of keys, each a group of copies.
 // The keys before a decode piece were written by earlier steps, so their loads need not wait.
 #if FUSED_ROPE
+static_assert(!QUANTISED, "only rope_cache.cu quantises");
+
 DEVICE void start_loading(const Args& args, const Tile& tile) {
     const int position = tile.first_token.position;
     const u32 newest_row = cache_row(args.step, tile.first_token, position);
@@ -246,13 +308,21 @@ DEVICE void attend(const Args& args, const Tile& tile) {
         commit_copies();
         const int first_key = tile.start + round * STAGE_KEYS + warp_key;
         auto visible = [&](int r) { return tile.end_for(row_of(r)) - first_key; };
-        const u8* keys = stage_of(round) + warp_key * ROW_BYTES;
-        softmax.absorb(dynamic_shared() + warp_row * ROW_BYTES, keys, keys + STAGE_KEYS * ROW_BYTES,
+        const u8* keys = stage_of(round) + warp_key * KEY_BYTES;
+        const u8* values = keys + (STAGE_VALUES_AT + warp_key * (VALUE_BYTES - KEY_BYTES));
+        const u8* scales = stage_of(round) + STAGE_SCALES_AT + warp_key * SCALE_BYTES;
+        softmax.absorb(dynamic_shared() + warp_row * ROW_BYTES, stage_rows<KEY_BITS, QuantisedKeys>(keys, scales),
+                       stage_rows<VALUE_BITS, QuantisedValues>(values, scales + 2 * VALUE_SCALES_AT),
                        first_key + WARP_KEYS > seen_by_all, visible);
     }
     await_copies<0>();
     UNROLL for (int r = 0; r < 2 * TILES; r++) {
         softmax.total[r] = warp_reduce<4>(softmax.total[r], Sum());
+    }
+    if constexpr (VALUE_BITS < 16) {
+        UNROLL for (auto& sums : softmax.sums) {
+            rotate_sums(sums);
+        }
     }
 
     if constexpr (PROMPT) {

@@ -1,23 +1,45 @@
-// One layer's attention cache, in f16. A page is keys [KV_HEADS][PAGE_TOKENS][HEAD_SIZE], values of the same shape,
-// and then, under sparse attention, an index key for each block of tokens.
+// One layer's attention cache. A page is keys [KV_HEADS][PAGE_TOKENS][HEAD_SIZE], values of the same shape, their
+// scales if they are quantised, and then, under sparse attention, an index key in f16 for each block of tokens.
+//
+// Keys have KEY_BITS each and values VALUE_BITS: 16 for f16, or else integers as in quantised_cache.cuh. A head of a
+// token has SCALE_BYTES of scales, first its key's and then its value's.
 #pragma once
 #include "step.cuh"
 
-constexpr int KEYS_SIZE = KV_HEADS * PAGE_TOKENS * HEAD_SIZE;
-constexpr int PAGE_SIZE = 2 * KEYS_SIZE + PAGE_TOKENS / BLOCK_TOKENS * INDEX_SIZE;
+constexpr bool QUANTISED = SCALE_BYTES > 0;
+constexpr int KEY_BYTES = HEAD_SIZE * KEY_BITS / 8;
+constexpr int VALUE_BYTES = HEAD_SIZE * VALUE_BITS / 8;
+
+// These count 16 bits.
+constexpr int KEYS_SIZE = KV_HEADS * PAGE_TOKENS * KEY_BYTES / 2;
+constexpr int SCALES_AT = KEYS_SIZE + KV_HEADS * PAGE_TOKENS * VALUE_BYTES / 2;
+constexpr int INDEX_KEYS_AT = SCALES_AT + KV_HEADS * PAGE_TOKENS * SCALE_BYTES / 2;
+constexpr int PAGE_SIZE = INDEX_KEYS_AT + PAGE_TOKENS / BLOCK_TOKENS * INDEX_SIZE;
 
 // A row is page × PAGE_TOKENS + the token's offset in the page.
 DEVICE u32 cache_row(const Step* step, const Token& token, int position) {
     return step->page(token, position) * PAGE_TOKENS + position % PAGE_TOKENS;
 }
 
-// The value is KEYS_SIZE further on.
+// In an array that starts each page and has BYTES for each head of each token.
+template <int BYTES>
+DEVICE u16* head_at(u16* cache, u32 row, int kv_head) {
+    return cache + (u64)(row / PAGE_TOKENS) * PAGE_SIZE + (kv_head * PAGE_TOKENS + row % PAGE_TOKENS) * (BYTES / 2);
+}
+
+// In an f16 cache, the value is KEYS_SIZE further on.
 DEVICE u16* key_at(u16* cache, u32 row, int kv_head) {
-    return cache + (u64)(row / PAGE_TOKENS) * PAGE_SIZE + (kv_head * PAGE_TOKENS + row % PAGE_TOKENS) * HEAD_SIZE;
+    return head_at<KEY_BYTES>(cache, row, kv_head);
+}
+DEVICE u16* value_at(u16* cache, u32 row, int kv_head) {
+    return head_at<VALUE_BYTES>(cache, row, kv_head) + KEYS_SIZE;
+}
+DEVICE u16* scales_at(u16* cache, u32 row, int kv_head) {
+    return head_at<SCALE_BYTES>(cache, row, kv_head) + SCALES_AT;
 }
 
 DEVICE u16* index_key_at(u16* cache, u32 row) {
-    return cache + (u64)(row / PAGE_TOKENS) * PAGE_SIZE + 2 * KEYS_SIZE + row % PAGE_TOKENS / BLOCK_TOKENS * INDEX_SIZE;
+    return cache + (u64)(row / PAGE_TOKENS) * PAGE_SIZE + INDEX_KEYS_AT + row % PAGE_TOKENS / BLOCK_TOKENS * INDEX_SIZE;
 }
 
 // Whether a token has more whole blocks before it than the indexer may keep.

@@ -4,6 +4,17 @@
 
 constexpr float LOG2_E = 1.442695f;
 
+// Of the group-th 16 rows of f16 and their step-th 16 columns: the operands of two `mma`s. For keys those are of eight
+// rows each, and for values of eight columns each.
+DEVICE uint4 key_operands(const u8* keys, int group, int step, int lane) {
+    return load_matrices<false>(keys + group * 16 * ROW_BYTES + step / 4 * 128 +
+                                offset_of(lane / 16 * 8 + lane % 8, step % 4 * 2 + lane % 16 / 8));
+}
+DEVICE uint4 value_operands(const u8* values, int group, int step, int lane) {
+    return load_matrices<true>(values + group * 16 * ROW_BYTES + step / 4 * 128 +
+                               offset_of(lane % 16, step % 4 * 2 + lane / 16));
+}
+
 // With g = lane / 4, index r is for the warp's row g + 8r. Scores are in base 2.
 struct OnlineSoftmax {
     float sums[TILES][HEAD_SIZE / 8][4] = {};
@@ -17,8 +28,9 @@ struct OnlineSoftmax {
     }
 
     // Takes in WARP_KEYS keys. Row r may see the first visible(r), which is all of them if not `masked`.
-    template <class Visible>
-    DEVICE void absorb(const u8* queries, const u8* keys, const u8* values, bool masked, Visible visible) {
+    // `keys` and `values` point at f16, or are as in quantised_rows.cuh.
+    template <class Keys, class Values, class Visible>
+    DEVICE void absorb(const u8* queries, Keys keys, Values values, bool masked, Visible visible) {
         const int lane = threadIdx.x % 32;
         float scores[TILES][WARP_KEYS / 8][4] = {};
         UNROLL for (int k = 0; k < HEAD_SIZE / 16; k++) {
@@ -28,8 +40,7 @@ struct OnlineSoftmax {
                                             offset_of(lane % 16, k % 4 * 2 + lane / 16));
             }
             UNROLL for (int n = 0; n < WARP_KEYS / 16; n++) {
-                const uint4 b = load_matrices<false>(keys + n * 16 * ROW_BYTES + k / 4 * 128 +
-                                                     offset_of(lane / 16 * 8 + lane % 8, k % 4 * 2 + lane % 16 / 8));
+                const uint4 b = key_operands(keys, n, k, lane);
                 UNROLL for (int m = 0; m < TILES; m++) {
                     mma(scores[m][2 * n], q[m].x, q[m].y, q[m].z, q[m].w, b.x, b.y);
                     mma(scores[m][2 * n + 1], q[m].x, q[m].y, q[m].z, q[m].w, b.z, b.w);
@@ -72,8 +83,7 @@ struct OnlineSoftmax {
                 p[i / 4][i % 4] = halves(pair[0], pair[1]);
             }
             UNROLL for (int d = 0; d < HEAD_SIZE / 16; d++) {
-                const uint4 v = load_matrices<true>(values + n * 16 * ROW_BYTES + d / 4 * 128 +
-                                                    offset_of(lane % 16, d % 4 * 2 + lane / 16));
+                const uint4 v = value_operands(values, n, d, lane);
                 UNROLL for (int m = 0; m < TILES; m++) {
                     mma(sums[m][2 * d], p[m][0], p[m][1], p[m][2], p[m][3], v.x, v.y);
                     mma(sums[m][2 * d + 1], p[m][0], p[m][1], p[m][2], p[m][3], v.z, v.w);

@@ -1,6 +1,7 @@
 // Normalises and rotates queries and keys, and appends to the cache. A warp is one head of one token.
 #include "cache.cuh"
 #include "images.cuh"
+#include "quantised_cache.cuh"
 #include "rope.cuh"
 
 constexpr int LARGEST = HEAD_SIZE > INDEX_SIZE ? HEAD_SIZE : INDEX_SIZE;
@@ -33,6 +34,16 @@ DEVICE void normalise_and_rotate(const Args& args, Read read, const float* norm,
         out[a] = (u16)rotated;
         out[b] = rotated >> 16;
     }
+}
+
+// The same for a query or a key that then takes the Hadamard rotation of a quantised cache.
+template <class Read>
+DEVICE RotatedHead<KEY_ROTATION> for_quantised_keys(const Args& args, Read read, const float* norm, Position position) {
+    __shared__ u16 staged[THREADS / 32][HEAD_SIZE];
+    u16* head = staged[threadIdx.x / 32];
+    normalise_and_rotate<HEAD_SIZE>(args, read, norm, position, head);
+    __syncwarp();
+    return RotatedHead<KEY_ROTATION>([&](int i) { return from_half(head[i]); });
 }
 
 #if INDEXED
@@ -88,13 +99,28 @@ KERNEL(rope_cache) {
     auto from = [&](int column) { return [=](int i) { return projections[column + i]; }; };
     if (head < HEADS) {
         u16* out = (u16*)args.queries + (row * HEADS + head) * HEAD_SIZE;
-        normalise_and_rotate<HEAD_SIZE>(args, from(head * HEAD_SIZE * (1 + GATED)), args.query_norm, position, out);
+        const auto read = from(head * HEAD_SIZE * (1 + GATED));
+        if constexpr (KEY_BITS < 16) {
+            for_quantised_keys(args, read, args.query_norm, position).store_halves(args, out);
+        } else {
+            normalise_and_rotate<HEAD_SIZE>(args, read, args.query_norm, position, out);
+        }
     } else if (const int key = head - HEADS; key < KV_HEADS) {
         u16* out = key_at(args.cache, row_in_cache, key);
-        normalise_and_rotate<HEAD_SIZE>(args, from(KEY_COLUMN + key * HEAD_SIZE), args.key_norm, position, out);
-    } else if (const int value = key - KV_HEADS; value < KV_HEADS) {
+        const auto read = from(KEY_COLUMN + key * HEAD_SIZE);
+        if constexpr (KEY_BITS < 16) {
+            u16* scales = scales_at(args.cache, row_in_cache, key);
+            for_quantised_keys(args, read, args.key_norm, position).store_quantised<KEY_BITS>(args, out, scales);
+        } else {
+            normalise_and_rotate<HEAD_SIZE>(args, read, args.key_norm, position, out);
+        }
+    } else if (const int value = key - KV_HEADS; value < KV_HEADS && VALUE_BITS < 16) {
+        const RotatedHead<VALUE_ROTATION> rotated(from(VALUE_COLUMN + value * HEAD_SIZE));
+        u16* scales = scales_at(args.cache, row_in_cache, value) + VALUE_SCALES_AT;
+        rotated.store_quantised<VALUE_BITS>(args, value_at(args.cache, row_in_cache, value), scales);
+    } else if (value < KV_HEADS) {
         const float2* pairs = (const float2*)(projections + VALUE_COLUMN + value * HEAD_SIZE);
-        u32* out = (u32*)(key_at(args.cache, row_in_cache, value) + KEYS_SIZE);
+        u32* out = (u32*)value_at(args.cache, row_in_cache, value);
         ToHalves to_halves{args.saturations};
         UNROLL for (int i = threadIdx.x % 32; i < HEAD_SIZE / 2; i += 32) {
             out[i] = to_halves(pairs[i].x, pairs[i].y);

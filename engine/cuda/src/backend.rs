@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use pronghorn_gguf::Format;
 use pronghorn_model::{
-    Abilities, Backend, BackendError, Batch, Drafts, Draw, ExpertCounts, Input, KernelTime, Limits, Model, PAGE_TOKENS,
-    Saturations, Snapshot, Step, Ticket,
+    Abilities, Backend, BackendError, Batch, CacheType, CacheTypes, Drafts, Draw, ExpertCounts, Input, KernelTime,
+    Limits, Model, Saturations, Snapshot, Step, Ticket,
 };
 
 use crate::descriptor::structs::Sampled;
@@ -347,11 +347,14 @@ impl Backend for CudaBackend {
     fn decisions(&self) -> Vec<(&'static str, String)> {
         let layout = &self.blueprint.layout;
         let mut decisions = vec![("kernels", if self.gpu.card.hopper { "native" } else { "portable" }.into())];
-        if let Some((attention, cache)) = self.model.attention_layers().zip(layout.caches.values()).next() {
-            let page_values = 2 * PAGE_TOKENS * attention.kv_heads * attention.head_size;
-            decisions.push(("cache-type", format!("f{}", 8 * (cache.len() / self.limits.pages / page_values))));
-        }
         let launches = || self.blueprint.programs.iter().flat_map(|program| &program.launches);
+        let compiled_type = |constant| {
+            let bits = launches().find_map(|launch| launch.variant.constant(constant))?;
+            CacheType::ALL.iter().copied().find(|cache_type| cache_type.bits() == bits)
+        };
+        if let Some((keys, values)) = compiled_type("KEY_BITS").zip(compiled_type("VALUE_BITS")) {
+            decisions.push(("cache-type", CacheTypes::new(keys, values).to_string()));
+        }
         let gathers = launches().any(|launch| launch.variant.constant("INDEX_HEADS").is_some_and(|heads| heads > 0));
         decisions.push(("sparse-attention", if gathers { "gather" } else { "none" }.into()));
         if let Some(&bytes) = layout.sizes.get(&Region::NgramTable) {

@@ -60,6 +60,8 @@ pub const FILES: &[(&str, &str)] = &files![
     "pack.cu",
     "prefetch.cuh",
     "ptx.cuh",
+    "quantised_cache.cuh",
+    "quantised_rows.cuh",
     "radix.cuh",
     "rope.cuh",
     "rope_cache.cu",

@@ -25,7 +25,7 @@ mod upload;
 
 use std::sync::Arc;
 
-use pronghorn_model::{BackendError, DraftBlock, Limits, MemoryPlan, Model};
+use pronghorn_model::{BackendError, CacheTypes, DraftBlock, Limits, MemoryPlan, Model};
 
 pub use backend::CudaBackend;
 pub use driver::Gpu;
@@ -138,6 +138,7 @@ pub struct CudaOptions {
     pub host_embedding: bool,
     /// Of weights on the host. Past this, as past the system's own cap, the host copies what each step needs.
     pub max_pinned_bytes: usize,
+    pub cache_types: CacheTypes,
     /// Whether sequences may have images.
     pub takes_images: bool,
 }
@@ -155,6 +156,7 @@ impl Default for CudaOptions {
             host_layers: 0,
             host_embedding: false,
             max_pinned_bytes: usize::MAX,
+            cache_types: CacheTypes::default(),
             takes_images: false,
         }
     }

@@ -4,7 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use pronghorn_gguf::{AnyFormat, Gguf};
-use pronghorn_model::{Backend, Batch, DraftBlock, Limits, Model, Output, PAGE_TOKENS, Sequence, Vision};
+use pronghorn_model::{
+    Backend, Batch, CacheType, CacheTypes, DraftBlock, Limits, Model, Output, PAGE_TOKENS, Sequence, Vision,
+};
 use pronghorn_synth::{Recipe, Shape};
 
 use crate::compile::{Compiler, FILES};
@@ -104,6 +106,20 @@ fn every_format_compiles() {
         [matmul.variant.clone(), crate::upload::pack(format, [0; 3], Order::Natural, 0, 0).variant]
     });
     compile(&card(90), &variants.collect::<Vec<_>>());
+}
+
+#[test]
+fn a_quantised_cache_compiles_and_is_planned_at_its_size() {
+    let (model, card) = (fixture(), card(90));
+    let quantised = CudaOptions { cache_types: CacheTypes::new(CacheType::Q8_0, CacheType::Q4_0), ..options() };
+    let [plain, quantised] =
+        [options(), quantised].map(|options| Blueprint::new(&model, &LIMITS, &card, &options).unwrap());
+    // A head of 64 takes 64 + 32 bytes and a vector of scales, in place of 256.
+    let heads = LIMITS.pages * PAGE_TOKENS * model.attention_layers().map(|layer| layer.kv_heads).sum::<usize>();
+    assert_eq!(plain.layout.sizes[&Region::Cache] - quantised.layout.sizes[&Region::Cache], heads * (256 - 112));
+    let mut variants = one_of_each(&quantised);
+    variants.retain(|variant| matches!(variant.kernel, "attention" | "rope_cache"));
+    compile(&card, &variants);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod backend;
 mod batch;
+mod cache;
 mod draft;
 mod forward;
 mod image;
@@ -16,6 +17,7 @@ mod vision;
 
 pub use backend::{Backend, BackendError, ExpertCounts, KernelTime, Limits, MemoryPlan, PAGE_TOKENS, Size, Snapshot};
 pub use batch::{Batch, Choice, Draw, MAX_EDITS, MAX_TOP_LOGPROBS, Output, Sequence};
+pub use cache::{CACHE_RUN, CacheType, CacheTypes};
 pub use draft::{DraftBlock, Drafts, MAX_DRAFT_DEPTH, Proposal};
 pub use forward::{Blocks, forward, forward_layer};
 pub use image::{Image, Images, MAX_IMAGES, PlacedImage, Position};

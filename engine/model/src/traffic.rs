@@ -1,6 +1,6 @@
 //! The bytes that a model holds, and that a plain step moves.
 
-use crate::{Entry, FeedForward, Layer, Matrix, Mixer, Mlp, Model};
+use crate::{CacheTypes, Entry, FeedForward, Layer, Matrix, Mixer, Mlp, Model};
 
 impl Mlp {
     pub fn matrices(&self) -> [&Matrix; 3] {
@@ -58,6 +58,11 @@ impl Model {
     /// The bytes that decoding one token for each of `sequences` must move at `depth`: each distinct weight once
     /// (experts as if chosen at random), the keys and values attended to, and recurrent state in and out.
     pub fn decode_bytes(&self, sequences: usize, depth: usize) -> f64 {
+        self.decode_bytes_with_cache(sequences, depth, CacheTypes::default())
+    }
+
+    /// As [`Self::decode_bytes`], which is for a cache in f16.
+    pub fn decode_bytes_with_cache(&self, sequences: usize, depth: usize, types: CacheTypes) -> f64 {
         let mut bytes = self.matrices().iter().map(|matrix| matrix.total_bytes() as f64).sum::<f64>();
         for layer in &self.layers {
             if let FeedForward::Experts(experts) = &layer.feed {
@@ -71,7 +76,8 @@ impl Model {
                         let blocks = depth / indexer.block_tokens;
                         (depth.min(indexer.budget * indexer.block_tokens), blocks * indexer.head_size)
                     });
-                    2 * (2 * keys * attention.kv_heads * attention.head_size + index)
+                    let values = keys * attention.kv_heads * attention.head_size;
+                    types.keys.bytes(values) + types.values.bytes(values) + 2 * index
                 }
             };
             bytes += (sequences * carried) as f64;

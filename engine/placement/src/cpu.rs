@@ -18,7 +18,8 @@ pub fn options(preferences: &Preferences) -> Result<CpuOptions, Error> {
 pub fn place(demand: &Demand) -> Result<Placement, Error> {
     let model = demand.model;
     let block = demand.workload.draft_block.clone();
-    let plan = |limits: &Limits| pronghorn_cpu::plan_with_draft_block(model, block.as_deref(), limits);
+    let cache_types = demand.preferences.cache_types;
+    let plan = |limits: &Limits| pronghorn_cpu::plan_with_draft_block(model, block.as_deref(), limits, cache_types);
     // Mapped weights can be paged in and out, so only the rest has to fit.
     let unmapped = |limits: &Limits| MemoryPlan { weights: 0, ..plan(limits) };
     let encoder = EncoderPlacement::new(demand, None)?;
@@ -34,6 +35,7 @@ pub fn place(demand: &Demand) -> Result<Placement, Error> {
         );
     }
     let mut options = options(demand.preferences)?;
+    options.cache_types = cache_types;
     options.waits_for_experts = demand.workload.is_benchmark;
     options.weight_bytes = (free - unmapped(&limits).total()).saturating_sub(demand.preferences.reserved_bytes);
     let snapshot_bytes = demand.workload.snapshot_bytes;

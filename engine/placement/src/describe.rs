@@ -24,6 +24,14 @@ impl Placement {
             format!("room: {slots} sequences of up to {context} tokens, {pool} in all, {batch_tokens} in a step"),
             format!("memory: {}", self.plan),
         ];
+        let types = self.cache_types();
+        if types.is_quantised() {
+            lines.push(format!(
+                "cache: keys as {} and values as {}, which is lossy",
+                types.keys.name(),
+                types.values.name()
+            ));
+        }
         if let Target::Cuda { options, .. } = &self.target {
             lines.extend(self.describe_offload(options));
         }

@@ -159,6 +159,7 @@ impl<'a> Planner<'a> {
         options.draft_depth = self.demand.workload.draft_depth;
         options.takes_images = self.demand.workload.vision.is_some();
         options.deterministic = self.demand.preferences.deterministic;
+        options.cache_types = self.demand.preferences.cache_types;
         table.apply(&mut options);
         options
     }

@@ -13,7 +13,9 @@ use std::sync::Arc;
 
 use pronghorn_cpu::{CpuBackend, CpuOptions, InstructionSet};
 use pronghorn_cuda::{Card, CudaBackend, CudaOptions, Gpu};
-use pronghorn_model::{Backend, BackendError, DraftBlock, Encoder, Limits, MemoryPlan, Model, Size, Vision};
+use pronghorn_model::{
+    Backend, BackendError, CacheTypes, DraftBlock, Encoder, Limits, MemoryPlan, Model, Size, Vision,
+};
 use pronghorn_runtime::{DoesNotFit, RequestedSizes, fit};
 
 pub use gpu::open_gpu;
@@ -63,6 +65,7 @@ pub struct Preferences {
     pub expert_bytes: Option<usize>,
     /// The fewest layers whose other matrices stay on the host.
     pub host_layers: usize,
+    pub cache_types: CacheTypes,
     /// Encode images on the CPU, even if the model is on a card.
     pub encoder_on_cpu: bool,
 }
@@ -237,6 +240,13 @@ impl Placement {
     /// None unless the workload has images.
     pub fn start_encoder(&self) -> Result<Option<Box<dyn Encoder>>, Error> {
         self.encoder.as_ref().map(EncoderPlacement::start).transpose()
+    }
+
+    pub fn cache_types(&self) -> CacheTypes {
+        match &self.target {
+            Target::Cpu(options, _) => options.cache_types,
+            Target::Cuda { options, .. } => options.cache_types,
+        }
     }
 
     pub fn start(self) -> Result<Box<dyn Backend>, Error> {

@@ -103,6 +103,7 @@ impl Bench {
         workload.is_benchmark = true;
         let placement = self.device.place(&model, workload)?;
         let (planned_bytes, bandwidth) = (placement.plan.total(), placement.bandwidth());
+        let cache_types = placement.cache_types();
         let each = (context / PAGE_TOKENS) as u32;
         let mut pages: Vec<Vec<u32>> =
             (0..slots as u32).map(|slot| (slot * each..(slot + 1) * each).collect()).collect();
@@ -140,7 +141,7 @@ impl Bench {
             let t_tg = timed("decode", &|driver| {
                 (pp..pp + tg).try_for_each(|position| driver.decode(pl, position, self.guesses))
             })?;
-            let moved = model.decode_bytes(pl, pp + tg / 2 + head_start / pl) * tg as f64;
+            let moved = model.decode_bytes_with_cache(pl, pp + tg / 2 + head_start / pl, cache_types) * tg as f64;
             let row = Row {
                 pp,
                 tg,

@@ -1,6 +1,6 @@
 //! Attention: projections, rotation and the cache, the indexer's selection, the prompt and decode kernels, the output.
 
-use pronghorn_model::{Attention, Indexer, MAX_DRAFT_DEPTH, PAGE_TOKENS};
+use pronghorn_model::{Attention, CacheTypes, Indexer, MAX_DRAFT_DEPTH, PAGE_TOKENS};
 
 use super::ProgramKind;
 use super::builder::Builder;
@@ -16,10 +16,24 @@ const PROMPT_STAGES: usize = 2;
 const MAX_DECODE_STAGES: usize = 4;
 const MAX_SCORING_BLOCKS: usize = 32;
 const FIXED_MERGE_PAIRS: usize = 64;
+/// The least that a kernel copies to shared memory.
+const VECTOR_BYTES: usize = 16;
+
+/// Of one head of one token, as in kernels/cache.cuh.
+fn scale_bytes(types: CacheTypes, head_size: usize) -> usize {
+    let scales = types.keys.scales(head_size) + types.values.scales(head_size);
+    (size_of::<Half>() * scales).next_multiple_of(VECTOR_BYTES)
+}
+
+/// Of one head of one token: its key, its value and their scales.
+fn cached_bytes(types: CacheTypes, head_size: usize) -> usize {
+    head_size * (types.keys.bits() + types.values.bits()) / 8 + scale_bytes(types, head_size)
+}
 
 /// What the kernels of one layer share.
 struct Layer<'a> {
     attention: &'a Attention,
+    cache_types: CacheTypes,
     projected: Projected,
     cache: Argument,
     queries: Argument,
@@ -33,10 +47,14 @@ impl Layer<'_> {
         let Attention { heads, kv_heads, head_size, gated, ref indexer, .. } = *self.attention;
         let sizes = |indexer: &Indexer| (indexer.heads, indexer.head_size, indexer.block_tokens, indexer.budget);
         let (index_heads, index_size, block_tokens, budget) = indexer.as_ref().map_or((0, 0, 1, 0), sizes);
+        let [key_rotation, value_rotation] = self.cache_types.rotations(head_size);
         Launch::new(kernel, blocks, threads)
             .constants([("HEADS", heads), ("KV_HEADS", kv_heads), ("HEAD_SIZE", head_size), ("GATED", gated.into())])
             .constants([("INDEX_HEADS", index_heads), ("INDEX_SIZE", index_size), ("BLOCK_TOKENS", block_tokens)])
             .constants([("BUDGET", budget), ("STRIDE", self.projected.stride)])
+            .constants([("KEY_BITS", self.cache_types.keys.bits()), ("VALUE_BITS", self.cache_types.values.bits())])
+            .constants([("KEY_ROTATION", key_rotation), ("VALUE_ROTATION", value_rotation)])
+            .constants([("SCALE_BYTES", scale_bytes(self.cache_types, head_size))])
             .argument("projections", self.projected.values)
             .argument("cache", self.cache)
             .argument("queries", self.queries)
@@ -72,12 +90,14 @@ impl Builder<'_> {
         let mut matrices = vec![&attention.query, &attention.key, &attention.value];
         matrices.extend(indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]));
         let index_keys = indexer.map_or(0, |indexer| PAGE_TOKENS / indexer.block_tokens * indexer.head_size);
-        let page_bytes = size_of::<Half>() * (2 * PAGE_TOKENS * kv_heads * head_size + index_keys);
+        let page_bytes =
+            PAGE_TOKENS * kv_heads * cached_bytes(self.cache_types, head_size) + size_of::<Half>() * index_keys;
         let cache = self.layout.cache(index, self.limits.pages * page_bytes);
         let prefetch = Some(Prefetch { what: "PAGES", start: cache, size: page_bytes });
         let projections = Matmul { prefetch, ..Matmul::of(&matrices, input) };
         Layer {
             attention,
+            cache_types: self.cache_types,
             projected: self.project("attention in", projections, scratch::PROJECTIONS),
             cache,
             queries: self.per_row(scratch::QUERIES, heads * head_size),
@@ -92,6 +112,7 @@ impl Builder<'_> {
         self.kind == ProgramKind::Decode
             && !self.takes_images
             && self.role().is_none()
+            && !self.cache_types.is_quantised()
             && attention.indexer.is_none()
             && matches!(attention.head_size, 64 | 128)
             && 2 * self.model.rotation.frequencies.len() == attention.head_size
@@ -160,7 +181,8 @@ impl Builder<'_> {
         let partials = self.layout.scratch(scratch::PARTIALS, bounds.partials * heads * (head_size + 2));
         let row_bytes = size_of::<Half>() * head_size;
         let stage_keys = self.attention.stage_keys;
-        let stage_bytes = 2 * stage_keys * row_bytes;
+        let key_bytes = cached_bytes(self.cache_types, head_size);
+        let stage_bytes = stage_keys * key_bytes;
         if has_prompts {
             let tile_rows = self.attention.prompt_tile_rows;
             let launch = layer
@@ -178,6 +200,8 @@ impl Builder<'_> {
         let query_bytes = DECODE_TILE_ROWS * row_bytes;
         let room = (self.card.shared_bytes / 2).saturating_sub(RESERVED_SHARED_BYTES + query_bytes);
         let stages = (room / stage_bytes).clamp(2, MAX_DECODE_STAGES);
+        // At the end the same memory holds the partial results of each warp, which has 16 of a stage's keys.
+        let merged_bytes = DECODE_TILE_ROWS * (stage_keys / 16) * (head_size + 2) * size_of::<f32>();
         let fuses_rope = self.fuses_rope(layer.attention);
         let launch = layer
             .launch("attention", [self.attention.decode_blocks(&bounds) * kv_heads, 1], 2 * stage_keys)
@@ -185,8 +209,8 @@ impl Builder<'_> {
             .constants([("PROMPT", 0), ("ONE_TOKEN", (is_fixed || self.piece_tokens() == 1).into()), ("TILES", 1)])
             .constants([("WARP_KEYS", 16), ("STAGES", stages), ("FIXED_SPLITS", is_fixed.into())])
             .switch("FUSED_ROPE", fuses_rope)
-            .shared(query_bytes + stages * stage_bytes)
-            .traffic(Traffic { per_key: 2 * kv_heads * row_bytes, ..Traffic::default() })
+            .shared(merged_bytes.max(query_bytes + stages * stage_bytes))
+            .traffic(Traffic { per_key: kv_heads * key_bytes, ..Traffic::default() })
             .argument("partials", partials);
         let launch = if fuses_rope { self.with_rope(launch, layer) } else { launch };
         self.push(launch);

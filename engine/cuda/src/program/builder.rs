@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use pronghorn_model::{Attention, Blocks, DeltaNet, Entry, Experts, Limits, Matrix, Mlp, Model, Ngram};
+use pronghorn_model::{Attention, Blocks, CacheTypes, DeltaNet, Entry, Experts, Limits, Matrix, Mlp, Model, Ngram};
 
 use super::matmul::{Activations, Shapes};
 use super::residual::PendingResult;
@@ -48,6 +48,7 @@ pub struct Builder<'a, M = Model> {
     /// Whether the matrices of the block that is being written stay on the host.
     pub is_on_host: bool,
     pub takes_images: bool,
+    pub cache_types: CacheTypes,
     host_layers: usize,
     host_embedding: bool,
     /// Where the header has the true number of rows, in bytes.
@@ -91,6 +92,7 @@ impl<'a, M> Builder<'a, M> {
             expert_layer_ends: Vec::new(),
             is_on_host: false,
             takes_images: blueprint.takes_images,
+            cache_types: blueprint.cache_types,
             host_layers: blueprint.host_layers,
             host_embedding: blueprint.host_embedding,
             count_offset: if kind == ProgramKind::Head { OUTPUT_COUNT } else { TOKEN_COUNT },

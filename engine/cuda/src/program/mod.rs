@@ -19,7 +19,7 @@ mod vision;
 use std::collections::HashSet;
 use std::ops::Range;
 
-use pronghorn_model::{Limits, MAX_DRAFT_DEPTH, Model, forward};
+use pronghorn_model::{CacheTypes, Limits, MAX_DRAFT_DEPTH, Model, forward};
 
 use crate::descriptor::structs::Sampled;
 use crate::descriptor::{self, AttentionShape};
@@ -117,6 +117,7 @@ pub struct Blueprint {
     pub draft_depth: usize,
     pub proposals: usize,
     pub takes_images: bool,
+    pub cache_types: CacheTypes,
     /// Of the residual.
     width: usize,
     host_layers: usize,
@@ -180,6 +181,7 @@ impl Blueprint {
             draft_depth,
             proposals,
             takes_images: options.takes_images,
+            cache_types: options.cache_types,
             width: model.width,
             host_layers: options.host_layers.min(model.layers.len()),
             // The head reads all of a tied embedding at every step.

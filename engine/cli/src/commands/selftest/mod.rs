@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use pronghorn_cuda::Gpu;
 use pronghorn_gguf::{AnyFormat, Gguf};
-use pronghorn_model::{FeedForward, Model};
+use pronghorn_model::{CacheType, CacheTypes, FeedForward, Model};
 use pronghorn_placement::open_gpu;
 use pronghorn_synth::{BUILT_IN, Recipe, Shape};
 
@@ -40,6 +40,7 @@ enum Check {
     Model(&'static str),
     Depth(&'static str),
     Format(AnyFormat),
+    Cache(&'static str, CacheType),
     Sampler,
 }
 
@@ -51,6 +52,7 @@ impl Check {
             Self::Model(name) => check_model(gpu, name),
             Self::Depth(name) => check_depth(gpu, name),
             Self::Format(format) => check_format(gpu, format),
+            Self::Cache(name, cache_type) => check_cache(gpu, name, cache_type),
             Self::Sampler => sampler::run(gpu),
         }
     }
@@ -62,7 +64,10 @@ impl Selftest {
         let models = BUILT_IN.iter().rev().map(|&(name, _)| (format!("model {name}"), Check::Model(name)));
         let depths = BUILT_IN.iter().rev().map(|&(name, _)| (format!("depth {name}"), Check::Depth(name)));
         let formats = AnyFormat::ALL.iter().map(|&format| (format!("format {format}"), Check::Format(format)));
-        let checks = models.chain(depths).chain(formats).chain([("sampler".into(), Check::Sampler)]);
+        let caches = CacheType::ALL.iter().filter(|cache_type| cache_type.is_quantised()).flat_map(|&cache_type| {
+            BUILT_IN.map(|(name, _)| (format!("cache {} {name}", cache_type.name()), Check::Cache(name, cache_type)))
+        });
+        let checks = models.chain(depths).chain(caches).chain(formats).chain([("sampler".into(), Check::Sampler)]);
         let checks: Vec<_> = checks.filter(|(name, _)| name.contains(self.filter.as_deref().unwrap_or(""))).collect();
         ensure!(!checks.is_empty(), "no check has such a name");
 
@@ -145,4 +150,17 @@ fn check_depth(gpu: Gpu, name: &str) -> Result<String> {
     steps.extend(alone.map(|feed| vec![feed]));
     steps.extend([8, 32, 128].map(|sequences| vec![Feed::DECODE; sequences]));
     trial::run(gpu, model, &steps)
+}
+
+/// One attention layer with a quantised cache: prompts, decoding and drafts, past the budget of sparse attention.
+fn check_cache(gpu: Gpu, name: &str, cache_type: CacheType) -> Result<String> {
+    let mut model = reduced(name, EXPERTS)?;
+    // Rounding moves the result too far for any margin in a router, so that is left no choice.
+    if let FeedForward::Experts(experts) = &model.layers[0].feed {
+        model = reduced(name, experts.used as u32)?;
+    }
+    model.layers.drain(..LAYER_PERIOD - 1);
+    let mut steps = vec![prompts(&[170, 3, 70]), vec![Feed::DECODE; 3], vec![Feed::DECODE]];
+    steps.extend([vec![Feed::verify(2, 1)], prompts(&[20, 1]), vec![Feed::DECODE; 3]]);
+    trial::run_with_cache(gpu, model, &steps, CacheTypes::new(cache_type, cache_type))
 }

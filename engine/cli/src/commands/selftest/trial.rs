@@ -9,10 +9,13 @@ use anyhow::{Result, bail, ensure};
 use pronghorn_cpu::{CpuBackend, CpuOptions};
 use pronghorn_cuda::{CudaBackend, CudaOptions, Gpu};
 use pronghorn_gguf::Random;
-use pronghorn_model::{Backend, Input, Limits, Model, Output, PAGE_TOKENS, Piece, Step};
+use pronghorn_model::{Backend, CacheTypes, Input, Limits, Model, Output, PAGE_TOKENS, Piece, Step};
 
 /// What f16 operands leave of relative error in the logits, with room to spare.
 const TOLERANCE: f32 = 0.01;
+/// That rounding also tips a few of a quantised cache's values to the next level, which is further with fewer bits.
+const EIGHT_BIT_TOLERANCE: f32 = 0.02;
+const FOUR_BIT_TOLERANCE: f32 = 0.08;
 /// In standard deviations of the scores, which rounding moves by about a tenth of this.
 const LEAST_MARGIN: f32 = 0.02;
 const MAX_DRAWS: usize = 500;
@@ -59,11 +62,17 @@ struct Trial {
     slots: Vec<Slot>,
     random: Random,
     vocabulary: usize,
+    tolerance: f32,
 }
 
 /// Each step has a feed for each of the first slots. Returns a note of the worst error.
 pub fn run(gpu: Gpu, model: Model, steps: &[Vec<Feed>]) -> Result<String> {
-    let mut trial = Trial::new(gpu, model.into(), steps)?;
+    run_with_cache(gpu, model, steps, CacheTypes::default())
+}
+
+/// Both backends get a cache of these types.
+pub fn run_with_cache(gpu: Gpu, model: Model, steps: &[Vec<Feed>], cache_types: CacheTypes) -> Result<String> {
+    let mut trial = Trial::new(gpu, model.into(), steps, cache_types)?;
     let mut errors = Vec::new();
     for feeds in steps {
         trial.step_on_cpu(feeds)?;
@@ -74,7 +83,7 @@ pub fn run(gpu: Gpu, model: Model, steps: &[Vec<Feed>]) -> Result<String> {
 }
 
 impl Trial {
-    fn new(gpu: Gpu, model: Arc<Model>, steps: &[Vec<Feed>]) -> Result<Self> {
+    fn new(gpu: Gpu, model: Arc<Model>, steps: &[Vec<Feed>], cache_types: CacheTypes) -> Result<Self> {
         let slot_count = steps.iter().map(Vec::len).max().unwrap_or(1);
         let length = |slot: usize| steps.iter().filter_map(|feeds| feeds.get(slot)).map(Feed::tokens).sum::<usize>();
         let page_counts: Vec<_> = (0..slot_count).map(|slot| length(slot).div_ceil(PAGE_TOKENS)).collect();
@@ -100,14 +109,22 @@ impl Trial {
         let mut gpu_options = CudaOptions::default();
         gpu_options.draft_tokens =
             if limits.batch_outputs > slot_count || most(|feed| feed.rejected) > 0 { MAX_DRAFT_TOKENS } else { 0 };
+        gpu_options.cache_types = cache_types;
         let mut cpu_options = CpuOptions::default();
         cpu_options.exact = true;
+        cpu_options.cache_types = cache_types;
+        let tolerance = match cache_types.keys.bits().min(cache_types.values.bits()) {
+            4 => FOUR_BIT_TOLERANCE,
+            8 => EIGHT_BIT_TOLERANCE,
+            _ => TOLERANCE,
+        };
         Ok(Self {
             gpu: CudaBackend::with_options(gpu, model.clone(), limits, gpu_options)?,
             cpu: CpuBackend::new(model.clone(), limits, cpu_options)?,
             slots,
             random,
             vocabulary: model.vocabulary,
+            tolerance,
         })
     }
 
@@ -180,7 +197,7 @@ impl Trial {
             for exact in &slot.logits {
                 let error = relative_error(&self.gpu.logits(errors.len())?, exact);
                 ensure!(
-                    error < TOLERANCE,
+                    error < self.tolerance,
                     "the logits are off by {error:.4} at depth {}, in a step of {tokens} tokens for {} sequences",
                     slot.position,
                     feeds.len()

@@ -15,12 +15,6 @@ pub struct Compatible {
     /// An upper bound on -ub
     #[arg(short, long, value_name = "N", value_parser = count(1 << 30), env = "LLAMA_ARG_BATCH")]
     batch_size: Option<usize>,
-    /// Keys are always f16
-    #[arg(long, alias = "ctk", value_name = "TYPE", value_parser = CACHE_TYPES, env = "LLAMA_ARG_CACHE_TYPE_K")]
-    cache_type_k: Option<String>,
-    /// Values are always f16
-    #[arg(long, alias = "ctv", value_name = "TYPE", value_parser = CACHE_TYPES, env = "LLAMA_ARG_CACHE_TYPE_V")]
-    cache_type_v: Option<String>,
     /// on is --ngram-table disk
     #[arg(long, alias = "lzm", value_enum, env = "LLAMA_ARG_LAZY_MODE")]
     lazy_mode: Option<Switch>,
@@ -28,14 +22,9 @@ pub struct Compatible {
     budgets: Budgets,
 }
 
-const CACHE_TYPES: [&str; 9] = ["f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"];
-
 impl Compatible {
     /// What can be said before the model is known.
     pub fn check(&self) -> Result<()> {
-        if let Some(kind) = self.cache_type_k.iter().chain(&self.cache_type_v).find(|kind| *kind != "f16") {
-            tracing::warn!("the cache is kept as f16, not {kind}");
-        }
         self.budgets.check()
     }
 
