@@ -132,7 +132,9 @@ impl Gate {
         let command = if self.caches_prompts() { production.replace(NO_PROMPT_CACHE, "") } else { production };
         let mmproj = if self.load() == Some(Load::Images) { " --mmproj {mmproj}" } else { "" };
         let setup = if self.oracle_setups().is_empty() { String::new() } else { format!(" {SETUP}") };
-        format!("{command}{}{mmproj}{setup}", self.cache_flags())
+        // Only experts that are not mapped are pinned.
+        let host = if self.card_gib().is_some() { " -t {threads} -lm none" } else { "" };
+        format!("{command}{}{mmproj}{host}{setup}", self.cache_flags())
     }
 
     /// The flags with which the oracle is tried, if no one setting is known to be its best. `{surplus}` is what it must
@@ -141,12 +143,12 @@ impl Gate {
         match self.load() {
             _ if self.is_against_base() || Tool::of(self.axis) != Tool::Server => &[],
             _ if self.card_gib().is_some() => &[
-                "-lm none -cmoe --moe-cache-mib {cache}",
-                "-lm none -cmoe --moe-cache-mib {cache} --moe-cache-cpu-share 0.5",
-                "-lm none -cmoe --moe-cache-mib {cache} --moe-cache-cpu-share 0.95",
-                "-lm none -ngl auto -fit on -fitt {surplus}",
+                "-cmoe --moe-cache-mib {cache}",
+                "-cmoe --moe-cache-mib {cache} --moe-cache-cpu-share 0.5",
+                "-cmoe --moe-cache-mib {cache} --moe-cache-cpu-share 0.95",
+                "-ngl auto -fit on -fitt {surplus}",
             ],
-            Some(Load::Agents) => &["-no-kvu", "-kvu"],
+            Some(Load::Agents) => &["-no-kvu", "-no-kvu --no-cache-idle-slots", "-kvu --no-cache-idle-slots"],
             _ => &[],
         }
     }
@@ -157,7 +159,7 @@ impl Gate {
 pub(crate) enum Note {
     /// The index of the oracle's setup that the sample is of.
     Setup,
-    /// The cost at each of its setups, if the leg tried them all.
+    /// The cost at each of its setups, if the leg tried them all. That of one that failed is infinite.
     Survey,
     /// Of Pronghorn's cache of experts, as a share of the experts used.
     Hits,
@@ -188,16 +190,25 @@ impl Measured {
         self.decisions.get(&note.key(gate, cell))?.parse().ok()
     }
 
+    fn survey(&self, gate: &Gate, cell: Cell) -> Option<Vec<f64>> {
+        self.decisions.get(&Note::Survey.key(gate, cell))?.split(',').map(|cost| cost.parse().ok()).collect()
+    }
+
     /// The oracle's best setup, if this leg tried them all.
     pub(crate) fn surveyed_setup(&self, gate: &Gate, cell: Cell) -> Option<usize> {
-        let costs = self.decisions.get(&Note::Survey.key(gate, cell))?.split(',');
-        let costs: Vec<f64> = costs.map(|cost| cost.parse().ok()).collect::<Option<_>>()?;
+        let costs = self.survey(gate, cell)?;
         cheapest(&costs).filter(|_| costs.len() == gate.oracle_setups().len())
     }
 }
 
 pub(crate) fn cheapest(costs: &[f64]) -> Option<usize> {
     (0..costs.len()).min_by(|&a, &b| costs[a].total_cmp(&costs[b]))
+}
+
+/// How many of the oracle's setups could not be run.
+pub(crate) fn failed_setups(legs: &[Leg<Measured>], gate: &Gate, cell: Cell) -> usize {
+    let survey = legs.iter().rev().find_map(|leg| leg.measured.survey(gate, cell));
+    survey.into_iter().flatten().filter(|cost| cost.is_infinite()).count()
 }
 
 /// The oracle's best setup, if its first kept leg tried them all and every kept leg is of the best.

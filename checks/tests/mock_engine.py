@@ -57,6 +57,8 @@ def main() -> None:
         return
     with Path(f"{sys.argv[0]}.starts").open("a") as log:
         print(*ARGUMENTS, file=log)
+    if flag("--moe-cache-cpu-share") == "0.95":
+        sys.exit("this stands for a setup that fails")
     if "synth" in ARGUMENTS:
         Path(ARGUMENTS[-1]).touch()
     elif "bench" in ARGUMENTS:

@@ -64,8 +64,10 @@ fn both_engines_fill_the_same_small_card(lab: &Lab) {
     let fill = |setup: &str| setup.replace("{cache}", "7018").replace("{surplus}", "69782");
     let project = lab.project();
     let setups = project.records[0].gate.oracle_setups();
-    let starts = lab.take_starts("oracle", "-lm");
-    assert_eq!(starts[0], "-lm none -cmoe --moe-cache-mib 1024");
+    let starts = lab.take_starts("oracle", "-c 33792 -cram 0 -ctxcp 0 -t ");
+    let starts: Vec<_> = starts.iter().map(|flags| flags.split_once(" -lm none ").unwrap().1.to_owned()).collect();
+    assert!(output.contains("1 of the oracle's setups failed"));
+    assert_eq!(starts[0], "-cmoe --moe-cache-mib 1024");
     assert_eq!(starts[1..=4], setups.iter().map(|setup| fill(setup)).collect::<Vec<_>>());
     let cells =
         project.records.iter().flat_map(|record| record.gate.cells().into_iter().map(move |cell| (record, cell)));
@@ -84,7 +86,7 @@ fn both_engines_fill_the_same_small_card(lab: &Lab) {
 fn agents_share_a_prefix_and_extend_their_own_prompts(lab: &Lab) {
     lab.run("agents", 0);
     assert!(lab.take_starts("ours", "-c 256").iter().all(|flags| !flags.contains("-cram")));
-    assert_eq!(lab.take_starts("oracle", "-c ")[..2], ["-c 256 -no-kvu", "-c 256 -kvu"]);
+    assert_eq!(lab.take_starts("oracle", "-c ")[..2], ["-c 256 -no-kvu", "-c 256 -no-kvu --no-cache-idle-slots"]);
     let requests = lab.take_requests();
     let turns = requests.iter().filter(|request| request["n_predict"] == 64 && request["cache_prompt"] == true);
     let prompts: HashSet<_> = turns.map(prompt).collect();
@@ -116,7 +118,7 @@ fn records_that_break_the_method_are_found(lab: &Lab) {
     assert_eq!(audit::records(&project).len(), 0, "{:#?}", audit::records(&project));
     for (gate, pointer, value, problem) in [
         ("streams", "/legs/1/measured/decisions/cost-by-setup-streams-8x2", "1,2,3", "best of all its setups"),
-        ("agents", "/legs/2/measured/decisions/setup-agents-32x2", "2", "best of all its setups"),
+        ("agents", "/legs/2/measured/decisions/setup-agents-32x2", "3", "best of all its setups"),
         ("streams", "/legs/0/measured/decisions/card-bytes-streams-8x1", "13e9", "within 12 GiB of the card"),
         ("prompt", "/legs/3/measured/decisions/resident-bytes-prompt-40x1", "35e9", "within 32 GiB of the host"),
         ("prompt", "/ours/command", "pronghorn serve", "not the one that the gate gives"),

@@ -23,6 +23,10 @@ const EXPERT_COUNTERS: [&str; 3] = [
 /// The most that either engine gives one image by default.
 const IMAGE_TOKENS: usize = 4096;
 
+/// The slots and the context of each. On a small card less room would leave more to the experts, so it must not depend on
+/// which gates are run together.
+const SMALL_CARD_ROOM: (usize, usize) = (4, 8192);
+
 pub struct Served {
     pub observed: Observed,
     /// Over each cell's timed answers.
@@ -38,9 +42,10 @@ pub struct Server {
 
 impl Server {
     pub fn start(program: &Program, workload: &Workload) -> Result<Self> {
-        let most = |sizes: Vec<usize>| sizes.into_iter().max().unwrap_or(1);
-        let slots = most(workload.sizes(|gate| &gate.concurrency));
-        let longest = most(workload.sizes(|gate| &gate.context));
+        let (least_slots, least_context) =
+            if workload.gates[0].card_gib().is_some() { SMALL_CARD_ROOM } else { (1, 1) };
+        let slots = workload.sizes(|gate| &gate.concurrency).into_iter().fold(least_slots, usize::max);
+        let longest = workload.sizes(|gate| &gate.context).into_iter().fold(least_context, usize::max);
         let pool = match workload.gates[0].load() {
             Some(Load::Agents) => slots * AGENT_CONTEXTS * longest,
             Some(Load::Images) => workload.pool(slots, IMAGE_TOKENS),

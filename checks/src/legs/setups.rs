@@ -34,11 +34,13 @@ pub fn leg(program: &Program, workload: &Workload, earlier: Option<&Measured>) -
     for &setup in &wanted {
         let flags =
             sizes.iter().fold(setups[setup].to_owned(), |flags, (word, mib)| flags.replace(word, &mib.to_string()));
-        tried.insert(
-            setup,
-            served::leg(&Program { command: program.command.replace(SETUP, &flags), ..program.clone() }, workload)?
-                .observed,
-        );
+        let program = Program { command: program.command.replace(SETUP, &flags), ..program.clone() };
+        match served::leg(&program, workload) {
+            Ok(served) => drop(tried.insert(setup, served.observed)),
+            // The first setup is known to work. Another may not, which must not lose what has been measured.
+            Err(error) if known.is_none() && setup > 0 => eprintln!("the oracle failed with {flags}: {error:#}"),
+            Err(error) => return Err(error),
+        }
     }
 
     let mut known = known.map(Vec::into_iter);
@@ -49,7 +51,8 @@ pub fn leg(program: &Program, workload: &Workload, earlier: Option<&Measured>) -
             let best = match &mut known {
                 Some(known) => known.next(),
                 None => {
-                    let costs: Vec<f64> = tried.values().map(|(_, samples)| samples[index][at].cost).collect();
+                    let cost = |setup| tried.get(setup).map_or(f64::INFINITY, |(_, samples)| samples[index][at].cost);
+                    let costs: Vec<f64> = wanted.iter().map(cost).collect();
                     let list = costs.iter().map(f64::to_string).collect::<Vec<_>>().join(",");
                     notes.insert(Note::Survey.key(gate, cell), list);
                     cheapest(&costs)

@@ -8,7 +8,7 @@ use crate::pairs::Arm;
 use crate::project::Project;
 use crate::ratio::Verdict;
 use crate::record::{Record, Weights, median, median_rate};
-use crate::scenario::{Note, best_setup};
+use crate::scenario::{Note, best_setup, failed_setups};
 use crate::spec::{Axis, Cell, Device, Gate, Spec};
 
 fn thousands(number: f64) -> String {
@@ -69,6 +69,9 @@ fn scenario_notes(record: &Record, cell: Cell) -> impl Iterator<Item = String> {
             .map(|bytes| format!("{:.1} GiB resident", bytes / f64::from(1 << 30))),
         experts.map(|(hits, bytes)| format!("{:.0}% hits and {:.0} MB fetched a token", 100.0 * hits, bytes / 1e6)),
         best_setup(&record.legs, gate, cell).map(|flags| format!("the oracle with `{flags}`")),
+        Some(failed_setups(&record.legs, gate, cell))
+            .filter(|&count| count > 0)
+            .map(|count| format!("{count} of the oracle's setups failed")),
         gate.is_against_base().then(|| format!("against Pronghorn with its usual {}", gate.options().join(" and "))),
     ];
     notes.into_iter().flatten()

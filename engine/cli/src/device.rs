@@ -77,7 +77,7 @@ pub struct DeviceFlags {
     portable: bool,
     /// Give a request the same logits alone, in a crowd, from the cache and with drafts, at some cost in a GPU's speed
     #[arg(long)]
-    deterministic: bool,
+    pub deterministic: bool,
 }
 
 impl DeviceFlags {

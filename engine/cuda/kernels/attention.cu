@@ -30,6 +30,8 @@ DEVICE u32 kv_head() {
 // A block's work. Keys are numbered by position, or under sparse attention by their order on the list.
 struct Tile : KeySplit {
     Token first_token;
+    // Whether it is the first that its block takes.
+    bool is_first;
     bool sparse;
     int rows;
     int start;
@@ -38,6 +40,7 @@ struct Tile : KeySplit {
     DEVICE Tile(const Step* step, u32 block)
         : KeySplit(step->find(PROMPT ? step->prompt_splits : step->decode_splits, block / KV_HEADS)) {
         first_token = step->at(step->tokens, token);
+        is_first = !FIXED_SPLITS || block == blockIdx.x;
         sparse = !PROMPT && is_sparse(first_token.position);
         rows = ONE_TOKEN ? GROUP : min(ROWS, count * GROUP - first_row);
         const int dense_keys = keys_seen_by(rows - 1);
@@ -206,7 +209,9 @@ DEVICE void start_loading(const Args& args, const Tile& tile) {
     NO_UNROLL for (int round = 0; old_keys > 0 && round < STAGES - 1; round++) {
         load_keys(args, tile, round, [&](int key) { return key < old_keys; });
     }
-    begin(args.stamp);
+    if (tile.is_first) {
+        begin(args.stamp);
+    }
     for (int i = threadIdx.x; i < ROWS * VECTORS; i += THREADS) {
         const int row = min(i / VECTORS, tile.rows - 1);
         const int head = (tile.token + tile.token_of(row)) * HEADS + tile.head_of(row);
@@ -346,7 +351,7 @@ KERNEL(attention) {
     for (u32 block = blockIdx.x;; block += gridDim.x) {
         const Tile tile(args.step, block);
         if (tile.count == 0) {
-            return block == blockIdx.x ? begin(args.stamp) : void();
+            return tile.is_first ? begin(args.stamp) : void();
         }
         attend(args, tile);
         if constexpr (!FIXED_SPLITS) {

@@ -94,8 +94,14 @@ DEVICE float4 operator*(float4 a, float4 b) {
 DEVICE float4 operator*(float4 a, float b) {
     return {a.x * b, a.y * b, a.z * b, a.w * b};
 }
+
+// Of two products in a sum, the compiler may fuse either with the addition, and need not choose alike in every kernel.
+// These two say which, so that a token gets the same bits from each.
+DEVICE float4 multiply_add(float4 a, float4 b, float4 c) {
+    return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z), fmaf(a.w, b.w, c.w)};
+}
 DEVICE float dot(float4 a, float4 b) {
-    return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.x, b.x, a.y * b.y)));
 }
 
 template <int BYTES, int WORKERS>

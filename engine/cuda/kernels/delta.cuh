@@ -16,6 +16,11 @@
 constexpr int QUADS = SIZE / 4;
 constexpr int HELD = SIZE / 16;
 
+// One token's change to four keys of one value column.
+DEVICE float4 updated(float4 state, float decay, float4 key, float delta) {
+    return multiply_add(state, {decay, decay, decay, decay}, key * delta);
+}
+
 struct Update {
     float4 key[QUADS];
     float2 deltas[SIZE / 2];  // For each pair of value columns.
@@ -24,7 +29,7 @@ struct Update {
     // `state` is a thread's `held`-th four of its value column `column`.
     DEVICE float4 applied(float4 state, int thread, int column, int held) const {
         const float2 pair = deltas[thread / 4];
-        return state * decay + key[4 * held + thread % 4] * (column ? pair.y : pair.x);
+        return updated(state, decay, key[4 * held + thread % 4], column ? pair.y : pair.x);
     }
 };
 
@@ -81,7 +86,7 @@ struct Convolution {
     DEVICE float4 next(float4 input, bool normalised, float epsilon) {
         float4 sum = weights[TAPS - 1] * input;
         UNROLL for (int age = 0; age < TAPS - 1; age++) {
-            sum = sum + weights[age] * window[age];
+            sum = multiply_add(weights[age], window[age], sum);
             window[age] = age < TAPS - 2 ? window[(age + 1) % (TAPS - 1)] : input;
         }
         sum = {silu(sum.x), silu(sum.y), silu(sum.z), silu(sum.w)};
@@ -98,7 +103,7 @@ DEVICE float log_decay(float alpha, float rate, float bias) {
 // `result` is a quad of Sᵀq for a query of length 1. The QUADS lanes of a head call this together.
 DEVICE float4 gated(float4 result, float4 norm, float4 z, float epsilon) {
     auto gate = [](float x) { return SILU_GATE ? silu(x) : sigmoid(x); };
-    const float factor = rsqrtf(warp_reduce<QUADS>(dot(result, result), Sum()) / SIZE + epsilon * SIZE);
+    const float factor = rsqrtf(fmaf(epsilon, SIZE, warp_reduce<QUADS>(dot(result, result), Sum()) / SIZE));
     return result * factor * norm * float4{gate(z.x), gate(z.y), gate(z.z), gate(z.w)};
 }
 

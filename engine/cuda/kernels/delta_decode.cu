@@ -66,7 +66,7 @@ DEVICE void advance(State& state, Operands& token, Update* logged) {
                             token.beta * (wanted.y - decay * warp_reduce<4>(recalled[1], Sum()))};
     float result[2] = {};
     UNROLL for (int i = 0; i < 2 * HELD; i++) {
-        state[i % 2][i / 2] = state[i % 2][i / 2] * decay + key[i / 2 * 4 + t] * delta[i % 2];
+        state[i % 2][i / 2] = updated(state[i % 2][i / 2], decay, key[i / 2 * 4 + t], delta[i % 2]);
         result[i % 2] += dot(state[i % 2][i / 2], query[i / 2 * 4 + t]);
     }
     if (logged) {

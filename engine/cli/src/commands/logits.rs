@@ -39,6 +39,10 @@ const SHARED_IN_FULL: usize = 512;
 
 impl Logits {
     pub fn run(self) -> Result<()> {
+        ensure!(
+            !self.device.deterministic,
+            "--deterministic is for run and serve; logits cuts its steps as --chunk says"
+        );
         let model = self.model.load()?.model;
         let lists = self.read_lists(model.vocabulary)?;
         let longest = lists.iter().map(Vec::len).max().unwrap_or(1);
