@@ -73,6 +73,8 @@ await_aarch64() {
 fuzz_targets() (
     CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target}")
     export CARGO_TARGET_DIR CARGO_PROFILE_DEV_OPT_LEVEL=1 CARGO_PROFILE_DEV_DEBUG=false
+    # Nothing is linked, so libFuzzer's C++ need not be built.
+    export CUSTOM_LIBFUZZER_PATH=$CARGO_TARGET_DIR/libunused.a
     cd fuzz && cargo fmt --check && cargo clippy --locked -- -D warnings
 )
 
