@@ -11,9 +11,12 @@ use super::{Workload, mix};
 use crate::scenario::Load;
 use crate::spec::Cell;
 
-/// Each client's requests, by number.
+/// Each client's requests, by number. The timed ones follow.
 const WARM_UP_REQUESTS: Range<u64> = 0..1;
-const TIMED_REQUESTS: Range<u64> = 1..3;
+const TIMED_REQUESTS: u64 = 2;
+/// In all, against Pronghorn with drafting off. Those thresholds are close, and over two answers the coin of synthetic
+/// acceptance would move a rate by 3%.
+const LEAST_REQUESTS_AGAINST_PLAIN: u64 = 8;
 const WARM_UP_TOKENS: usize = 4;
 /// Enough for several rounds, so that drafting and verifying are both warm.
 const DRAFTING_WARM_UP_TOKENS: usize = 32;
@@ -61,7 +64,14 @@ impl Round {
     }
 
     pub fn timed(self, workload: &Workload) -> Result<Requests> {
-        self.requests(workload, if self.load == Load::Agents { 1..1 + AGENT_TURNS } else { TIMED_REQUESTS })
+        let each = if self.load == Load::Agents {
+            AGENT_TURNS
+        } else if workload.gates[0].is_against_plain() {
+            TIMED_REQUESTS.max(LEAST_REQUESTS_AGAINST_PLAIN / self.cell.concurrency as u64)
+        } else {
+            TIMED_REQUESTS
+        };
+        self.requests(workload, WARM_UP_REQUESTS.end..WARM_UP_REQUESTS.end + each)
     }
 
     fn requests(self, workload: &Workload, numbers: Range<u64>) -> Result<Requests> {

@@ -72,7 +72,7 @@ impl Expected {
                 }
                 let ticket = backend.submit(&step).unwrap();
                 backend.collect(ticket).unwrap();
-                let drafts = backend.take_drafts().tokens;
+                let drafts = backend.take_drafts().unwrap().tokens;
                 let rows: Vec<_> = (0..depth).map(|pass| self.row("logits", index * DEPTH + pass)).collect();
                 for slot in 0..slots {
                     let got = backend.draft_logits(slot).unwrap();

@@ -265,8 +265,8 @@ impl Backend for CpuBackend {
         row.map(<[f32]>::to_vec).ok_or_else(|| BackendError::Invalid(format!("no output {output}")))
     }
 
-    fn take_drafts(&mut self) -> Drafts {
-        std::mem::take(&mut self.drafts)
+    fn take_drafts(&mut self) -> Result<Drafts, BackendError> {
+        Ok(std::mem::take(&mut self.drafts))
     }
 
     fn draft_logits(&mut self, proposal: usize) -> Result<Vec<f32>, BackendError> {

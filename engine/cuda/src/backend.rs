@@ -1,7 +1,6 @@
 //! A step is one copy of its descriptor, then the graphs of a body, a head and a draft. Two steps may be under way at once.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use pronghorn_gguf::Format;
 use pronghorn_model::{
@@ -9,9 +8,9 @@ use pronghorn_model::{
     Limits, Model, Saturations, Snapshot, Step, Ticket,
 };
 
-use crate::descriptor::structs::Sampled;
-use crate::descriptor::{Descriptor, KeySplits, StepPlan};
-use crate::driver::{Event, Gpu, Graph, HostMemory, Stream};
+use crate::descriptor::{Descriptor, DraftTokens, KeySplits, StepPlan};
+use crate::driver::{Gpu, Graph, Stream};
+use crate::flight::{EXPERT_COUNTS_BYTES, Flight};
 use crate::kernels::Kernels;
 use crate::launch::Region;
 use crate::layout::{input_index, padded};
@@ -23,8 +22,6 @@ use crate::{CudaOptions, PROMPT_ALIGNMENT, Result, STEPS_IN_FLIGHT, TablePlace, 
 
 type Answer<T> = std::result::Result<T, BackendError>;
 
-const EXPERT_COUNTS_BYTES: usize = size_of::<[u64; 3]>();
-
 pub struct CudaBackend {
     model: Arc<Model>,
     limits: Limits,
@@ -35,11 +32,8 @@ pub struct CudaBackend {
     /// Step `n` uses the one at `n % STEPS_IN_FLIGHT`.
     flights: Vec<Flight>,
     submitted: u64,
-    /// Of the last step submitted.
-    outputs: usize,
-    proposals: usize,
-    /// Of the last step collected.
-    drafts: Drafts,
+    /// The number of the last step collected, until its drafts are taken.
+    collected: Option<u64>,
     slots: Vec<SlotLog>,
     snapshots: Snapshots,
     saturations: Saturations,
@@ -48,20 +42,6 @@ pub struct CudaBackend {
     pub(crate) memory: Memory,
     _kernels: Kernels,
     pub(crate) gpu: Gpu,
-}
-
-/// What the host holds for a step until it has ended.
-struct Flight {
-    outbox: HostMemory,
-    /// None unless the backend takes images.
-    image_outbox: Option<HostMemory>,
-    /// The expert cache's totals at the step's end.
-    expert_counts: HostMemory,
-    ended: Event,
-    /// As each output asked.
-    logprobs: Vec<Option<usize>>,
-    proposals: usize,
-    draft_depth: usize,
 }
 
 impl CudaBackend {
@@ -84,18 +64,9 @@ impl CudaBackend {
         let graphs = blueprint.programs.iter().map(|program| graphs::record(&gpu, &kernels, &memory, &model, program));
         let graphs = graphs.collect::<Result<_>>()?;
         let descriptor_bytes = blueprint.layout.sizes[&Region::Step];
-        let image_bytes = blueprint.layout.sizes.get(&scratch::IMAGE_ROWS.region());
-        let flight = |_| {
-            Ok(Flight {
-                outbox: gpu.pin(descriptor_bytes)?,
-                image_outbox: image_bytes.map(|&bytes| gpu.pin(bytes)).transpose()?,
-                expert_counts: gpu.pin(EXPERT_COUNTS_BYTES)?,
-                ended: gpu.event()?,
-                logprobs: Vec::new(),
-                proposals: 0,
-                draft_depth: 0,
-            })
-        };
+        let image_bytes = blueprint.layout.sizes.get(&scratch::IMAGE_ROWS.region()).copied();
+        let flight =
+            |index| Flight::new(&gpu, descriptor_bytes, image_bytes, index * blueprint.samples_per_step(&limits));
         let flights = (0..STEPS_IN_FLIGHT).map(flight).collect::<Result<_>>()?;
         gpu.finish()?;
         tracing::debug!("the graphs are recorded");
@@ -108,9 +79,7 @@ impl CudaBackend {
             descriptor: Descriptor::default(),
             flights,
             submitted: 0,
-            outputs: 0,
-            proposals: 0,
-            drafts: Drafts::default(),
+            collected: None,
             slots: vec![SlotLog::default(); limits.slots],
             snapshots: Snapshots::default(),
             saturations: Saturations::default(),
@@ -122,7 +91,7 @@ impl CudaBackend {
     }
 
     /// The smallest programs that have room: a body, a head if there are outputs, and a draft if there are proposals.
-    fn programs_for(&self, step: &Step, key_splits: &KeySplits) -> Vec<usize> {
+    fn programs_for(&self, step: &Step, key_splits: &KeySplits) -> [Option<usize>; 3] {
         let find = |kind: ProgramKind, rows: usize| {
             let mut programs = self.blueprint.programs.iter();
             programs.position(|program| program.kind == kind && (1..=program.rows).contains(&rows))
@@ -138,7 +107,7 @@ impl CudaBackend {
         let body = special.or_else(|| find(ProgramKind::Mixed, tokens));
         let head = find(ProgramKind::Head, step.outputs.len());
         let draft = find(ProgramKind::Draft { depth: step.draft_depth }, step.proposals.len());
-        [body, head, draft].into_iter().flatten().collect()
+        [body, head, draft]
     }
 
     fn slot_address(&self, slot: usize) -> Answer<u64> {
@@ -148,8 +117,28 @@ impl CudaBackend {
         Ok(self.memory.address(Region::State) + (slot * self.snapshot_bytes()) as u64)
     }
 
+    /// That of the last step submitted.
+    fn last_flight(&self) -> &Flight {
+        &self.flights[(self.submitted as usize + STEPS_IN_FLIGHT - 1) % STEPS_IN_FLIGHT]
+    }
+
+    /// That of a step, unless a later step has taken it over.
+    fn flight_index(&self, number: u64) -> Answer<usize> {
+        if !(self.submitted.saturating_sub(STEPS_IN_FLIGHT as u64)..self.submitted).contains(&number) {
+            return Err(BackendError::Invalid("the step is not one of the last two".into()));
+        }
+        Ok(number as usize % STEPS_IN_FLIGHT)
+    }
+
     fn check_output(&self, output: usize) -> Answer<()> {
-        if output < self.outputs { Ok(()) } else { Err(BackendError::Invalid(format!("no output {output}"))) }
+        let exists = output < self.last_flight().outputs();
+        if exists { Ok(()) } else { Err(BackendError::Invalid(format!("no output {output}"))) }
+    }
+
+    fn check_proposal(&self, proposal: usize, guesses: usize) -> Answer<()> {
+        let last = self.last_flight();
+        let exists = proposal < last.proposals && guesses <= last.draft_depth;
+        if exists { Ok(()) } else { Err(BackendError::Invalid(format!("no proposal {proposal} of depth {guesses}"))) }
     }
 
     fn read_logits(&self, logits: scratch::Buffer<f32>, row: usize) -> Answer<Vec<f32>> {
@@ -157,12 +146,12 @@ impl CudaBackend {
         Ok(self.gpu.read(self.memory.address(logits.region()) + offset as u64, self.model.vocabulary)?)
     }
 
-    fn add_to_profile(&mut self, programs: &[usize], step: &Step, decode_keys: usize) -> Result<()> {
+    fn add_to_profile(&mut self, programs: [Option<usize>; 3], step: &Step, decode_keys: usize) -> Result<()> {
         let Some(times) = &mut self.profile else { return Ok(()) };
         let region = scratch::STAMPS.region();
         let stamps =
             self.gpu.read(self.memory.address(region), self.blueprint.layout.sizes[&region] / size_of::<u64>())?;
-        let programs: Vec<_> = programs.iter().map(|&index| &self.blueprint.programs[index]).collect();
+        let programs: Vec<_> = programs.iter().flatten().map(|&index| &self.blueprint.programs[index]).collect();
         profile::add_step(times, &programs, &stamps, step, decode_keys);
         Ok(())
     }
@@ -177,6 +166,7 @@ impl Backend for CudaBackend {
         let mut abilities = Abilities::default();
         abilities.draft_tokens = self.blueprint.draft_tokens;
         abilities.overlap = true;
+        abilities.overlap_drafts = true;
         abilities.prompt_alignment = self.blueprint.attention.fixed.map_or(0, |_| PROMPT_ALIGNMENT);
         abilities.hidden_states = true;
         abilities.image_width = if self.blueprint.takes_images { self.model.width } else { 0 };
@@ -193,31 +183,31 @@ impl Backend for CudaBackend {
     fn submit(&mut self, step: &Step) -> Answer<Ticket> {
         step.check(&self.limits, self.model.vocabulary, self.abilities())?;
         for piece in &step.pieces {
-            if let Input::Sampled(output) = piece.input {
-                self.check_output(output)?;
+            match piece.input {
+                Input::Sampled(output) => self.check_output(output)?,
+                Input::Drafted { proposal, guesses, .. } => self.check_proposal(proposal, guesses)?,
+                _ => {}
             }
         }
         let number = self.submitted;
         let flight_index = number as usize % STEPS_IN_FLIGHT;
         let key_splits = KeySplits::new(&self.blueprint.attention, &step.pieces);
-        let programs = self.programs_for(step, &key_splits);
+        let programs @ [body, head, draft] = self.programs_for(step, &key_splits);
         let log_steps: Vec<_> = step.pieces.iter().map(|piece| self.slots[piece.slot].add(piece)).collect();
         let plan = StepPlan {
             shape: &self.blueprint.attention,
             key_splits: &key_splits,
             log_steps: &log_steps,
-            pending_parts: self.blueprint.programs[programs[0]].pending_parts,
-            first_sample: flight_index * self.blueprint.samples_per_step(&self.limits),
+            pending_parts: body.map_or(0, |body| self.blueprint.programs[body].pending_parts),
+            first_sample: self.flights[flight_index].first_sample,
+            draft_tokens: DraftTokens::new(&self.limits),
             streams: self.model.streams,
             takes_images: self.blueprint.takes_images,
         };
         self.descriptor.write(step, &plan);
 
         let (flight, bytes) = (&mut self.flights[flight_index], self.descriptor.bytes());
-        flight.ended.wait()?;
-        flight.logprobs = step.outputs.iter().map(|output| output.logprobs).collect();
-        flight.proposals = step.proposals.len();
-        flight.draft_depth = step.draft_depth;
+        flight.begin(step)?;
         flight.outbox.bytes()[..bytes.len()].copy_from_slice(bytes);
         self.gpu.send(self.memory.address(Region::Step), &flight.outbox, bytes.len())?;
         if let Some(outbox) = &mut flight.image_outbox {
@@ -226,51 +216,32 @@ impl Backend for CudaBackend {
         for piece in step.pieces.iter().filter(|piece| piece.position == 0 && self.snapshot_bytes() > 0) {
             self.gpu.clear(self.slot_address(piece.slot)?, self.snapshot_bytes())?;
         }
-        programs.iter().try_for_each(|&program| self.gpu.replay(&self.graphs[program]))?;
+        [body, head].into_iter().flatten().try_for_each(|program| self.gpu.replay(&self.graphs[program]))?;
         let flight = &mut self.flights[flight_index];
         if self.expert_counts.is_some() {
             let totals = self.memory.address(scratch::EXPERT_COUNTS.region());
             self.gpu.fetch(&mut flight.expert_counts, 0, totals, EXPERT_COUNTS_BYTES)?;
         }
-        self.gpu.mark(Stream::Main, &flight.ended)?;
+        self.gpu.mark(Stream::Main, &flight.sampled)?;
+        if let Some(draft) = draft {
+            self.gpu.replay(&self.graphs[draft])?;
+            self.gpu.mark(Stream::Main, &flight.drafted)?;
+        }
         self.submitted += 1;
-        self.outputs = step.outputs.len();
-        self.proposals = step.proposals.len();
-        self.add_to_profile(&programs, step, key_splits.decode_keys)?;
+        self.add_to_profile(programs, step, key_splits.decode_keys)?;
         Ok(Ticket::pending(number))
     }
 
     fn collect(&mut self, ticket: Ticket) -> Answer<Vec<Draw>> {
-        let recent = self.submitted.saturating_sub(STEPS_IN_FLIGHT as u64)..self.submitted;
-        let Some(number) = ticket.redeem().err().filter(|number| recent.contains(number)) else {
-            return Err(BackendError::Invalid("the ticket is not for one of the last two steps".into()));
+        let Err(number) = ticket.redeem() else {
+            return Err(BackendError::Invalid("the ticket is not one of this backend's".into()));
         };
-        let flight_index = number as usize % STEPS_IN_FLIGHT;
-        let flight = &self.flights[flight_index];
-        flight.ended.wait()?;
+        let flight = &self.flights[self.flight_index(number)?];
+        let samples = flight.await_samples(&self.memory.on_host[&Region::Samples], &mut self.saturations)?;
         if let Some(counts) = &mut self.expert_counts {
-            [counts.hits, counts.misses, counts.fetched_bytes] = flight.expert_counts.read::<[u64; 3]>(0);
+            flight.read_expert_counts(counts);
         }
-        let mut samples = Vec::with_capacity(flight.logprobs.len());
-        let first = flight_index * self.blueprint.samples_per_step(&self.limits);
-        let read = |index: usize| -> Sampled { self.memory.on_host[&Region::Samples].read(first + index) };
-        for (index, &logprobs) in flight.logprobs.iter().enumerate() {
-            let sampled = read(index);
-            // The card's count wraps, and an earlier step may be collected after a later one.
-            let more = sampled.saturations.wrapping_sub(self.saturations.total() as u32).cast_signed();
-            self.saturations.add(more.try_into().unwrap_or(0));
-            let top = sampled.top_tokens.into_iter().zip(sampled.top_logprobs).take(logprobs.unwrap_or(0)).collect();
-            samples.push(Draw { token: sampled.token, logprob: logprobs.map_or(0.0, |_| sampled.logprob), top });
-        }
-        // The drafts follow the outputs, pass by pass.
-        let guess = |proposal: usize, pass: usize| read(samples.len() + pass * flight.proposals + proposal);
-        let draft = |proposal| (0..flight.draft_depth).map(|pass| guess(proposal, pass).token).collect();
-        self.drafts = Drafts::default();
-        if let Some(last_pass) = flight.draft_depth.checked_sub(1) {
-            self.drafts.tokens = (0..flight.proposals).map(draft).collect();
-            self.drafts.time =
-                Duration::from_nanos(guess(0, last_pass).nanoseconds.wrapping_sub(read(0).nanoseconds).into());
-        }
+        self.collected = Some(number);
         Ok(samples)
     }
 
@@ -286,7 +257,7 @@ impl Backend for CudaBackend {
 
     fn hidden_state(&mut self, output: usize) -> Answer<Vec<f32>> {
         self.check_output(output)?;
-        if self.proposals > 0 {
+        if self.last_flight().proposals > 0 {
             return Err(BackendError::Invalid("the draft block has overwritten the step's hidden states".into()));
         }
         let mut values = vec![0.0; padded(self.model.width)];
@@ -296,14 +267,13 @@ impl Backend for CudaBackend {
         Ok((0..self.model.width).map(|column| values[input_index(column)]).collect())
     }
 
-    fn take_drafts(&mut self) -> Drafts {
-        std::mem::take(&mut self.drafts)
+    fn take_drafts(&mut self) -> Answer<Drafts> {
+        let Some(number) = self.collected.take() else { return Ok(Drafts::default()) };
+        Ok(self.flights[self.flight_index(number)?].await_drafts(&self.memory.on_host[&Region::Samples])?)
     }
 
     fn draft_logits(&mut self, proposal: usize) -> Answer<Vec<f32>> {
-        if proposal >= self.proposals {
-            return Err(BackendError::Invalid(format!("no proposal {proposal}")));
-        }
+        self.check_proposal(proposal, 1)?;
         self.read_logits(scratch::DRAFT_LOGITS, proposal)
     }
 

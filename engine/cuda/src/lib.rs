@@ -6,6 +6,7 @@ mod descriptor;
 mod driver;
 mod encoder;
 mod expert_cache;
+mod flight;
 mod formats;
 mod graphs;
 mod image_rows;

@@ -94,11 +94,9 @@ buffers! {
     LOGITS: f32,
     /// `[proposal][vocabulary, padded to 32]`
     DRAFT_LOGITS: f32,
-    /// `[proposal]`: the input of the next pass through the draft block.
-    DRAFT_TOKENS: u32,
     /// `[output][edit]`
     UNEDITED_LOGITS: f32,
-    /// `[output]`, kept for the next step.
+    /// `[output]`, and then the draft block's `[pass][proposal]`. The next step may take its tokens from here.
     SAMPLED_TOKENS: u32,
     /// When each launch of the step began, in nanoseconds, and then when the last ended.
     STAMPS: u64,

@@ -156,9 +156,9 @@ pub trait Backend {
         Err(BackendError::Invalid("this backend gives no hidden states".into()))
     }
 
-    /// Hands over the drafts of the last step collected.
-    fn take_drafts(&mut self) -> Drafts {
-        Drafts::default()
+    /// Waits for the drafts of the last step collected, and hands them over. One more step may have been submitted since.
+    fn take_drafts(&mut self) -> Result<Drafts, BackendError> {
+        Ok(Drafts::default())
     }
 
     /// The draft block's logits for the last guess of a proposal, in the last step submitted.

@@ -73,6 +73,6 @@ impl Proposal {
 pub struct Drafts {
     /// For each proposal, the guesses that follow its first sample to differ from the piece's draft.
     pub tokens: Vec<Vec<u32>>,
-    /// The part of the step's time that they took.
+    /// How long they took.
     pub time: Duration,
 }

@@ -19,6 +19,9 @@ pub struct Abilities {
     pub draft_depth: usize,
     /// The most proposals in a step.
     pub proposals: usize,
+    /// Whether a step's samples can be collected while its draft block still runs, and the next step submitted
+    /// meanwhile with [`Input::Drafted`].
+    pub overlap_drafts: bool,
     /// Whether it gives its outputs' [hidden states](crate::Backend::hidden_state).
     pub hidden_states: bool,
     /// If not 0, a sequence's logits are the same bit for bit in any company, given three rules. No step has both
@@ -63,6 +66,12 @@ pub enum Input<'a> {
     Tokens(&'a [u32]),
     /// The token that this output of the previous step sampled, which the host need not have seen yet.
     Sampled(usize),
+    /// `token`, and then the first `guesses` of this proposal of the previous step. The host need not have seen those.
+    Drafted {
+        token: u32,
+        proposal: usize,
+        guesses: usize,
+    },
 }
 
 /// Stands for a step that has been submitted.
@@ -112,6 +121,7 @@ impl<'a> Piece<'a> {
         match self.input {
             Input::Tokens(tokens) => tokens.len(),
             Input::Sampled(_) => 1,
+            Input::Drafted { guesses, .. } => guesses.saturating_add(1),
         }
     }
 
@@ -136,6 +146,12 @@ impl<'a> Piece<'a> {
                 require(self.provisional <= abilities.draft_tokens, "a piece has too many provisional tokens")?;
             }
             Input::Sampled(_) => require(abilities.overlap, "this backend takes no sampled token as an input")?,
+            Input::Drafted { token, guesses, .. } => {
+                require(abilities.overlap_drafts, "this backend takes no unseen draft as an input")?;
+                require((token as usize) < vocabulary, "a token is outside the vocabulary")?;
+                let is_a_draft = guesses == self.provisional && guesses <= abilities.draft_tokens;
+                require(is_a_draft, "a piece's guesses are too many, or are not its provisional tokens")?;
+            }
         }
         let well_formed = self.provisional == 0 || self.provisional <= self.token_count() && self.is_decode();
         require(well_formed, "provisional tokens must be the whole of a piece, or all but its first")?;
@@ -193,7 +209,7 @@ impl<'a> Step<'a> {
         Ok(Batch { sequences, outputs: self.outputs.clone() })
     }
 
-    /// Backends call this first, and may then trust every index in the step but that of an [`Input::Sampled`].
+    /// Backends call this first, and may then trust every index in the step but those into the previous step.
     pub fn check(&self, limits: &Limits, vocabulary: usize, abilities: Abilities) -> Result<(), BackendError> {
         require((1..=limits.batch_tokens).contains(&self.tokens()), "the batch is empty or has too many tokens")?;
         require(self.outputs.len() <= limits.batch_outputs, "the batch has too many outputs")?;
@@ -223,7 +239,7 @@ impl<'a> Step<'a> {
         let outputs = &self.outputs[proposal.output..];
         let index = outputs[0].sequence;
         let piece = &self.pieces[index];
-        let is_known = matches!(piece.input, Input::Tokens(_));
+        let is_known = !matches!(piece.input, Input::Sampled(_));
         require(
             is_known && piece.token_count() == piece.provisional + 1,
             "a proposal is not for a token and its draft",

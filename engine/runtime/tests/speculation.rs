@@ -114,6 +114,23 @@ fn the_block_drafts_with_the_seeds_that_will_verify_its_guesses() {
 }
 
 #[test]
+fn guesses_are_submitted_unseen_unless_a_penalty_must_count_them() {
+    for (overlap, presence_penalty, unseen) in [(true, 0.0, true), (true, 1.0, false), (false, 0.0, false)] {
+        let mut backend = Pretend::new(3, 20, 64, true).with_abilities(4, overlap).with_draft_block(3);
+        let (mut scheduler, mut log) = (backend.drafting_scheduler(0, |_| None), Log::default());
+        let mut streams = [request(text(10, 1), 90), request(text(20, 2), 50)];
+        streams[0].sampler.presence_penalty = presence_penalty;
+        let ids = streams.map(|stream| scheduler.submit(stream).unwrap());
+        log.drain(&mut scheduler);
+        drop(scheduler);
+        assert_eq!(log.requests[&ids[0]].tokens, answer(&text(10, 1), 90));
+        assert_eq!(log.requests[&ids[1]].tokens, answer(&text(20, 2), 50));
+        assert!(log.drafts.accepted > 50);
+        assert_eq!(backend.unseen_guesses, if unseen { log.drafts.drafted } else { 0 });
+    }
+}
+
+#[test]
 fn behind_a_cache_of_experts_the_block_drafts_for_one_stream_only() {
     for (has_cache, streams, drafts) in [(false, 2, true), (true, 1, true), (true, 2, false)] {
         let mut backend = Pretend::new(3, 20, 64, true).with_abilities(3, true).with_draft_block(3);

@@ -19,6 +19,9 @@ use crate::{FAIL, INCONCLUSIVE};
 pub struct Run {
     /// The name of a spec
     row: String,
+    /// Measure the chosen speed and memory gates in the same legs, which waits for fewer quiet windows
+    #[arg(long)]
+    together: bool,
     #[command(flatten)]
     selection: Selection,
     #[command(flatten)]
@@ -34,7 +37,7 @@ fn new_path(record: &Record) -> String {
 }
 
 /// The kept pairs of an interrupted run stand if nothing has changed, not even the boot.
-fn resume(project: &Project, records: &mut [Record], comparison: &mut Comparison) {
+fn resume(project: &Project, records: &mut [Record], comparisons: &mut [Comparison]) {
     let interrupted = |new: &Record| {
         let same = |old: &Record| is_same_setup(old, new) && old.blind == new.blind && old.ours == new.ours;
         project.records.iter().rfind(|old| same(old)).filter(|old| old.outcome.is_none())
@@ -47,8 +50,8 @@ fn resume(project: &Project, records: &mut [Record], comparison: &mut Comparison
     for (record, old) in records.iter_mut().zip(olds) {
         record.legs = old.legs.clone();
         record.nonce = old.nonce;
-        comparison.workload.nonce = old.nonce;
     }
+    comparisons.iter_mut().for_each(|comparison| comparison.workload.nonce = records[0].nonce);
 }
 
 impl Run {
@@ -77,17 +80,20 @@ impl Run {
 
     pub fn run(self) -> Result<u8> {
         let groups = legs::group(self.selection.gates(find_spec(&read_project()?, &self.row)?)?);
-        let timed = groups.iter().any(|gates| gates[0].axis != Axis::Accuracy);
-        let _lock = measure::lock_machine(timed)?;
+        let is_timed = |gates: &Vec<Gate>| gates[0].axis != Axis::Accuracy;
+        let _lock = measure::lock_machine(groups.iter().any(is_timed))?;
         let mut verdicts = Vec::new();
-        for gates in groups {
+        let share_legs =
+            |a: &Vec<Gate>, b: &Vec<Gate>| self.together && is_timed(a) && is_timed(b) && a[0].after == b[0].after;
+        for groups in groups.chunk_by(share_legs) {
+            let gates = groups.concat();
             let project = read_project()?;
             if let Some(blocker) = project.blocker(find_spec(&project, &self.row)?, &gates[0]) {
                 gates.iter().for_each(|gate| eprintln!("{} is not open until {blocker} is done or passed", gate.id));
                 verdicts.push(None);
                 continue;
             }
-            let outcome = self.run_group(&project, &gates)?;
+            let outcome = self.run_groups(&project, groups)?;
             if let Some(code) = outcome.exit_code() {
                 println!("{}: {}; the run was cut short", gates[0].id, serde_json::to_string(&outcome)?);
                 return Ok(code);
@@ -106,24 +112,35 @@ impl Run {
         Ok(if all_pass { 0 } else { INCONCLUSIVE })
     }
 
-    fn run_group(&self, project: &Project, gates: &[Gate]) -> Result<Outcome> {
+    /// Each group has its own start of an engine in every leg.
+    fn run_groups(&self, project: &Project, groups: &[Vec<Gate>]) -> Result<Outcome> {
         let spec = find_spec(project, &self.row)?;
-        let (mut records, mut comparison) = prepare(&self.setup, project, spec, gates)?;
+        let mut records = Vec::new();
+        let mut comparisons = Vec::new();
+        for gates in groups {
+            let (more, comparison) = prepare(&self.setup, project, spec, gates)?;
+            records.extend(more);
+            comparisons.push(comparison);
+        }
+        // The nonce shows that records are of one run.
+        let nonce = records[0].nonce;
+        records.iter_mut().for_each(|record| record.nonce = nonce);
+        comparisons.iter_mut().for_each(|comparison| comparison.workload.nonce = nonce);
         ensure!(records[0].ours.clean, "the engine was built from uncommitted source, so its record would be refused");
         let paths: Vec<_> = records.iter().map(new_path).collect();
         for path in &paths {
             eprintln!("writing {path}");
         }
         let save_all = |records: &[Record]| paths.iter().zip(records).try_for_each(|(path, record)| save(path, record));
-        let outcome = if gates[0].axis == Axis::Accuracy {
-            measure::accuracy(&self.setup, &mut records[0], comparison)?;
+        let outcome = if records[0].gate.axis == Axis::Accuracy {
+            measure::accuracy(&self.setup, &mut records[0], comparisons.remove(0))?;
             Outcome::Completed
         } else {
-            resume(project, &mut records, &mut comparison);
+            resume(project, &mut records, &mut comparisons);
             let watched = watched(spec.device, &self.setup.blind());
             let wanted = project.config.pairs.on(spec.device);
             let legs = records.iter().map(|record| record.legs.clone()).collect();
-            measure::pairs(project, vec![comparison], watched, wanted, legs, |legs| {
+            measure::pairs(project, comparisons, watched, wanted, legs, |legs| {
                 records.iter_mut().zip(legs).for_each(|(record, legs)| record.legs = legs);
                 save_all(&records)
             })?

@@ -3,10 +3,28 @@
 //! Their headers follow the step's own, and their lists lie among its lists.
 
 use bytemuck::Zeroable;
-use pronghorn_model::{Input, PAGE_TOKENS, Step};
+use pronghorn_model::{Input, Limits, PAGE_TOKENS, Step};
 
 use super::structs::{Header, List, NONE, Output, Piece, Proposal, Seed, Token};
 use super::{Descriptor, HEADER_WORDS, KeySplits, StepPlan};
+
+/// Where the draft block's tokens lie in `scratch::SAMPLED_TOKENS`, after the outputs' own.
+#[derive(Clone, Copy)]
+pub struct DraftTokens {
+    first: usize,
+    most_proposals: usize,
+}
+
+impl DraftTokens {
+    pub fn new(limits: &Limits) -> Self {
+        Self { first: limits.batch_outputs.max(1), most_proposals: limits.slots }
+    }
+
+    /// Of a proposal's input to a pass, which after the first is the guess of the pass before.
+    pub fn index(self, pass: usize, proposal: usize) -> usize {
+        self.first + pass * self.most_proposals + proposal
+    }
+}
 
 impl Descriptor {
     /// `outputs` are the step's own, as written.

@@ -11,6 +11,7 @@ use pronghorn_model::{
     Choice, Images, Input, Limits, MAX_DRAFT_DEPTH, MAX_EDITS, MAX_IMAGES, Mask, PAGE_TOKENS, Sampling, Step,
 };
 
+pub use drafts::DraftTokens;
 pub use key_splits::{AttentionShape, DECODE_TILE_ROWS, KeySplits};
 use structs::{
     Chunk, Header, Image, KeySplit, List, LogitEdit, NONE, Output, Piece, Proposal, Seed, SplitToken, Token,
@@ -72,6 +73,7 @@ pub struct StepPlan<'a> {
     pub log_steps: &'a [LogStep],
     pub pending_parts: usize,
     pub first_sample: usize,
+    pub draft_tokens: DraftTokens,
     /// Of the residual.
     pub streams: usize,
     /// Whether the kernels look for images.
@@ -141,6 +143,15 @@ impl Descriptor {
                     tokens.extend((first.position..).zip(ids).map(token));
                 }
                 Input::Sampled(output) => tokens.push(Token { output: output as i32, ..first }),
+                Input::Drafted { token, proposal, guesses } => {
+                    let guess = |pass: usize| Token {
+                        output: plan.draft_tokens.index(pass, proposal) as i32,
+                        position: first.position + pass as i32,
+                        ..first
+                    };
+                    tokens.push(Token { id: token as i32, ..first });
+                    tokens.extend((1..=guesses).map(guess));
+                }
                 _ => unreachable!("the backend declares no other input"),
             }
             if !piece.is_decode() {

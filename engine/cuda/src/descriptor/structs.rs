@@ -101,7 +101,7 @@ macro_rules! device_structs {
 device_structs! {
     struct Token {
         id: i32,
-        /// The output of the previous step whose sample is this token, or `NONE` if `id` is given.
+        /// Where the previous step left this token among its samples, or `NONE` if `id` is given.
         output: i32,
         position: i32,
         /// An index into the step's pieces.

@@ -4,7 +4,7 @@ use pronghorn_model::{DraftBlock, Entry, Mixer, forward_layer};
 
 use super::builder::Builder;
 use super::matmul::{Activations, Matmul};
-use crate::descriptor::{self, STREAM_COUNT};
+use crate::descriptor::{self, DraftTokens, STREAM_COUNT};
 use crate::launch::{Argument, Launch, Region};
 use crate::layout::SlotSection;
 use crate::scratch::{self, Half};
@@ -15,8 +15,7 @@ const INPUT_THREADS: usize = 256;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
     Filling,
-    FirstPass,
-    LaterPass,
+    Pass(usize),
 }
 
 impl Builder<'_> {
@@ -34,7 +33,7 @@ impl Builder<'_> {
         let launch = Launch::new("accept_drafts", [1, 1], self.rows.max(INPUT_THREADS))
             .constants([("DEPTH", depth)])
             .argument("sampled_tokens", self.layout.scratch(scratch::SAMPLED_TOKENS, 0))
-            .argument("draft_tokens", self.per_row(scratch::DRAFT_TOKENS, 1));
+            .argument("draft_tokens", self.pass_tokens(0));
         self.push(launch);
         // Kernels read their descriptor before they wait.
         self.finish_earlier_launches();
@@ -42,15 +41,22 @@ impl Builder<'_> {
         let mut hidden = self.activations(scratch::NORMED, self.model.streams * self.model.width);
         for pass in 0..depth {
             self.descriptor = Argument::Address(Region::Step, descriptor::pass_offset(pass));
-            self.enter_block(block, hidden, if pass == 0 { Role::FirstPass } else { Role::LaterPass });
+            self.enter_block(block, hidden, Role::Pass(pass));
             let Ok(()) = forward_layer(self.model.layers.len(), &block.layer, self);
             let input = self.block_input(&block.output_entry);
-            self.add_sampler("draft head", &block.output, input, scratch::DRAFT_LOGITS, scratch::DRAFT_TOKENS);
+            let guesses = self.pass_tokens(pass + 1);
+            self.add_sampler("draft head", &block.output, input, scratch::DRAFT_LOGITS, guesses);
             // Under a plain norm, the head's input is the hidden state.
             if pass + 1 < depth && matches!(block.output_entry, Entry::Gated(_)) {
                 hidden = self.hidden_states(block, &block.output_entry);
             }
         }
+    }
+
+    /// Each proposal's input to a pass.
+    fn pass_tokens(&mut self, pass: usize) -> Argument {
+        let first = DraftTokens::new(self.limits).index(pass, 0);
+        self.layout.scratch(scratch::SAMPLED_TOKENS, first + self.rows).offset_by(first * size_of::<u32>())
     }
 
     /// Under the gated residual they already have the block's own norm.
@@ -68,13 +74,17 @@ impl Builder<'_> {
         let ring = self.max_provisional() + 2;
         let input_bytes = self.rows * streams * 2 * width * size_of::<Half>();
         let input = Activations { address: self.borrow_results(input_bytes), stride: 2 * width };
+        let tokens = match role {
+            Role::Filling => Argument::NULL,
+            Role::Pass(pass) => self.pass_tokens(pass),
+        };
         let launch = Launch::new("draft_input", [self.rows * streams, 1], INPUT_THREADS)
             .constants([("WIDTH", width), ("STREAMS", streams), ("RING", ring)])
-            .constants([("FILLING", (role == Role::Filling).into()), ("FIRST", (role == Role::FirstPass).into())])
+            .constants([("FILLING", (role == Role::Filling).into()), ("FIRST", (role == Role::Pass(0)).into())])
             .constants([("NORMALISE_AGAIN", matches!(block.output_entry, Entry::Norm(_)).into())])
             .argument("hidden", hidden.address)
             .argument("state", self.layout.state(SlotSection::HiddenStates, ring * streams * width * size_of::<Half>()))
-            .argument("draft_tokens", self.layout.scratch(scratch::DRAFT_TOKENS, 1))
+            .argument("draft_tokens", tokens)
             .argument("embedding_norm", self.layout.vector(&block.embedding_norm))
             .argument("hidden_norm", self.layout.vector(&block.hidden_norm))
             .argument("epsilon", self.model.epsilon)

@@ -5,7 +5,7 @@ use pronghorn_model::{Entry, FeedForward, MAX_EDITS, Matrix, Model};
 use super::builder::Builder;
 use super::matmul::{Activations, Matmul};
 use super::residual::PendingResult;
-use crate::launch::{Launch, Region};
+use crate::launch::{Argument, Launch, Region};
 use crate::layout::padded;
 use crate::scratch::{self, Buffer};
 
@@ -25,7 +25,8 @@ impl Builder<'_> {
         let weighted = model.layers.last().is_some_and(|layer| matches!(layer.feed, FeedForward::Experts(_)));
         self.pending = Some(PendingResult { parts: 0, weighted });
         let input = self.block_input(&model.output_entry);
-        self.add_sampler("head", &model.output, input, scratch::LOGITS, scratch::SAMPLED_TOKENS);
+        let tokens = self.per_row(scratch::SAMPLED_TOKENS, 1);
+        self.add_sampler("head", &model.output, input, scratch::LOGITS, tokens);
     }
 
     /// Besides telling the host, the sampler leaves its `tokens` on the card.
@@ -35,14 +36,14 @@ impl Builder<'_> {
         output: &Matrix,
         input: Activations,
         logits: Buffer<f32>,
-        tokens: Buffer<u32>,
+        tokens: Argument,
     ) {
         let logits = self.project(label, Matmul::of(&[output], input), logits);
         let launch = Launch::new("sample", [self.rows, 1], 1024)
             .constants([("VOCABULARY", self.model.vocabulary), ("STRIDE", logits.stride), ("MAX_EDITS", MAX_EDITS)])
             .argument("logits", logits.values)
             .argument("unedited", self.per_row(scratch::UNEDITED_LOGITS, MAX_EDITS))
-            .argument("sampled_tokens", self.per_row(tokens, 1))
+            .argument("sampled_tokens", tokens)
             .argument("samples", Region::Samples);
         self.push(launch);
     }

@@ -14,7 +14,7 @@ const MAX_OUTLIER: f32 = 2.0;
 /// Until it is tried, a draft row is hoped to cost this share of a stream's row, and a pass through the draft block this
 /// share of a step. Hope makes the scheduler try them.
 const HOPED_SHARE: f32 = 0.05;
-/// Drafts must promise this multiple of the plain rate, as a step with drafts cannot be prepared ahead.
+/// Drafts must promise this multiple of the plain rate, as both the times and the chances are estimates.
 const REQUIRED_GAIN: f32 = 1.05;
 
 #[derive(Clone, Copy)]

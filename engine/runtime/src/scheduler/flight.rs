@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use pronghorn_model::{BackendError, Draw, Input, Piece, Step, Ticket};
 
+use super::block_drafts::{BlockDraft, DraftPasses};
 use super::plan::Share;
 use super::task::Draft;
 use super::{Scheduler, StepReport};
@@ -28,8 +29,8 @@ struct Member {
     count: usize,
     draft: Draft,
     outputs: usize,
-    /// Whether the draft block drafts for it.
-    proposes: bool,
+    /// Its index among the step's proposals, if the draft block drafts for it.
+    proposal: Option<usize>,
 }
 
 impl Scheduler<'_> {
@@ -46,18 +47,22 @@ impl Scheduler<'_> {
         for (Share { index, count, draft, depth }, input) in shares.into_iter().zip(&inputs) {
             let task = &self.running[index];
             let outputs = task.outputs(step.pieces.len(), count, &draft);
-            let piece = Piece::new(Input::Tokens(input), task.computed, task.slot, &task.pages);
+            let piece = Piece::new(task.input(input), task.computed, task.slot, &task.pages);
             step.pieces.push(piece.with_provisional(draft.len()).with_images(&task.request.images));
             let draft = task.draft(draft, rates);
+            let proposal = (depth > 0).then_some(step.proposals.len());
             if depth > 0 {
                 step.draft_depth = depth;
                 step.proposals.push(task.proposal(step.outputs.len(), &draft, depth));
             }
-            members.push(Member { id: Some(task.id), count, draft, outputs: outputs.len(), proposes: depth > 0 });
+            members.push(Member { id: Some(task.id), count, draft, outputs: outputs.len(), proposal });
             step.outputs.extend(outputs);
         }
         let submitted = Instant::now();
-        Ok(Flight { ticket: self.backend.submit(&step)?, members, decodes, draft_depth: step.draft_depth, submitted })
+        let flight =
+            Flight { ticket: self.backend.submit(&step)?, members, decodes, draft_depth: step.draft_depth, submitted };
+        self.receive_drafts()?;
+        Ok(flight)
     }
 
     /// Submits the step after `current`, if nothing about it depends on the tokens that `current` will sample.
@@ -86,7 +91,7 @@ impl Scheduler<'_> {
             step.outputs.push(task.output_ahead(step.pieces.len()));
             let piece = Piece::new(Input::Sampled(output), task.tokens.len(), task.slot, &task.pages);
             step.pieces.push(piece.with_provisional(1).with_images(&task.request.images));
-            members.push(Member { id: Some(task.id), count: 1, draft: Draft::default(), outputs: 1, proposes: false });
+            members.push(Member { id: Some(task.id), count: 1, draft: Draft::default(), outputs: 1, proposal: None });
         }
         let submitted = Instant::now();
         Ok(Some(Flight { ticket: self.backend.submit(&step)?, members, decodes: true, draft_depth: 0, submitted }))
@@ -110,18 +115,29 @@ impl Scheduler<'_> {
         self.draw_on_host(&flight.members, &mut samples)?;
         let began = flight.submitted.max(self.last_collected);
         self.last_collected = Instant::now();
-        let mut block_drafts = self.backend.take_drafts();
+        let mut time = self.last_collected - began;
+        let (streams, rows, depth) = (flight.members.len(), samples.len(), flight.draft_depth);
+        self.advance_members(flight.members, samples, depth, report)?;
+        self.passes = (depth > 0).then_some(DraftPasses { streams, depth });
+        if !self.abilities.overlap_drafts {
+            time = time.saturating_sub(self.receive_drafts()?);
+        }
         if flight.decodes {
-            let time = (self.last_collected - began).saturating_sub(block_drafts.time);
-            self.costs.record(flight.members.len(), samples.len(), time);
+            self.costs.record(streams, rows, time);
         }
-        if flight.draft_depth > 0 {
-            self.costs.record_passes(flight.members.len(), flight.draft_depth, block_drafts.time);
-        }
+        Ok(())
+    }
 
+    fn advance_members(
+        &mut self,
+        members: Vec<Member>,
+        mut samples: Vec<Draw>,
+        draft_depth: usize,
+        report: &mut StepReport,
+    ) -> Result<(), BackendError> {
         // From the youngest, so that retiring a task does not move those still to be seen.
         let mut index = self.running.len();
-        for Member { id, count, draft, outputs, proposes } in flight.members.into_iter().rev() {
+        for Member { id, count, draft, outputs, proposal } in members.into_iter().rev() {
             let outputs_before = samples.len().saturating_sub(outputs);
             let samples = samples.split_off(outputs_before);
             let Some(found) = self.running[..index].iter().rposition(|task| Some(task.id) == id) else { continue };
@@ -135,8 +151,9 @@ impl Scheduler<'_> {
             let was_decoding = task.is_decoding();
             let progress = task.advance(count, &draft, samples, &mut report.events);
             // A task that is held may have stopped short of where the new draft starts.
-            let block_draft = if proposes { block_drafts.tokens.pop() } else { None };
-            task.block_draft = block_draft.filter(|_| !task.held).unwrap_or_default();
+            if let Some(proposal) = proposal.filter(|_| !task.held) {
+                task.block_draft = BlockDraft::unseen(proposal, draft_depth);
+            }
             report.sequences += 1;
             report.longest = report.longest.max(task.computed);
             if was_decoding {

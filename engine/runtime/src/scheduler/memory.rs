@@ -2,6 +2,7 @@
 
 use pronghorn_model::{BackendError, PAGE_TOKENS};
 
+use super::block_drafts::BlockDraft;
 use super::{Scheduler, Task};
 use crate::pages::Holder;
 use crate::prefix::Entry;
@@ -50,7 +51,8 @@ impl Scheduler<'_> {
 
     pub(super) fn pause(&mut self, index: usize) -> Result<(), BackendError> {
         self.remember(index)?;
-        let task = self.release(index);
+        let mut task = self.release(index);
+        task.block_draft = BlockDraft::default();
         self.waiting.push_paused(task);
         Ok(())
     }

@@ -6,6 +6,7 @@
 
 mod admission;
 mod alignment;
+mod block_drafts;
 mod drafts;
 mod flight;
 mod memory;
@@ -22,6 +23,7 @@ use crate::pages::Pages;
 use crate::prefix::PrefixCache;
 use crate::{DraftCounts, Drafter, Drafting, Event, Guidance, Refusal, Request, RequestId};
 use alignment::Alignment;
+use block_drafts::DraftPasses;
 use flight::Flight;
 use queue::Queue;
 use task::Task;
@@ -97,6 +99,8 @@ pub struct Scheduler<'a> {
     next_id: RequestId,
     /// The step that is under way between calls of `step`.
     ahead: Option<Flight>,
+    /// The last step's passes through the draft block, until their guesses have been received.
+    passes: Option<DraftPasses>,
     /// Tasks that were given a mask since the last step. A sample taken ahead for one of them has not seen it.
     newly_guided: Vec<RequestId>,
     /// Where prompts and streams cannot share a step, whether the prompts had the last.
@@ -126,6 +130,7 @@ impl<'a> Scheduler<'a> {
             cache: PrefixCache::default(),
             next_id: 0,
             ahead: None,
+            passes: None,
             newly_guided: Vec::new(),
             prompts_went_last: false,
             last_collected: Instant::now(),
@@ -209,6 +214,7 @@ impl<'a> Scheduler<'a> {
             None => {
                 report.pauses = self.grow_or_pause()?;
                 self.admit(&mut report)?;
+                self.receive_drafts_if_needed()?;
                 let shares = self.plan();
                 if shares.is_empty() {
                     return Ok(report);

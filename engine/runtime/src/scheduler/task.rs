@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use pronghorn_model::{Choice, Draw, Output, Proposal};
+use pronghorn_model::{Choice, Draw, Input, Output, Proposal};
 
 use super::Alignment;
+use super::block_drafts::{BlockDraft, UNSEEN};
 use crate::counts::TokenCounts;
 use crate::draft::{Acceptance, Outcome};
 use crate::prefix::Prefix;
@@ -36,8 +37,7 @@ pub struct Task {
     pub slot: usize,
     pub pages: Vec<u32>,
     drafter: Option<Box<dyn Drafter>>,
-    /// What the draft block guesses will follow `tokens`.
-    pub block_draft: Vec<u32>,
+    pub block_draft: BlockDraft,
     pub acceptance: Acceptance,
 }
 
@@ -83,7 +83,7 @@ impl Task {
             tokens,
             request,
             drafter,
-            block_draft: Vec::new(),
+            block_draft: BlockDraft::default(),
             acceptance: Acceptance::default(),
         }
     }
@@ -176,7 +176,7 @@ impl Task {
     pub fn guess(&mut self, most: usize, most_looked_up: usize) -> Vec<Guess> {
         // The token after the last guess is sampled too.
         let most = if self.may_draft() { most.min(self.limit.saturating_sub(self.tokens.len() + 1)) } else { 0 };
-        let from_block = self.block_draft.iter().zip(self.acceptance.chances()).take(most);
+        let from_block = self.block_draft.tokens.iter().zip(self.acceptance.chances()).take(most);
         let from_block: Vec<_> = from_block.map(|(&token, chance)| Guess { token, chance }).collect();
         let most_looked_up = most_looked_up.min(most);
         let Some(drafter) = self.drafter.as_mut().filter(|_| most_looked_up > 0) else { return from_block };
@@ -184,6 +184,20 @@ impl Task {
         looked_up.truncate(most_looked_up);
         let promise = |guesses: &[Guess]| guesses.iter().map(|guess| guess.chance).sum::<f32>();
         if promise(&looked_up) > promise(&from_block) { looked_up } else { from_block }
+    }
+
+    /// The block's sampler has the request's biases, so it never guesses an ending that they forbid.
+    pub fn can_guess_ending(&self) -> bool {
+        let is_forbidden = |token| self.request.sampler.bias.get(token) == Some(&f32::NEG_INFINITY);
+        !self.request.endings.iter().all(is_forbidden)
+    }
+
+    /// For a piece of these tokens: some of the task's own, and then perhaps a draft.
+    pub fn input<'a>(&self, tokens: &'a [u32]) -> Input<'a> {
+        match (tokens, self.block_draft.proposal) {
+            (&[token, UNSEEN, ..], Some(proposal)) => Input::Drafted { token, proposal, guesses: tokens.len() - 1 },
+            _ => Input::Tokens(tokens),
+        }
     }
 
     /// For a piece whose first output is `output`.
@@ -262,7 +276,10 @@ impl Task {
                 events.extend(self.request.score_prompt.then_some((self.id, Event::PromptToken(sample))));
                 continue;
             }
-            let guess = draft.tokens.get(drafts.accepted).copied();
+            let guess = match draft.tokens.get(drafts.accepted) {
+                Some(&UNSEEN) => self.block_draft.tokens.get(drafts.accepted).copied(),
+                seen => seen.copied(),
+            };
             let is_right = draft.forced.map_or(guess == Some(sample.token), |forced| drafts.accepted < forced);
             let token = guess.filter(|_| is_right).unwrap_or(sample.token);
             sample.token = token;
@@ -278,7 +295,7 @@ impl Task {
         self.computed += drafts.accepted;
         let outcome = self.judge_block_draft(known, draft);
         self.acceptance.observe(outcome);
-        self.block_draft.clear();
+        self.block_draft = BlockDraft::default();
         self.counts.update(&self.tokens);
         let finished = ended || read_all && self.tokens.len() >= self.limit;
         if finished {
@@ -293,8 +310,9 @@ impl Task {
         match verified.forced {
             Some(right) => Outcome { right, then_wrong: right < verified.tokens.len() },
             None => {
-                let right = self.block_draft.iter().zip(new).take_while(|(guess, token)| guess == token).count();
-                Outcome { right, then_wrong: right < self.block_draft.len().min(new.len()) }
+                let guesses = &self.block_draft.tokens;
+                let right = guesses.iter().zip(new).take_while(|(guess, token)| guess == token).count();
+                Outcome { right, then_wrong: right < guesses.len().min(new.len()) }
             }
         }
     }

@@ -51,6 +51,10 @@ pub struct Pretend {
     /// Of the last step.
     sampled: Vec<u32>,
     drafts: Drafts,
+    /// Of the last step collected.
+    collected_drafts: Drafts,
+    /// The guesses that the scheduler had not seen when it submitted them.
+    pub unseen_guesses: usize,
     /// The pieces whose token the scheduler had not seen.
     pub pieces_ahead: usize,
     /// Each sample's position and seed.
@@ -68,6 +72,8 @@ impl Pretend {
             slots: vec![vec![0]; slots],
             sampled: Vec::new(),
             drafts: Drafts::default(),
+            collected_drafts: Drafts::default(),
+            unseen_guesses: 0,
             pieces_ahead: 0,
             seeds: BTreeSet::new(),
             expert_counts: None,
@@ -77,6 +83,7 @@ impl Pretend {
     pub fn with_abilities(mut self, draft_tokens: usize, overlap: bool) -> Self {
         self.abilities.draft_tokens = draft_tokens;
         self.abilities.overlap = overlap;
+        self.abilities.overlap_drafts = overlap;
         self.limits.batch_outputs += 2 * draft_tokens;
         self
     }
@@ -164,12 +171,18 @@ impl Backend for Pretend {
         step.check(&self.limits, VOCABULARY, self.abilities)?;
         let cell = |pages: &[u32], at: usize| pages[at / PAGE_TOKENS] as usize * PAGE_TOKENS + at % PAGE_TOKENS;
         let mut hashes = Vec::new();
-        for piece in &step.pieces {
-            let tokens = match piece.input {
-                Input::Tokens(tokens) => tokens,
-                Input::Sampled(output) => &self.sampled[output..=output],
-                _ => unreachable!(),
-            };
+        let drafts = std::mem::take(&mut self.drafts).tokens;
+        let input = |piece: &Piece| match piece.input {
+            Input::Tokens(tokens) => tokens.to_vec(),
+            Input::Sampled(output) => vec![self.sampled[output]],
+            Input::Drafted { token, proposal, guesses } => {
+                self.unseen_guesses += guesses;
+                [&[token], &drafts[proposal][..guesses]].concat()
+            }
+            _ => unreachable!(),
+        };
+        let inputs: Vec<_> = step.pieces.iter().map(input).collect();
+        for (piece, tokens) in step.pieces.iter().zip(&inputs) {
             self.pieces_ahead += usize::from(matches!(piece.input, Input::Sampled(_)));
             let mut hash = (0..piece.position).map(|at| self.cells[cell(piece.pages, at)]).fold(0, absorb);
             assert!(!self.recurrent || piece.position == 0 || self.state(piece.slot) == hash, "wrong state");
@@ -196,7 +209,7 @@ impl Backend for Pretend {
         }
         for proposal in &step.proposals {
             let piece = &step.pieces[step.outputs[proposal.output].sequence];
-            let Input::Tokens(tokens) = piece.input else { unreachable!() };
+            let tokens = &inputs[step.outputs[proposal.output].sequence];
             let right = tokens[1..].iter().zip(&self.sampled[proposal.output..]).take_while(|(a, b)| a == b).count();
             let accepted = proposal.accepted.unwrap_or(right);
             let mut hash = hashes[step.output_rows()[proposal.output + accepted]];
@@ -215,8 +228,13 @@ impl Backend for Pretend {
         Ok(Ticket::ready(self.sampled.iter().map(|&token| Draw { token, ..Draw::default() }).collect()))
     }
 
-    fn take_drafts(&mut self) -> Drafts {
-        std::mem::take(&mut self.drafts)
+    fn collect(&mut self, ticket: Ticket) -> Result<Vec<Draw>, BackendError> {
+        self.collected_drafts = self.drafts.clone();
+        Ok(ticket.redeem().unwrap())
+    }
+
+    fn take_drafts(&mut self) -> Result<Drafts, BackendError> {
+        Ok(std::mem::take(&mut self.collected_drafts))
     }
 
     fn take_back(&mut self, slot: usize, tokens: usize) -> Result<(), BackendError> {
