@@ -132,6 +132,8 @@ impl Bench {
                 }
                 let start = Instant::now();
                 work(&mut driver)?;
+                // The last step's draft block may still be running.
+                driver.backend.take_drafts()?;
                 let seconds = start.elapsed().as_secs_f64();
                 let stage = |KernelTime { name, calls, seconds, bytes }| Stage { phase, name, calls, seconds, bytes };
                 profile.extend(driver.backend.finish_profile().into_iter().map(stage));
