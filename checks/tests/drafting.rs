@@ -5,7 +5,6 @@ mod lab;
 use lab::{Lab, SPEC};
 use pronghorn_checks::drafting::best_depth;
 use pronghorn_checks::{audit, report};
-use serde_json::{Value, json};
 
 const SPEC_TEXT: &str = "```yaml
 {row: row, state: active, architecture: llama, device: cuda, artifact: {shape: small}, waves: [], gates: [
@@ -68,24 +67,27 @@ fn plain_pronghorn_is_a_denominator(lab: &Lab) {
     assert_eq!(lab.take_starts("ours"), [default, plain, plain, default]);
 }
 
+fn gates_that_run_together_take_turns_within_each_leg(lab: &Lab) {
+    lab.take("ours.requests");
+    lab.run("rejected,filled --together", 1);
+    let starts = lab.take("ours.starts");
+    let tools: Vec<_> = starts.lines().filter_map(|line| line.split(' ').nth(1)).collect();
+    assert_eq!(tools, ["serve", "bench"].repeat(4));
+    // In each of four legs, one stream sends eight timed requests and two streams send four each.
+    assert_eq!(lab.take("ours.requests").matches(r#""n_predict":64"#).count(), 4 * (8 + 8));
+}
+
 fn records_that_break_the_method_are_found(lab: &Lab) {
     let project = lab.project();
     assert_eq!(audit::records(&project).len(), 0, "{:#?}", audit::records(&project));
-    for (index, pointer, value, problem) in [
-        (0, "/legs/1/measured/decisions/rate-by-depth-8x2", json!("1,2,3"), "best of all its depths"),
-        (0, "/legs/2/measured/decisions/depth-8x1", json!("4"), "best of all its depths"),
-        (0, "/oracle/command", json!("oracle --port {port} -np {slots}"), "not its production"),
-        (0, "/ours/command", json!("pronghorn --spec-synth-rates 1,1,1"), "at the gate's rates"),
-        (1, "/oracle/binary_sha256", json!("another"), "not the same binary"),
+    for (gate, pointer, value, problem) in [
+        ("both", "/legs/1/measured/decisions/rate-by-depth-8x2", "1,2,3", "best of all its depths"),
+        ("both", "/legs/2/measured/decisions/depth-8x1", "4", "best of all its depths"),
+        ("both", "/oracle/command", "oracle --port {port} -np {slots}", "not its production"),
+        ("both", "/ours/command", "pronghorn --spec-synth-rates 1,1,1", "at the gate's rates"),
+        ("rejected", "/oracle/binary_sha256", "another", "not the same binary"),
     ] {
-        let record = &project.records[index];
-        let sound = serde_json::to_value(&record.value).unwrap();
-        let mut faulty: Value = sound.clone();
-        *faulty.pointer_mut(pointer).unwrap() = value;
-        lab.write(&record.path, &faulty.to_string());
-        let findings = audit::records(&lab.project());
-        assert!(findings.iter().any(|finding| finding.problem.contains(problem)), "{pointer}: {findings:#?}");
-        lab.write(&record.path, &sound.to_string());
+        lab.assert_fault_is_found(gate, pointer, value, problem);
     }
 }
 
@@ -108,7 +110,7 @@ fn an_engine_that_ignores_the_rates_stops_the_run(lab: &Lab) {
     lab.write("oracle.timings", "{}");
     assert!(lab.run("both --concurrency 1", 3).contains("the oracle accepted 0/0 drafts at depth 1, too few"));
     lab.write("ours.timings", r#"{"draft_n": 900, "draft_n_accepted": 0}"#);
-    assert!(lab.run("rejected", 3).contains("drafted 1800 tokens with drafting off"));
+    assert!(lab.run("rejected", 3).contains("drafted 7200 tokens with drafting off"));
     lab.write("ours.timings", r#"{"draft_n": 900, "draft_n_accepted": 900}"#);
     assert!(lab.run("both", 3).contains("more than the rates allow"));
 }
@@ -120,6 +122,8 @@ fn the_drafting_gates_run() {
     the_oracle_runs_at_its_best_depth_with_as_many_slots_as_streams(lab);
     plain_pronghorn_is_a_denominator(lab);
     records_that_break_the_method_are_found(lab);
+    gates_that_run_together_take_turns_within_each_leg(lab);
+    assert_eq!(audit::records(&lab.project()).len(), 0);
     other_rates_void_a_record_and_bad_ones_are_found(lab);
     an_engine_that_ignores_the_rates_stops_the_run(lab);
 }

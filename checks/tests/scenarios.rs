@@ -8,7 +8,7 @@ use std::process::Command;
 use lab::{Lab, SPEC};
 use pronghorn_checks::audit;
 use pronghorn_checks::scenario::best_setup;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 const SPEC_TEXT: &str = "```yaml
 {row: row, state: active, architecture: llama, device: cuda, artifact: {shape: small}, waves: [], gates: [
@@ -124,14 +124,7 @@ fn records_that_break_the_method_are_found(lab: &Lab) {
         ("prompt", "/ours/command", "pronghorn serve", "not the one that the gate gives"),
         ("cached", "/oracle/command", "pronghorn serve", "without the gate's options"),
     ] {
-        let record = project.records.iter().find(|record| record.gate.id == gate).unwrap();
-        let sound = serde_json::to_value(&record.value).unwrap();
-        let mut faulty = sound.clone();
-        *faulty.pointer_mut(pointer).unwrap() = json!(value);
-        lab.write(&record.path, &faulty.to_string());
-        let findings = audit::records(&lab.project());
-        assert!(findings.iter().any(|finding| finding.problem.contains(problem)), "{pointer}: {findings:#?}");
-        lab.write(&record.path, &sound.to_string());
+        lab.assert_fault_is_found(gate, pointer, value, problem);
     }
 }
 

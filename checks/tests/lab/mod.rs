@@ -5,7 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use pronghorn_checks::project::Project;
-use pronghorn_checks::report;
+use pronghorn_checks::{audit, report};
+use serde_json::json;
 
 pub const SPEC: &str = ".agents/specs/row.md";
 
@@ -49,6 +50,19 @@ impl Lab {
         let text = String::from_utf8([output.stderr, output.stdout].concat()).unwrap();
         assert_eq!(output.status.code(), Some(code), "{text}");
         text
+    }
+
+    /// The audit must find `problem` while the gate's record has `value` at `pointer`.
+    pub fn assert_fault_is_found(&self, gate: &str, pointer: &str, value: &str, problem: &str) {
+        let project = self.project();
+        let record = project.records.iter().find(|record| record.gate.id == gate).unwrap();
+        let sound = serde_json::to_value(&record.value).unwrap();
+        let mut faulty = sound.clone();
+        *faulty.pointer_mut(pointer).unwrap() = json!(value);
+        self.write(&record.path, &faulty.to_string());
+        let findings = audit::records(&self.project());
+        assert!(findings.iter().any(|finding| finding.problem.contains(problem)), "{pointer}: {findings:#?}");
+        self.write(&record.path, &sound.to_string());
     }
 
     /// What an engine has logged since the last call.
