@@ -1,7 +1,7 @@
 // Weights times activations on the tensor cores, with the weights as the 16-row operand, decoded in registers.
 //
-// One launch covers several matrices ("segments") that read the same buffer. A block is ROW_WARPS pairs of tiles by
-// K_WARPS that share out the columns, for up to TOKENS rows of activations.
+// One launch covers several matrices ("segments") that read the same buffer. In a block, K_WARPS share out the columns of
+// each pair of tiles, for up to TOKENS rows of activations. K_WARPS is MAIN_K_WARPS times the segment's SPREAD.
 //
 // If the experts are CACHED, a missed one may be read straight from the host's memory while other blocks multiply the
 // hits. If FILLS_CACHE, each warp then stores what it has read in the expert's new slot.
@@ -62,6 +62,7 @@ DEVICE void accumulate(Sums<OCTETS>& sums, const u8* tiles, const u8* tables, co
 }
 
 // Leaves the totals in the warps with `k_warp` 0.
+template <int K_WARPS>
 DEVICE void add_across_warps(Sums<OCTETS>& sums, int k_warp) {
     if constexpr (K_WARPS > 1) {
         float4* shared = (float4*)dynamic_shared() + threadIdx.x;
@@ -109,8 +110,10 @@ struct Common {
 
 // STAGES - 1 rounds of loads are in flight while one is multiplied; with one stage they take turns.
 // If PREFETCH, the rounds after those are asked into the L2 cache at the start.
-template <class A, class B, bool ROUTED, int STAGES, bool PREFETCH>
+template <class A, class B, bool ROUTED, int SPREAD, int STAGES, bool PREFETCH>
 DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
+    constexpr int K_WARPS = MAIN_K_WARPS * SPREAD;
+    constexpr int ROW_WARPS = THREADS / 32 / K_WARPS;
     constexpr int COLUMNS = A::HEAD || B::HEAD ? 256 : 128;
     constexpr int A_BYTES = TILE_BYTES<A, COLUMNS>;
     constexpr int B_BYTES = TILE_BYTES<B, COLUMNS>;
@@ -319,7 +322,7 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
             load_activations(round + 1);
         }
     }
-    add_across_warps(sums, k_warp);
+    add_across_warps<K_WARPS>(sums, k_warp);
     if (k_warp == 0 && pair < pairs) {
 #if SCALED
         apply_scales<OCTETS>(sums, common.scales);
@@ -328,10 +331,10 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     }
 }
 
-template <class A, class B, bool ROUTED, int STAGES, bool PREFETCH>
+template <class A, class B, bool ROUTED, int SPREAD, int STAGES, bool PREFETCH>
 struct Kind {
     static DEVICE void run(const Args& args, int segment, int block, Common& common) {
-        multiply<A, B, ROUTED, STAGES, PREFETCH>(args, segment, block, common);
+        multiply<A, B, ROUTED, SPREAD, STAGES, PREFETCH>(args, segment, block, common);
     }
 };
 

@@ -143,7 +143,7 @@ fn every_launch_fits_the_smallest_card() {
 fn sum_orders(program: &crate::program::Program) -> Vec<(&'static str, Vec<Option<usize>>)> {
     let orders = program.launches.iter().filter_map(|launch| {
         let constants: &[&str] = match launch.variant.kernel {
-            "matmul" | "gemm" => &["K_WARPS", "PARTS"],
+            "matmul" | "gemm" => &["MAIN_K_WARPS", "PARTS"],
             "add_norm" => &["THREADS"],
             "attention" => &["THREADS", "WARP_KEYS"],
             "merge_splits" => &["PAIRS"],

@@ -23,8 +23,10 @@ impl<M> Builder<'_, M> {
         let (mut kinds, mut first_blocks) = (Vec::new(), vec![0]);
         for (operand, work) in matmul.operands.iter().zip(&problem.works) {
             let [a, b] = operand.both().map(|matrix| as_packed(matrix.any_format()));
+            let spread = shape.spread_of(work);
+            let shape = shape.of(work);
             kinds.push(format!(
-                "Kind<{a}, {b}, {}, {}, {}>",
+                "Kind<{a}, {b}, {}, {spread}, {}, {}>",
                 operand.routed,
                 shape.stages(work),
                 shape.prefetches(work)
@@ -36,8 +38,8 @@ impl<M> Builder<'_, M> {
         let launch = Launch::new("matmul", [first_blocks[kinds.len()], 1], 32 * warps)
             .resident(max_warps(shape.tokens) / warps)
             .shared(shape.shared_bytes(&problem.works))
-            .constants([("TOKENS", shape.tokens), ("ROW_WARPS", shape.row_warps), ("K_WARPS", shape.k_warps)])
-            .constants([("MAX_STAGES", MAX_STAGES), ("ONCE", (self.rows <= shape.tokens || shape.tokens <= 16).into())])
+            .constants([("TOKENS", shape.tokens), ("MAIN_K_WARPS", shape.k_warps), ("MAX_STAGES", MAX_STAGES)])
+            .constants([("ONCE", (self.rows <= shape.tokens || shape.tokens <= 16).into())])
             .array("first_block", first_blocks)
             .argument("token_groups", token_groups);
         let is_decoding = !matches!(self.kind, ProgramKind::Mixed | ProgramKind::Head);

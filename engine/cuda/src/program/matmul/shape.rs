@@ -36,6 +36,10 @@ const K_WARP_TOKEN_CYCLES: usize = 4;
 const KNOWN_BEST_FACTOR: f64 = 0.3;
 /// The largest matrix that is prefetched whole into the L2 cache.
 const MAX_PREFETCH_BYTES: usize = 3 << 20;
+/// An operand is wide if its format takes this many times the bytes of the main operand's.
+const WIDE_FORMAT_RATIO: f64 = 1.4;
+/// With more tokens a matmul is long enough to hide a wide operand.
+const MAX_SPREAD_TOKENS: usize = 16;
 
 /// The constants of the same names in kernels/matmul.cu.
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +52,8 @@ pub struct Shape {
     pub resident: usize,
     /// The shared memory that this leaves for a block's tables and stages.
     budget: usize,
+    /// A wide operand has this many times the column warps, and so many times fewer row warps.
+    spread: usize,
 }
 
 /// What the choice of a shape depends on, for one operand.
@@ -61,6 +67,13 @@ pub struct Work {
     /// Of a pair of tiles.
     unit_bytes: usize,
     table_bytes: usize,
+    is_wide: bool,
+}
+
+impl Work {
+    fn column_bytes(&self) -> f64 {
+        self.unit_bytes as f64 / self.unit_columns as f64
+    }
 }
 
 /// The rows of activations that a block takes, if there are `rows` for each matrix.
@@ -103,20 +116,41 @@ impl Problem {
                 unit_columns,
                 unit_bytes: a.tile_bytes(unit_columns) + b.tile_bytes(unit_columns),
                 table_bytes: a.table + if formats[0] == formats[1] { 0 } else { b.table },
+                is_wide: false,
             }
         };
-        Self {
+        let mut problem = Self {
             works: matmul.operands.iter().map(work).collect(),
             tokens,
             may_split_k: matmul.may_split_k,
             routed: matmul.routing.is_some(),
-        }
+        };
+        let wide_bytes = WIDE_FORMAT_RATIO * problem.main().column_bytes();
+        problem.works.iter_mut().for_each(|work| work.is_wide = work.column_bytes() >= wide_bytes);
+        problem
     }
 
     pub fn solve(&self, card: &Card) -> Shape {
         // Wide formats with many tokens may leave a small card no room to load one stage during another.
         let best = self.best_shape(card, 2).or_else(|| self.best_shape(card, 1));
-        best.expect("two warps with one stage fit every supported card")
+        self.spread(best.expect("two warps with one stage fit every supported card"), card)
+    }
+
+    /// The shared expert, and other small matrices of wide formats, get few stages. They would keep the whole launch
+    /// waiting through their rounds, so they take more blocks with fewer rounds each, unless that adds a wave.
+    fn spread(&self, shape: Shape, card: &Card) -> Shape {
+        let waves = |shape: &Shape| self.blocks(shape).div_ceil(shape.resident * card.multiprocessors);
+        let fits = |wider: &Shape| {
+            let adds_a_wave = waves(&shape) == 1 && waves(wider) > 1;
+            self.tokens <= MAX_SPREAD_TOKENS && !adds_a_wave && wider.shared_bytes(&self.works) <= shape.budget
+        };
+        let divisors = (2..=shape.row_warps).rev().filter(|&spread| shape.row_warps.is_multiple_of(spread));
+        divisors.map(|spread| Shape { spread, ..shape }).find(fits).unwrap_or(shape)
+    }
+
+    /// As many as are likely to have work.
+    fn blocks(&self, shape: &Shape) -> usize {
+        self.works.iter().map(|work| work.pairs.div_ceil(shape.of(work).row_warps) * work.groups * shape.parts).sum()
     }
 
     /// The fastest shape that sums in this order, and its cycles. None if no such shape fits.
@@ -141,7 +175,7 @@ impl Problem {
     /// None if the card has too few registers or too little shared memory for it.
     fn shape(&self, row_warps: usize, k_warps: usize, parts: usize, resident: usize, card: &Card) -> Option<Shape> {
         let budget = ((card.shared_bytes + 1024) / resident).saturating_sub(OTHER_SHARED_BYTES);
-        let shape = Shape { tokens: self.tokens, row_warps, k_warps, parts, resident, budget };
+        let shape = Shape { tokens: self.tokens, row_warps, k_warps, parts, resident, budget, spread: 1 };
         let fits = resident * row_warps * k_warps <= max_warps(self.tokens)
             && 32 * row_warps * k_warps >= self.tokens
             && shape.shared_bytes(&self.works) <= budget;
@@ -187,8 +221,7 @@ impl Problem {
     }
 
     fn cycles(&self, shape: &Shape, main: &Work, card: &Card) -> f64 {
-        let blocks: usize =
-            self.works.iter().map(|work| work.pairs.div_ceil(shape.row_warps) * work.groups * shape.parts).sum();
+        let blocks = self.blocks(shape);
         let warps = (shape.row_warps * shape.k_warps) as f64;
         let waiting = |work: &Work| match shape.stages(work) {
             stages if stages > shape.rounds(work) => 0.0,
@@ -223,6 +256,16 @@ impl Problem {
 }
 
 impl Shape {
+    pub fn spread_of(&self, work: &Work) -> usize {
+        if work.is_wide { self.spread } else { 1 }
+    }
+
+    /// As one operand's blocks have it.
+    pub fn of(&self, work: &Work) -> Self {
+        let spread = self.spread_of(work);
+        Self { row_warps: self.row_warps / spread, k_warps: self.k_warps * spread, spread: 1, ..*self }
+    }
+
     fn rounds(&self, work: &Work) -> usize {
         work.units.div_ceil(self.parts).div_ceil(self.k_warps)
     }
@@ -245,8 +288,12 @@ impl Shape {
     }
 
     pub fn shared_bytes(&self, works: &[Work]) -> usize {
-        let stages = |work| self.stages(work).min(self.rounds(work)) * self.stage_bytes(work);
-        let sums = if self.k_warps > 1 { 1024 * self.tokens.div_ceil(8) * self.row_warps * self.k_warps } else { 0 };
-        works.iter().map(|work| work.table_bytes + stages(work)).fold(sums, usize::max)
+        let bytes = |work| {
+            let shape = self.of(work);
+            let stages = shape.stages(work).min(shape.rounds(work)) * shape.stage_bytes(work);
+            let sums = 1024 * self.tokens.div_ceil(8) * self.row_warps * self.k_warps;
+            (work.table_bytes + stages).max(if shape.k_warps > 1 { sums } else { 0 })
+        };
+        works.iter().map(bytes).max().unwrap_or(0)
     }
 }
