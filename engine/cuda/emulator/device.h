@@ -292,18 +292,63 @@ inline void wgmma_commit() {}
 template <int PENDING>
 void wgmma_wait() {}
 
+inline const u16* swizzled(const void* at) {
+    return (const u16*)((u64)at ^ ((u64)at >> 3 & 0x70));
+}
+
 template <int COUNT>
 [[gnu::noinline]] static void wgmma(float (&c)[COUNT][4], u32 a0, u32 a1, u32 a2, u32 a3, const void* x) {
     u32 rows[4][4];
     gather_group(rows, exchange(std::array{a0, a1, a2, a3}), threadIdx.x % 32 / 4);
     for (int i = 0; i < 4 * COUNT; i++) {
-        auto vector = [&](int index) {
-            const u64 address = (u64)x + 128 * (i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2) + 16 * index;
-            return (const void*)(address ^ (address >> 3 & 0x70));
-        };
-        c[i / 4][i % 4] += dot_halves(rows[i % 4 / 2], rows[2 + i % 4 / 2], vector(0), vector(1));
+        const u8* token = (const u8*)x + 128 * (i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+        c[i / 4][i % 4] += dot_halves(rows[i % 4 / 2], rows[2 + i % 4 / 2], swizzled(token), swizzled(token + 16));
     }
 }
+
+struct Panels {
+    const u8* start;
+    u32 panel_bytes;
+
+    Panels operator+(u32 bytes) const {
+        return {start + bytes, panel_bytes};
+    }
+    const u16* at(int row, int column) const {
+        return swizzled(start + column / 64 * panel_bytes + 128 * row + column % 64 * 2);
+    }
+};
+
+inline Panels panels_at(const void* start, u32 panel_bytes) {
+    return {(const u8*)start, panel_bytes};
+}
+
+template <int COUNT>
+[[gnu::noinline]] static void wgmma_rows(float (*c)[4], Panels a, Panels b, bool is_first) {
+    for (int i = 0; i < 4 * COUNT; i++) {
+        const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + i % 4 / 2 * 8;
+        const int other = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+        const float product = dot_halves(a.at(row, 0), a.at(row, 8), b.at(other, 0), b.at(other, 8));
+        c[i / 4][i % 4] = is_first ? product : c[i / 4][i % 4] + product;
+    }
+}
+
+template <int COUNT>
+[[gnu::noinline]] static void wgmma_columns(float (*c)[4], uint4 a, Panels b) {
+    u32 rows[4][4];
+    gather_group(rows, exchange(std::array{a.x, a.y, a.z, a.w}), threadIdx.x % 32 / 4);
+    for (int i = 0; i < 2 * COUNT; i++) {
+        u16 column[16];
+        for (int k = 0; k < 16; k++) {
+            column[k] = *b.at(k, i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2);
+        }
+        for (int r = 0; r < 2; r++) {
+            c[i / 2][2 * r + i % 2] += dot_halves(rows[r], rows[2 + r], column, column + 8);
+        }
+    }
+}
+
+inline void await_turn(u32) {}
+inline void give_turn(u32) {}
 
 inline void prefetch_bulk(const void*, u32) {}
 

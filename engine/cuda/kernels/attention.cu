@@ -5,77 +5,19 @@
 // ONE_TOKEN or of a token and its drafts, and the warps share out the keys. That form also does sparse attention,
 // where it reads only the blocks that select_blocks.cu listed. With FIXED_SPLITS every token has tiles of its own, and
 // a block takes one after another.
-#include "attention_output.cuh"
-#include "cache.cuh"
-#include "online_softmax.cuh"
+//
+// On Hopper, prompt_attention.cu takes the prompts if it can.
+#include "attention_tile.cuh"
 #include "quantised_rows.cuh"
 #if FUSED_ROPE
 #include "fused_rope.cuh"
 #endif
 
-constexpr int GROUP = HEADS / KV_HEADS;
 constexpr int WARPS = THREADS / 32;
-constexpr int ROWS = PROMPT ? 16 * TILES * WARPS : 16;
-constexpr int STAGE_KEYS = PROMPT ? WARP_KEYS : WARP_KEYS * WARPS;
 // A stage is keys, then their values, and then any scales.
 constexpr int STAGE_VALUES_AT = STAGE_KEYS * KEY_BYTES;
 constexpr int STAGE_SCALES_AT = STAGE_VALUES_AT + STAGE_KEYS * VALUE_BYTES;
 constexpr int STAGE_BYTES = STAGE_SCALES_AT + STAGE_KEYS * SCALE_BYTES;
-
-// The blocks that have work come first, so they are the ones to start early.
-DEVICE u32 kv_head() {
-    return blockIdx.x % KV_HEADS;
-}
-
-// A block's work. Keys are numbered by position, or under sparse attention by their order on the list.
-struct Tile : KeySplit {
-    Token first_token;
-    // Whether it is the first that its block takes.
-    bool is_first;
-    bool sparse;
-    int rows;
-    int start;
-    int end;
-
-    DEVICE Tile(const Step* step, u32 block)
-        : KeySplit(step->find(PROMPT ? step->prompt_splits : step->decode_splits, block / KV_HEADS)) {
-        first_token = step->at(step->tokens, token);
-        is_first = !FIXED_SPLITS || block == blockIdx.x;
-        sparse = !PROMPT && is_sparse(first_token.position);
-        rows = ONE_TOKEN ? GROUP : min(ROWS, count * GROUP - first_row);
-        const int dense_keys = keys_seen_by(rows - 1);
-        const int keys = sparse ? BUDGET * BLOCK_TOKENS + dense_keys % BLOCK_TOKENS : dense_keys;
-        const int split_keys = divide_up(keys, max(splits, 1) * STAGE_KEYS) * STAGE_KEYS;
-        start = split * split_keys;
-        end = min(keys, start + split_keys);
-    }
-
-    // Rows count from the tile's first, and tokens from the piece's.
-    DEVICE int token_of(int row) const {
-        return ONE_TOKEN ? 0 : (first_row + row) / GROUP;
-    }
-
-    DEVICE int head_of(int row) const {
-        return kv_head() * GROUP + (ONE_TOKEN ? row : (first_row + row) % GROUP);
-    }
-
-    DEVICE int keys_seen_by(int row) const {
-        return first_token.position + token_of(row) + 1;
-    }
-
-    // Where the keys that a row may see in this split end. A sparse token's list is shorter than its position.
-    DEVICE int end_for(int row) const {
-        return ONE_TOKEN ? end : min(end, keys_seen_by(row));
-    }
-
-    DEVICE int rounds() const {
-        return divide_up(max(end - start, 0), STAGE_KEYS);
-    }
-
-    DEVICE Partial& partial(const Args& args, int row) const {
-        return partial_at(args, first_partial + token_of(row) * splits + split, head_of(row));
-    }
-};
 
 DEVICE u8* stage_of(int round) {
     return dynamic_shared() + ROWS * ROW_BYTES + round % STAGES * STAGE_BYTES;
@@ -131,13 +73,13 @@ template <class Wanted>
 DEVICE void load_quantised(const Args& args, const Tile& tile, int round, int first, Wanted wanted) {
     u8* stage = stage_of(round);
     load_array<KEY_BYTES>(
-        args, tile, first, wanted, [&](u32 row) { return key_at(args.cache, row, kv_head()); },
+        args, tile, first, wanted, [&](u32 row) { return key_at(args.cache, row, tile.kv_head); },
         [&](int key, int vector) { return stage + stage_offset<KEY_BITS>(key, vector); });
     load_array<VALUE_BYTES>(
-        args, tile, first, wanted, [&](u32 row) { return value_at(args.cache, row, kv_head()); },
+        args, tile, first, wanted, [&](u32 row) { return value_at(args.cache, row, tile.kv_head); },
         [&](int key, int vector) { return stage + STAGE_VALUES_AT + stage_offset<VALUE_BITS>(key, vector); });
     load_array<SCALE_BYTES>(
-        args, tile, first, wanted, [&](u32 row) { return scales_at(args.cache, row, kv_head()); },
+        args, tile, first, wanted, [&](u32 row) { return scales_at(args.cache, row, tile.kv_head); },
         [&](int key, int vector) { return stage + STAGE_SCALES_AT + key * SCALE_BYTES + 16 * vector; });
 }
 
@@ -163,7 +105,7 @@ DEVICE void load_keys(const Args& args, const Tile& tile, int round, Wanted want
             continue;
         }
         u8* to = stage_of(round) + offset_of(key, vector);
-        const u16* from = key_at(args.cache, rows[i], kv_head()) + vector * 8;
+        const u16* from = key_at(args.cache, rows[i], tile.kv_head) + vector * 8;
         copy_async(to, from, first + key < tile.end);
         copy_async(to + STAGE_KEYS * ROW_BYTES, from + KEYS_SIZE, first + key < tile.end);
     }
@@ -182,14 +124,14 @@ DEVICE void start_loading(const Args& args, const Tile& tile) {
     }
     const FusedRope rope(args, position);
     begin(args.stamp);
-    rope.apply(args, tile.token, kv_head(), [&](int quad, uint2 four) {
+    rope.apply(args, tile.token, tile.kv_head, [&](int quad, uint2 four) {
         const u32 within_vector = quad % 2 * 8;
         if (rope.row < GROUP) {
             *(uint2*)(dynamic_shared() + offset_of(rope.row, quad / 2) + within_vector) = four;
         } else if (tile.start <= position && position < tile.end) {
             const u32 is_value = rope.row - GROUP;
             const u32 key = position - tile.start;
-            ((uint2*)(key_at(args.cache, newest_row, kv_head()) + is_value * KEYS_SIZE))[quad] = four;
+            ((uint2*)(key_at(args.cache, newest_row, tile.kv_head) + is_value * KEYS_SIZE))[quad] = four;
             if (key < (STAGES - 1) * STAGE_KEYS) {
                 const u32 offset = offset_of(is_value * STAGE_KEYS + key % STAGE_KEYS, quad / 2);
                 *(uint2*)(stage_of(key / STAGE_KEYS) + offset + within_vector) = four;
@@ -226,36 +168,6 @@ DEVICE void start_loading(const Args& args, const Tile& tile) {
     }
 }
 #endif
-
-// `r` is the softmax's index of the row.
-DEVICE void store_partial(Partial& partial, const OnlineSoftmax& softmax, int r) {
-    UNROLL for (int d = 0; d < HEAD_SIZE / 8; d++) {
-        const float* pair = softmax.sums[r / 2][d] + r % 2 * 2;
-        partial.sums[4 * d + threadIdx.x % 4] = {pair[0], pair[1]};
-    }
-    if (threadIdx.x % 4 == 0) {
-        partial.most_and_total = {softmax.most[r], softmax.total[r]};
-    }
-}
-
-DEVICE void store_final(const Args& args, int token, int head, const OnlineSoftmax& softmax, int r) {
-    const float factor = 1 / softmax.total[r];
-    auto column = [](int d) { return 8 * d + threadIdx.x % 4 * 2; };
-    u32 pairs[HEAD_SIZE / 8];
-    UNROLL for (int d = 0; d < HEAD_SIZE / 8; d++) {
-        const float* pair = softmax.sums[r / 2][d] + r % 2 * 2;
-        pairs[d] = attended_pair(args, token, head, column(d), pair[0] * factor, pair[1] * factor);
-    }
-    UNROLL for (int d = 0; d < HEAD_SIZE / 8; d++) {
-        u32* out = attended_at(args, token, head, column(d));
-        // A lane has the same pair of all four runs, and those are neighbours.
-        if constexpr (HEAD_SIZE < 128) {
-            *out = pairs[d];
-        } else if (d % 16 < 4) {
-            *(uint4*)out = {pairs[d], pairs[d + 4], pairs[d + 8], pairs[d + 12]};
-        }
-    }
-}
 
 // Joins the results of warps that shared out the keys.
 DEVICE void merge_warps(const Args& args, const Tile& tile, const OnlineSoftmax& softmax) {
@@ -321,9 +233,7 @@ DEVICE void attend(const Args& args, const Tile& tile) {
                        first_key + WARP_KEYS > seen_by_all, visible);
     }
     await_copies<0>();
-    UNROLL for (int r = 0; r < 2 * TILES; r++) {
-        softmax.total[r] = warp_reduce<4>(softmax.total[r], Sum());
-    }
+    softmax.gather_totals();
     if constexpr (VALUE_BITS < 16) {
         UNROLL for (auto& sums : softmax.sums) {
             rotate_sums(sums);
@@ -331,17 +241,7 @@ DEVICE void attend(const Args& args, const Tile& tile) {
     }
 
     if constexpr (PROMPT) {
-        UNROLL for (int r = 0; r < 2 * TILES; r++) {
-            const int row = row_of(r);
-            if (row >= tile.rows) {
-                continue;
-            }
-            if (tile.splits == 1) {
-                store_final(args, tile.token + tile.token_of(row), tile.head_of(row), softmax, r);
-            } else {
-                store_partial(tile.partial(args, row), softmax, r);
-            }
-        }
+        store_rows(args, tile, softmax, row_of);
     } else {
         merge_warps(args, tile, softmax);
     }

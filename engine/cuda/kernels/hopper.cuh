@@ -90,6 +90,9 @@ DEVICE void wgmma_wait() {
 #define OPERANDS "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"(descriptor)
 #define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define FIRST_64                                                                \
+    FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+             ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 
 // Starts `mma` for a warpgroup and COUNT octets of tokens. `x` points at 16 columns of the first token, in a panel that
 // is aligned to 1,024 bytes, where each token has 128 bytes, whose 16-byte vector p lies at p ^ token % 8.
@@ -107,11 +110,65 @@ DEVICE void wgmma(float (&c)[COUNT][4], u32 a0, u32 a1, u32 a2, u32 a3, const vo
                      : OCTETS_FROM(0), OCTETS_FROM(4)
                      : OPERANDS);
     } else {
-        asm volatile(
-            "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" FIRST_32
-            ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-            ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, 1, 1, 1, 0;"
-            : OCTETS_FROM(0), OCTETS_FROM(4), OCTETS_FROM(8), OCTETS_FROM(12)
-            : OPERANDS);
+        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" FIRST_64
+                     "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 0;"
+                     : OCTETS_FROM(0), OCTETS_FROM(4), OCTETS_FROM(8), OCTETS_FROM(12)
+                     : OPERANDS);
     }
+}
+
+// An operand of wgmma in panels as above, each of 64 columns. Adding bytes moves it within them.
+struct Panels {
+    u32 bits;
+
+    DEVICE Panels operator+(u32 bytes) const {
+        return {bits + bytes / 16};
+    }
+    DEVICE u64 descriptor() const {
+        return 0x4000004000000000 | bits;
+    }
+};
+
+DEVICE Panels panels_at(const void* start, u32 panel_bytes) {
+    return {panel_bytes / 16 << 16 | (shared_address(start) & 0x3ffff) / 16};
+}
+
+// Starts c = a·bᵀ over 16 columns, for 64 rows of `a` and COUNT octets of rows of `b`. Unless `is_first`, it adds to c.
+template <int COUNT>
+DEVICE void wgmma_rows(float (*c)[4], Panels a, Panels b, bool is_first) {
+    if constexpr (COUNT == 8) {
+        asm volatile("{ .reg .pred p; setp.eq.u32 p, %34, 0;"
+                     "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" FIRST_32 "}, %32, %33, p, 1, 1, 0, 0; }"
+                     : OCTETS_FROM(0), OCTETS_FROM(4)
+                     : "l"(a.descriptor()), "l"(b.descriptor()), "r"((u32)is_first));
+    } else {
+        asm volatile("{ .reg .pred p; setp.eq.u32 p, %66, 0;"
+                     "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" FIRST_64 "}, %64, %65, p, 1, 1, 0, 0; }"
+                     : OCTETS_FROM(0), OCTETS_FROM(4), OCTETS_FROM(8), OCTETS_FROM(12)
+                     : "l"(a.descriptor()), "l"(b.descriptor()), "r"((u32)is_first));
+    }
+}
+
+// Starts c += a·b, with `a` as `mma` has it, for 16 rows of `b` and COUNT octets of its columns.
+template <int COUNT>
+DEVICE void wgmma_columns(float (*c)[4], uint4 a, Panels b) {
+    if constexpr (COUNT == 8) {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" FIRST_32
+                     "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
+                     : OCTETS_FROM(0), OCTETS_FROM(4)
+                     : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()));
+    } else {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" FIRST_64
+                     "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;"
+                     : OCTETS_FROM(0), OCTETS_FROM(4), OCTETS_FROM(8), OCTETS_FROM(12)
+                     : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()));
+    }
+}
+
+// Two warpgroups, 0 and 1, take turns by these. They affect only the timing. Barrier 0 is that of __syncthreads.
+DEVICE void await_turn(u32 group) {
+    asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+}
+DEVICE void give_turn(u32 group) {
+    asm volatile("bar.arrive %0, 256;" ::"r"(1 + group) : "memory");
 }

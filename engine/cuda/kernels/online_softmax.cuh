@@ -15,11 +15,22 @@ DEVICE uint4 value_operands(const u8* values, int group, int step, int lane) {
                                offset_of(lane % 16, step % 4 * 2 + lane / 16));
 }
 
+using Scores = float[TILES][WARP_KEYS / 8][4];
+
+// The weights of the n-th 16 keys for the m-th 16 rows, as the first operand of a product with their values.
+DEVICE uint4 weight_operands(const Scores& weights, int m, int n) {
+    const float* low = weights[m][2 * n];
+    const float* high = weights[m][2 * n + 1];
+    return {halves(low[0], low[1]), halves(low[2], low[3]), halves(high[0], high[1]), halves(high[2], high[3])};
+}
+
 // With g = lane / 4, index r is for the warp's row g + 8r. Scores are in base 2.
 struct OnlineSoftmax {
     float sums[TILES][HEAD_SIZE / 8][4] = {};
     float most[2 * TILES];
     float total[2 * TILES] = {};
+    // What the latest keys' weights have made of the earlier ones.
+    float fade[2 * TILES];
 
     DEVICE OnlineSoftmax() {
         UNROLL for (float& value : most) {
@@ -27,30 +38,14 @@ struct OnlineSoftmax {
         }
     }
 
-    // Takes in WARP_KEYS keys. Row r may see the first visible(r), which is all of them if not `masked`.
-    // `keys` and `values` point at f16, or are as in quantised_rows.cuh.
-    template <class Keys, class Values, class Visible>
-    DEVICE void absorb(const u8* queries, Keys keys, Values values, bool masked, Visible visible) {
-        const int lane = threadIdx.x % 32;
-        float scores[TILES][WARP_KEYS / 8][4] = {};
-        UNROLL for (int k = 0; k < HEAD_SIZE / 16; k++) {
-            uint4 q[TILES];
-            UNROLL for (int m = 0; m < TILES; m++) {
-                q[m] = load_matrices<false>(queries + m * 16 * ROW_BYTES + k / 4 * 128 +
-                                            offset_of(lane % 16, k % 4 * 2 + lane / 16));
-            }
-            UNROLL for (int n = 0; n < WARP_KEYS / 16; n++) {
-                const uint4 b = key_operands(keys, n, k, lane);
-                UNROLL for (int m = 0; m < TILES; m++) {
-                    mma(scores[m][2 * n], q[m].x, q[m].y, q[m].z, q[m].w, b.x, b.y);
-                    mma(scores[m][2 * n + 1], q[m].x, q[m].y, q[m].z, q[m].w, b.z, b.w);
-                }
-            }
-        }
+    // Turns the scores of WARP_KEYS keys into their weights. Row r may see the first visible(r), which is all of them if
+    // not `masked`. The sums must be faded before they get these keys' values.
+    template <class Visible>
+    DEVICE void weigh(Scores& scores, bool masked, Visible visible) {
         auto score = [&](int r, int i) -> float& { return scores[r / 2][i / 2][r % 2 * 2 + i % 2]; };
         if (masked) {
             UNROLL for (int r = 0; r < 2 * TILES; r++) {
-                const int seen = visible(r) - lane % 4 * 2;
+                const int seen = visible(r) - (int)threadIdx.x % 4 * 2;
                 UNROLL for (int i = 0; i < WARP_KEYS / 4; i++) {
                     if (i / 2 * 8 + i % 2 >= seen) {
                         score(r, i) = minus_infinity();
@@ -65,28 +60,62 @@ struct OnlineSoftmax {
                 next = fmaxf(next, score(r, i));
             }
             next = fmaxf(most[r], scale * warp_reduce<4>(next, Max()));
-            const float fade = fast_exp2(most[r] - next);
+            fade[r] = fast_exp2(most[r] - next);
             most[r] = next;
-            total[r] *= fade;
+            total[r] *= fade[r];
             UNROLL for (int i = 0; i < WARP_KEYS / 4; i++) {
                 score(r, i) = fast_exp2(fmaf(score(r, i), scale, -next));
                 total[r] += score(r, i);
             }
+        }
+    }
+
+    DEVICE void fade_sums() {
+        UNROLL for (int r = 0; r < 2 * TILES; r++) {
             UNROLL for (int i = 0; i < HEAD_SIZE / 4; i++) {
-                sums[r / 2][i / 2][r % 2 * 2 + i % 2] *= fade;
+                sums[r / 2][i / 2][r % 2 * 2 + i % 2] *= fade[r];
             }
         }
+    }
+
+    // Until this is called, each of a row's four lanes has a share of its total.
+    DEVICE void gather_totals() {
+        UNROLL for (float& value : total) {
+            value = warp_reduce<4>(value, Sum());
+        }
+    }
+
+    // Takes in WARP_KEYS keys by `mma`. `keys` and `values` point at f16, or are as in quantised_rows.cuh.
+    template <class Keys, class Values, class Visible>
+    DEVICE void absorb(const u8* queries, Keys keys, Values values, bool masked, Visible visible) {
+        const int lane = threadIdx.x % 32;
+        Scores scores = {};
+        UNROLL for (int k = 0; k < HEAD_SIZE / 16; k++) {
+            uint4 q[TILES];
+            UNROLL for (int m = 0; m < TILES; m++) {
+                q[m] = load_matrices<false>(queries + m * 16 * ROW_BYTES + k / 4 * 128 +
+                                            offset_of(lane % 16, k % 4 * 2 + lane / 16));
+            }
+            UNROLL for (int n = 0; n < WARP_KEYS / 16; n++) {
+                const uint4 b = key_operands(keys, n, k, lane);
+                UNROLL for (int m = 0; m < TILES; m++) {
+                    mma(scores[m][2 * n], q[m].x, q[m].y, q[m].z, q[m].w, b.x, b.y);
+                    mma(scores[m][2 * n + 1], q[m].x, q[m].y, q[m].z, q[m].w, b.z, b.w);
+                }
+            }
+        }
+        weigh(scores, masked, visible);
+        fade_sums();
         UNROLL for (int n = 0; n < WARP_KEYS / 16; n++) {
-            u32 p[TILES][4];
-            UNROLL for (int i = 0; i < 4 * TILES; i++) {
-                const float* pair = scores[i / 4][2 * n + i % 4 / 2] + i % 2 * 2;
-                p[i / 4][i % 4] = halves(pair[0], pair[1]);
+            uint4 p[TILES];
+            UNROLL for (int m = 0; m < TILES; m++) {
+                p[m] = weight_operands(scores, m, n);
             }
             UNROLL for (int d = 0; d < HEAD_SIZE / 16; d++) {
                 const uint4 v = value_operands(values, n, d, lane);
                 UNROLL for (int m = 0; m < TILES; m++) {
-                    mma(sums[m][2 * d], p[m][0], p[m][1], p[m][2], p[m][3], v.x, v.y);
-                    mma(sums[m][2 * d + 1], p[m][0], p[m][1], p[m][2], p[m][3], v.z, v.w);
+                    mma(sums[m][2 * d], p[m].x, p[m].y, p[m].z, p[m].w, v.x, v.y);
+                    mma(sums[m][2 * d + 1], p[m].x, p[m].y, p[m].z, p[m].w, v.z, v.w);
                 }
             }
         }

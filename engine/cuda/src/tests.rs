@@ -92,7 +92,7 @@ fn every_kernel_compiles_for_every_supported_architecture() {
         variants.extend(of_encoder.into_iter().filter(|variant| !matches!(variant.kernel, "matmul" | "gemm")));
         for kernel in FILES.iter().filter_map(|file| file.0.strip_suffix(".cu")) {
             let launched = variants.iter().any(|variant| variant.kernel == kernel);
-            assert_eq!(launched, card.hopper || kernel != "gemm", "{kernel}");
+            assert_eq!(launched, card.hopper || !matches!(kernel, "gemm" | "prompt_attention"), "{kernel}");
         }
         compile(&card, &variants);
     }
@@ -145,7 +145,7 @@ fn sum_orders(program: &crate::program::Program) -> Vec<(&'static str, Vec<Optio
         let constants: &[&str] = match launch.variant.kernel {
             "matmul" | "gemm" => &["MAIN_K_WARPS", "PARTS"],
             "add_norm" => &["THREADS"],
-            "attention" => &["THREADS", "WARP_KEYS"],
+            "attention" | "prompt_attention" => &["THREADS", "WARP_KEYS"],
             "merge_splits" => &["PAIRS"],
             "rope_cache" => &[],
             _ => return None,

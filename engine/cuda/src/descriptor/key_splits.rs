@@ -3,7 +3,7 @@
 //! A few rows of queries over a long context would occupy a few multiprocessors, so their keys are split among blocks,
 //! and kernels/merge_splits.cu joins the partial results.
 
-use pronghorn_model::{Model, Piece};
+use pronghorn_model::{CacheTypes, Model, Piece};
 
 use super::structs::{KeySplit, SplitToken};
 use crate::Card;
@@ -14,6 +14,7 @@ const MAX_SPLITS: usize = 64;
 pub const DECODE_TILE_ROWS: usize = 16;
 /// A prompt tile writes partial results the size of about 128 keys, so shorter splits than this do not pay.
 const MIN_PROMPT_SPLIT_KEYS: usize = 512;
+const MAX_WGMMA_PROMPT_WAVES: usize = 3;
 /// Every decode tile reads the keys again. Drafts that would read more keys than this again take the prompt kernel.
 const MAX_REREAD_KEYS: usize = 16_384;
 /// While a step has at most a quarter of a wave of tiles, a long sequence gets splits enough within one wave.
@@ -38,12 +39,16 @@ pub struct FixedSplits {
 pub struct AttentionShape {
     /// Query heads for each KV head.
     pub group: usize,
+    /// Whether the prompt kernel is kernels/prompt_attention.cu.
+    pub wgmma_prompts: bool,
     /// The (token, head) rows in a tile of the prompt kernel.
     pub prompt_tile_rows: usize,
     /// The keys that a block takes in at a time.
     pub stage_keys: usize,
     /// The key splits that the card runs at once.
     pub wave: usize,
+    /// The same for the prompt kernel.
+    prompt_wave: usize,
     /// The shortest context at which some layer is sparse.
     pub sparse_from: usize,
     /// The most keys that any layer reads for a token.
@@ -81,18 +86,22 @@ pub struct KeySplits {
 }
 
 impl AttentionShape {
-    pub fn new(model: &Model, card: &Card) -> Self {
+    pub fn new(model: &Model, card: &Card, cache_types: CacheTypes) -> Self {
         let first = model.attention_layers().next();
         let (heads, kv_heads, size) = first.map_or((1, 1, 0), |layer| (layer.heads, layer.kv_heads, layer.head_size));
         let dense_until = || {
             let indexers = model.attention_layers().map(|layer| layer.indexer.as_ref());
             indexers.map(|indexer| indexer.map_or(usize::MAX, |indexer| (indexer.budget + 1) * indexer.block_tokens))
         };
+        let wgmma_prompts = card.hopper && !cache_types.is_quantised() && matches!(size, 64 | 128 | 256);
+        let wave = |resident: usize| (resident * card.multiprocessors / kv_heads).max(1);
         Self {
             group: heads / kv_heads,
-            prompt_tile_rows: if size > 128 { 64 } else { 128 },
+            wgmma_prompts,
+            prompt_tile_rows: if size > 128 && !wgmma_prompts { 64 } else { 128 },
             stage_keys: if size > 128 { 32 } else { 64 },
-            wave: (2 * card.multiprocessors / kv_heads).max(1),
+            wave: wave(2),
+            prompt_wave: wave(if wgmma_prompts { 1 } else { 2 }),
             sparse_from: dense_until().min().unwrap_or(usize::MAX),
             max_keys: dense_until().max().unwrap_or(0),
             fixed: None,
@@ -114,7 +123,8 @@ impl AttentionShape {
 
     /// For steps of at most these tokens and pieces, in which a decode piece has at most `piece_tokens`.
     pub fn bounds(&self, tokens: usize, pieces: usize, piece_tokens: usize, has_prompts: bool) -> SplitBounds {
-        let prompt_splits = tokens * self.group / self.prompt_tile_rows + pieces + self.wave;
+        let split_prompt_tiles = self.most_prompt_waves() * self.prompt_wave;
+        let prompt_splits = tokens * self.group / self.prompt_tile_rows + pieces + split_prompt_tiles;
         if let Some(FixedSplits { most, .. }) = self.fixed {
             let splits = most * tokens.min(pieces * piece_tokens);
             let partials = if has_prompts { 0 } else { splits };
@@ -123,14 +133,33 @@ impl AttentionShape {
         let dense_tiles = tokens.min(pieces * (piece_tokens * self.group).div_ceil(DECODE_TILE_ROWS));
         let decode_tiles = if self.sparse_from == usize::MAX { dense_tiles } else { tokens };
         let spare = if self.is_crowd(decode_tiles) { decode_tiles + self.wave } else { self.wave.max(decode_tiles) };
-        // The tiles that are split make at most two waves in decoding, and one for prompts.
+        // The tiles that are split make at most two waves in decoding.
         let decode_partials = 2 * self.wave * DECODE_TILE_ROWS.div_ceil(self.group).min(piece_tokens);
-        let prompt_partials = if has_prompts { self.wave * self.prompt_tile_rows.div_ceil(self.group) } else { 0 };
+        let tile_tokens = self.prompt_tile_rows.div_ceil(self.group);
+        let prompt_partials = if has_prompts { split_prompt_tiles * tile_tokens } else { 0 };
         SplitBounds {
             decode_splits: spare.min(decode_tiles * MAX_SPLITS),
             prompt_splits,
             partials: (decode_partials + prompt_partials).min(tokens * MAX_SPLITS),
         }
+    }
+
+    /// That split prompt tiles may make. The kernel with one block to a multiprocessor loses most by a ragged last wave.
+    fn most_prompt_waves(&self) -> usize {
+        if self.wgmma_prompts { MAX_WGMMA_PROMPT_WAVES } else { 1 }
+    }
+
+    /// A prompt tile gets a split for each so many of the keys before its piece.
+    fn prompt_split_keys(&self, all: &[Queries]) -> usize {
+        let for_waves = |waves: usize| {
+            (total_stages(all).div_ceil(waves * self.prompt_wave) * self.stage_keys).max(MIN_PROMPT_SPLIT_KEYS)
+        };
+        let time = |&split_keys: &usize| {
+            let splits: usize = all.iter().map(|queries| queries.tiles * queries.prompt_splits(split_keys)).sum();
+            let longest = all.iter().map(|queries| queries.stages.div_ceil(queries.prompt_splits(split_keys))).max();
+            splits.div_ceil(self.prompt_wave) * (longest.unwrap_or(0) * self.stage_keys + MIN_PROMPT_SPLIT_KEYS)
+        };
+        (1..=self.most_prompt_waves()).map(for_waves).min_by_key(time).unwrap_or(usize::MAX)
     }
 
     fn is_crowd(&self, tiles: usize) -> bool {
@@ -176,6 +205,12 @@ impl FixedSplits {
     }
 }
 
+impl Queries {
+    fn prompt_splits(&self, split_keys: usize) -> usize {
+        (self.position / split_keys).clamp(1, MAX_SPLITS)
+    }
+}
+
 fn total_stages(all: &[Queries]) -> usize {
     all.iter().map(|queries| queries.tiles * queries.stages).sum()
 }
@@ -218,10 +253,12 @@ impl KeySplits {
         decode.sort_by_key(|queries| std::cmp::Reverse(queries.stages.div_ceil(decode_splits(queries))));
         lists.decode = lists.split(shape, &decode, DECODE_TILE_ROWS, decode_splits);
 
-        let split_keys = (total_stages(&prompt).div_ceil(shape.wave) * shape.stage_keys).max(MIN_PROMPT_SPLIT_KEYS);
-        let most_splits = if shape.fixed.is_some() { 1 } else { MAX_SPLITS };
-        let prompt_splits = |queries: &Queries| (queries.position / split_keys).clamp(1, most_splits);
-        lists.prompt = lists.split(shape, &prompt, shape.prompt_tile_rows, prompt_splits);
+        let split_keys = if shape.fixed.is_some() { usize::MAX } else { shape.prompt_split_keys(&prompt) };
+        lists.prompt = lists.split(shape, &prompt, shape.prompt_tile_rows, |queries| queries.prompt_splits(split_keys));
+        lists.prompt.sort_by_cached_key(|split| {
+            let queries = prompt[prompt.partition_point(|queries| queries.token < split.token as usize)];
+            std::cmp::Reverse((queries.position + split.first_row as usize / shape.group) / split.splits as usize)
+        });
         lists
     }
 
@@ -268,12 +305,14 @@ mod tests {
 
     use super::*;
 
-    /// Qwen3-30B's attention on an H100.
+    /// Qwen3-30B's attention on an H100, with the portable kernels.
     const SHAPE: AttentionShape = AttentionShape {
         group: 8,
+        wgmma_prompts: false,
         prompt_tile_rows: 128,
         stage_keys: 64,
         wave: 66,
+        prompt_wave: 66,
         sparse_from: usize::MAX,
         max_keys: usize::MAX,
         fixed: None,
@@ -293,6 +332,13 @@ mod tests {
     }
 
     #[test]
+    fn a_prompt_is_split_if_its_last_wave_would_be_mostly_idle() {
+        let shape = AttentionShape { wgmma_prompts: true, prompt_wave: 24, ..SHAPE };
+        assert_eq!(KeySplits::new(&shape, &[piece(12_000, 512)]).prompt.len(), 2 * 32);
+        assert_eq!(KeySplits::new(&shape, &[piece(12_000, 384)]).prompt.len(), 24);
+    }
+
+    #[test]
     fn a_long_sequence_is_split_in_a_crowd_and_its_neighbours_are_not() {
         let mut pieces = vec![piece(250, 1); 127];
         pieces.push(piece(32_767, 1));
@@ -308,6 +354,8 @@ mod tests {
             let sparse_from = [usize::MAX, 2052][random.below(2)];
             let (group, wave) = ([1, 3, 8, 12, 16][random.below(5)], [3, 66, 132][random.below(3)]);
             let mut shape = AttentionShape { group, wave, sparse_from, max_keys: sparse_from, ..SHAPE };
+            shape.wgmma_prompts = random.below(2) == 0;
+            shape.prompt_wave = wave / (1 + usize::from(shape.wgmma_prompts));
             if random.below(3) == 0 {
                 shape.fix_splits(201_000, usize::MAX);
             }

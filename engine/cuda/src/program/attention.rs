@@ -5,7 +5,7 @@ use pronghorn_model::{Attention, CacheTypes, Indexer, MAX_DRAFT_DEPTH, PAGE_TOKE
 use super::ProgramKind;
 use super::builder::Builder;
 use super::matmul::{Activations, Matmul, Prefetch, Projected};
-use crate::descriptor::DECODE_TILE_ROWS;
+use crate::descriptor::{AttentionShape, DECODE_TILE_ROWS};
 use crate::launch::{Argument, Launch, Traffic};
 use crate::layout::SlotSection;
 use crate::scratch::{self, Half};
@@ -173,6 +173,37 @@ impl Builder<'_> {
         self.push(launch);
     }
 
+    fn prompts_by_mma(&self, layer: &Layer, blocks: usize) -> Launch {
+        const WARPS: usize = 4;
+        let AttentionShape { prompt_tile_rows: rows, stage_keys, .. } = self.attention;
+        let head_size = layer.attention.head_size;
+        let stage_bytes = stage_keys * cached_bytes(self.cache_types, head_size);
+        layer
+            .launch("attention", [blocks, 1], 32 * WARPS)
+            .constants([("ROWS", rows), ("TILES", rows / WARPS / 16), ("STAGES", PROMPT_STAGES)])
+            .constants([("STAGE_KEYS", stage_keys), ("WARP_KEYS", stage_keys)])
+            .switch("FUSED_ROPE", false)
+            .shared(rows * size_of::<Half>() * head_size + PROMPT_STAGES * stage_bytes)
+    }
+
+    fn prompts_by_wgmma(&self, layer: &Layer, blocks: usize) -> Launch {
+        const THREADS: usize = 384;
+        const MAX_SLOTS: usize = 6;
+        /// Of wgmma's panels.
+        const ALIGNMENT: usize = 1024;
+        let rows = self.attention.prompt_tile_rows;
+        let row_bytes = size_of::<Half>() * layer.attention.head_size;
+        // As many as the registers hold the scores of, beside a head's sums.
+        let keys = if layer.attention.head_size > 128 { 64 } else { 128 };
+        let before_slots = ALIGNMENT + rows * row_bytes;
+        let room = self.card.shared_bytes - RESERVED_SHARED_BYTES - before_slots;
+        let slots = (room / (keys * row_bytes)).min(MAX_SLOTS);
+        layer
+            .launch("prompt_attention", [blocks.min(self.persistent_blocks()), 1], THREADS)
+            .constants([("ROWS", rows), ("TILES", 1), ("SLOTS", slots), ("STAGE_KEYS", keys), ("WARP_KEYS", keys)])
+            .shared(before_slots + slots * keys * row_bytes)
+    }
+
     fn attend(&mut self, layer: &Layer) {
         let Attention { heads, kv_heads, head_size, .. } = *layer.attention;
         let is_fixed = self.role().is_some();
@@ -184,14 +215,14 @@ impl Builder<'_> {
         let key_bytes = cached_bytes(self.cache_types, head_size);
         let stage_bytes = stage_keys * key_bytes;
         if has_prompts {
-            let tile_rows = self.attention.prompt_tile_rows;
-            let launch = layer
-                .launch("attention", [bounds.prompt_splits * kv_heads, 1], 128)
+            let blocks = bounds.prompt_splits * kv_heads;
+            let launch = match self.attention.wgmma_prompts {
+                true => self.prompts_by_wgmma(layer, blocks),
+                false => self.prompts_by_mma(layer, blocks),
+            };
+            let launch = launch
                 .label("prompt attention")
-                .constants([("PROMPT", 1), ("ONE_TOKEN", 0), ("TILES", tile_rows / 64)])
-                .constants([("WARP_KEYS", stage_keys), ("STAGES", PROMPT_STAGES), ("FIXED_SPLITS", 0)])
-                .switch("FUSED_ROPE", false)
-                .shared(tile_rows * row_bytes + PROMPT_STAGES * stage_bytes)
+                .constants([("PROMPT", 1), ("ONE_TOKEN", 0), ("FIXED_SPLITS", 0)])
                 .argument("partials", partials);
             self.push(launch);
         }
@@ -208,6 +239,7 @@ impl Builder<'_> {
             .label("decode attention")
             .constants([("PROMPT", 0), ("ONE_TOKEN", (is_fixed || self.piece_tokens() == 1).into()), ("TILES", 1)])
             .constants([("WARP_KEYS", 16), ("STAGES", stages), ("FIXED_SPLITS", is_fixed.into())])
+            .constants([("ROWS", DECODE_TILE_ROWS), ("STAGE_KEYS", stage_keys)])
             .switch("FUSED_ROPE", fuses_rope)
             .shared(merged_bytes.max(query_bytes + stages * stage_bytes))
             .traffic(Traffic { per_key: kv_heads * key_bytes, ..Traffic::default() })

@@ -163,7 +163,7 @@ impl Blueprint {
         let draft_depth = block.map_or(0, |_| options.draft_depth.min(MAX_DRAFT_DEPTH));
         let draft_tokens = options.draft_tokens.max(draft_depth).min(most);
         let proposals = block.map_or(0, |_| limits.slots.min(limits.batch_tokens).min(MAX_PROPOSALS));
-        let mut attention = AttentionShape::new(model, card);
+        let mut attention = AttentionShape::new(model, card, options.cache_types);
         let mut sizes = program_sizes(limits, draft_tokens);
         if options.deterministic {
             let verified = sizes.iter().filter(|(kind, _)| *kind == ProgramKind::Verify).map(|&(_, rows)| rows).max();

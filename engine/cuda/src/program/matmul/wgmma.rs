@@ -34,6 +34,12 @@ impl<M> Builder<'_, M> {
         self.card.hopper && self.role().map_or(self.rows >= MIN_STEP_TOKENS, |role| role == Role::Prompt)
     }
 
+    /// Each takes a whole multiprocessor, so some are left to the copies that go on in the background.
+    pub fn persistent_blocks(&self) -> usize {
+        let left = if self.background.is_empty() { 0 } else { BACKGROUND_BLOCKS.min(self.card.multiprocessors / 2) };
+        self.card.multiprocessors - left
+    }
+
     /// The tokens in a job and the parts, by a rough count of cycles.
     fn divide_jobs(&self, matmul: &Matmul) -> (usize, usize) {
         let row_blocks = matmul.row_blocks();
@@ -79,9 +85,7 @@ impl<M> Builder<'_, M> {
         let all_tables: usize = table_bytes.iter().sum();
         let stages = ((self.card.shared_bytes - OTHER_SHARED_BYTES - all_tables) / stage_bytes).min(MAX_STAGES);
 
-        // A block takes a whole multiprocessor, so some are left to the copies that go on in the background.
-        let left = if self.background.is_empty() { 0 } else { BACKGROUND_BLOCKS.min(self.card.multiprocessors / 2) };
-        let launch = Launch::new("gemm", [self.card.multiprocessors - left, 1], 384)
+        let launch = Launch::new("gemm", [self.persistent_blocks(), 1], 384)
             .shared(1024 + stages * stage_bytes + all_tables)
             .constants([("TOKENS", tokens), ("STAGES", stages), ("STAGE_BYTES", stage_bytes)])
             .array("heads", tilings.iter().map(|tiling| 16 * tiling.head))
