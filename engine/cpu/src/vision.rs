@@ -57,7 +57,8 @@ impl Encoder for CpuEncoder {
         let (pages, page) = (grid.patches().div_ceil(PAGE_TOKENS), (PAGE_TOKENS, vision.width));
         let cache =
             Cache { keys: Paged::new(pages, page, SIDE), values: Paged::new(pages, page, 1), ..Cache::default() };
-        let ropes = (0..grid.patches()).map(|patch| Rope::of_patch(&vision.frequencies(), grid.place(patch))).collect();
+        let frequencies = vision.frequencies();
+        let ropes = (0..grid.patches()).map(|patch| Rope::of_patch(&frequencies, grid.place(patch))).collect();
         let pages = (0..pages as u32).collect();
         let mut pass = VisionPass { vision, multiplier, pixels, grid, ropes, cache, pages, residual: Vec::new() };
         forward_vision(vision, &mut pass);

@@ -5,6 +5,9 @@ use std::fmt::Write;
 
 use crate::scratch::Scratch;
 
+/// What the driver keeps of shared memory for each block.
+pub const RESERVED_SHARED_BYTES: usize = 1024;
+
 /// An allocation that does not exist yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Region {

@@ -6,12 +6,10 @@ use super::ProgramKind;
 use super::builder::Builder;
 use super::matmul::{Activations, Matmul, Prefetch, Projected};
 use crate::descriptor::{AttentionShape, DECODE_TILE_ROWS};
-use crate::launch::{Argument, Launch, Traffic};
+use crate::launch::{Argument, Launch, RESERVED_SHARED_BYTES, Traffic};
 use crate::layout::SlotSection;
 use crate::scratch::{self, Half};
 
-/// What the driver keeps of shared memory for each block.
-const RESERVED_SHARED_BYTES: usize = 1024;
 const PROMPT_STAGES: usize = 2;
 const MAX_DECODE_STAGES: usize = 4;
 const MAX_SCORING_BLOCKS: usize = 32;

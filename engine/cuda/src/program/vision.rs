@@ -12,7 +12,7 @@ use super::builder::Builder;
 use super::matmul::{Activations, Epilogue, Matmul, Operand, Shapes};
 use super::{Blueprint, ProgramKind, support};
 use crate::descriptor::structs::PatchGrid;
-use crate::launch::{Argument, Launch, Region};
+use crate::launch::{Argument, Launch, RESERVED_SHARED_BYTES, Region};
 use crate::layout::{ALIGNMENT, Order, padded};
 use crate::scratch::{self, Half};
 use crate::{Card, Result};
@@ -26,8 +26,6 @@ const ROW_BLOCKS: usize = 16;
 /// Each of attention's warps has this many tiles of 16 queries.
 const QUERY_TILES: usize = 2;
 const BLOCK_QUERIES: usize = 16 * QUERY_TILES * THREADS / 32;
-/// What the driver keeps of shared memory for each block.
-const RESERVED_SHARED_BYTES: usize = 1024;
 
 impl Blueprint {
     /// Its result is in `scratch::PROJECTIONS`: see [`Writer::merge`].

@@ -8,6 +8,7 @@ use super::sum_order::SumOrder;
 use super::{Matmul, Operand};
 use crate::Card;
 use crate::formats::{Tiling, as_packed};
+use crate::launch::RESERVED_SHARED_BYTES;
 
 pub const MAX_STAGES: usize = 7;
 /// A block's shared memory beside its stages, and what the driver keeps for it.
@@ -174,7 +175,7 @@ impl Problem {
 
     /// None if the card has too few registers or too little shared memory for it.
     fn shape(&self, row_warps: usize, k_warps: usize, parts: usize, resident: usize, card: &Card) -> Option<Shape> {
-        let budget = ((card.shared_bytes + 1024) / resident).saturating_sub(OTHER_SHARED_BYTES);
+        let budget = ((card.shared_bytes + RESERVED_SHARED_BYTES) / resident).saturating_sub(OTHER_SHARED_BYTES);
         let shape = Shape { tokens: self.tokens, row_warps, k_warps, parts, resident, budget, spread: 1 };
         let fits = resident * row_warps * k_warps <= max_warps(self.tokens)
             && 32 * row_warps * k_warps >= self.tokens
