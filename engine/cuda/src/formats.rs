@@ -24,7 +24,7 @@ impl Tiling {
             Q6_K => (2, 26, 0),
             IQ1_S => (2, 6, 8192),
             IQ1_M => (2, 7, 8192),
-            IQ2_XXS => (2, 8, 2048),
+            IQ2_XXS => (2, 8, 1024),
             IQ2_XS => (2, 9, 4096),
             IQ2_S => (2, 10, 8192),
             IQ3_XXS => (2, 12, 1024),
@@ -62,9 +62,11 @@ pub fn as_packed(format: AnyFormat) -> AnyFormat {
 pub fn table(format: AnyFormat) -> Vec<u8> {
     let bytes = |levels: &[i8]| bytemuck::cast_slice(levels).to_vec();
     let word = |levels: &[i8; 8]| (0..8).map(|k| (levels[k] as u32 & 3) << (14 - k / 2 * 2 + k % 2 * 16)).sum::<u32>();
+    // The magnitudes 8, 25 and 43 become 0, 1 and 2.
+    let nibbles = |magnitudes: &[i8; 8]| (0..8).map(|k| (magnitudes[k] as u32 / 16) << (4 * k)).sum::<u32>();
     match format {
         IQ1_S | IQ1_M => codebooks::IQ1.iter().flat_map(|levels| word(levels).to_le_bytes()).collect(),
-        IQ2_XXS => bytes(codebooks::IQ2_XXS.as_flattened()),
+        IQ2_XXS => codebooks::IQ2_XXS.iter().flat_map(|magnitudes| nibbles(magnitudes).to_le_bytes()).collect(),
         IQ2_XS => bytes(codebooks::IQ2_XS.as_flattened()),
         IQ2_S => bytes(codebooks::IQ2_S.as_flattened()),
         IQ3_XXS => bytes(codebooks::IQ3_XXS.as_flattened()),

@@ -70,7 +70,7 @@ DEVICE u32 even_signs(u32 bits) {
     return (bits & 127) | (__popc(bits & 127) & 1) << 7;
 }
 
-// `magnitudes` are eight bytes: wider output_rows cost more in bank conflicts than they save. The 1024 that comes with
+// `magnitudes` are eight bytes: wider rows cost more in bank conflicts than they save. The 1024 that comes with
 // each cancels exactly in the fused multiply.
 DEVICE u32 scaled_pair(uint2 magnitudes, int i, u32 scale) {
     const u32 pair = pick_bytes(i < 2 ? magnitudes.x : magnitudes.y, 0x64, i % 2 ? 0x4342 : 0x4140);
@@ -88,21 +88,27 @@ DEVICE uint2 two_codewords(const u8* table, u32 first, u32 second) {
     return {((const u32*)table)[first], ((const u32*)table)[second]};
 }
 
-// The body's second word has all 32 signs, those of a pair 16 bits apart. Each eight have an even number set, so the
+// A word of the table has a nibble for each of eight weights, which says which of the three magnitudes it has. With the
+// weight's sign in its third bit, the nibble picks a byte of POSITIVE and NEGATIVE. Wider rows would conflict more.
+//
+// The body's second word has all 32 signs, each in its weight's nibble. Each eight have an even number set, so the
 // last of them can also carry a bit of the scale: it is flipped if that bit is set.
 struct IQ2_XXS {
     static constexpr int BLOCK_RUNS = 8;
     static constexpr int BLOCK_BYTES = 66;
     static constexpr int HEAD = 2;
     static constexpr int BODY = 8;
-    static constexpr int TABLE = 2048;
+    static constexpr int TABLE = 1024;
+    // 128 plus and minus 8, 25 and 43.
+    static constexpr u32 POSITIVE = 0x80808080 + 0x2b1908;
+    static constexpr u32 NEGATIVE = 0x80808080 - 0x2b1908;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
         const u32 stored = read32(block + 6 + 8 * run);
         UNROLL for (int eighth = 0; eighth < 4; eighth++) {
             const u32 signs = even_signs(stored >> 7 * eighth) ^ (stored >> (28 + eighth) & 1) << 7;
             UNROLL for (int k = 0; k < 8; k++) {
-                body[1] |= (signs >> k & 1) << (k % 2 * 16 + k / 2 * 4 + eighth);
+                body[1] |= (signs >> k & 1) << (4 * k + eighth);
             }
         }
         body[0] = read32(block + 2 + 8 * run);
@@ -115,9 +121,10 @@ struct IQ2_XXS {
         odd ^= odd << 4;
         const u32 signs = body[1] ^ (odd & 0xf0000000);
         const u32 scale = odd_scale(head, odd >> 28, 8);
-        const uint2 magnitudes = ((const uint2*)table)[body[0] >> 8 * eighth & 255];
+        const u32 magnitudes = ((const u32*)table)[pick_bytes(body[0], 0, 0x4440 + eighth)];
+        const u32 choices = and_or(eighth < 3 ? signs << (2 - eighth) : signs >> 1, 0x44444444, magnitudes);
         UNROLL for (int i = 0; i < 4; i++) {
-            out[i] = scaled_pair(magnitudes, i, scale) ^ (signs << (15 - 4 * i - eighth) & 0x80008000);
+            out[i] = mul2(bytes_to_halves(pick_bytes(POSITIVE, NEGATIVE, choices >> i / 2 * 16), i % 2), scale);
         }
     }
 };
