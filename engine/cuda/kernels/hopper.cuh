@@ -90,9 +90,10 @@ DEVICE void wgmma_wait() {
 #define OPERANDS "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"(descriptor)
 #define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define FIRST_64                                                                \
-    FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-             ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define FIRST_64                                                           \
+    FIRST_32                                                               \
+        ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+        ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 
 // Starts `mma` for a warpgroup and COUNT octets of tokens. `x` points at 16 columns of the first token, in a panel that
 // is aligned to 1,024 bytes, where each token has 128 bytes, whose 16-byte vector p lies at p ^ token % 8.
@@ -137,15 +138,17 @@ DEVICE Panels panels_at(const void* start, u32 panel_bytes) {
 template <int COUNT>
 DEVICE void wgmma_rows(float (*c)[4], Panels a, Panels b, bool is_first) {
     if constexpr (COUNT == 8) {
-        asm volatile("{ .reg .pred p; setp.eq.u32 p, %34, 0;"
-                     "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" FIRST_32 "}, %32, %33, p, 1, 1, 0, 0; }"
-                     : OCTETS_FROM(0), OCTETS_FROM(4)
-                     : "l"(a.descriptor()), "l"(b.descriptor()), "r"((u32)is_first));
+        asm volatile(
+            "{ .reg .pred p; setp.eq.u32 p, %34, 0;"
+            "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" FIRST_32 "}, %32, %33, p, 1, 1, 0, 0; }"
+            : OCTETS_FROM(0), OCTETS_FROM(4)
+            : "l"(a.descriptor()), "l"(b.descriptor()), "r"((u32)is_first));
     } else {
-        asm volatile("{ .reg .pred p; setp.eq.u32 p, %66, 0;"
-                     "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" FIRST_64 "}, %64, %65, p, 1, 1, 0, 0; }"
-                     : OCTETS_FROM(0), OCTETS_FROM(4), OCTETS_FROM(8), OCTETS_FROM(12)
-                     : "l"(a.descriptor()), "l"(b.descriptor()), "r"((u32)is_first));
+        asm volatile(
+            "{ .reg .pred p; setp.eq.u32 p, %66, 0;"
+            "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" FIRST_64 "}, %64, %65, p, 1, 1, 0, 0; }"
+            : OCTETS_FROM(0), OCTETS_FROM(4), OCTETS_FROM(8), OCTETS_FROM(12)
+            : "l"(a.descriptor()), "l"(b.descriptor()), "r"((u32)is_first));
     }
 }
 

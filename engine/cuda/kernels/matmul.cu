@@ -1,7 +1,7 @@
 // Weights times activations on the tensor cores, with the weights as the 16-row operand, decoded in registers.
 //
-// One launch covers several matrices ("segments") that read the same buffer. In a block, K_WARPS share out the columns of
-// each pair of tiles, for up to TOKENS rows of activations. K_WARPS is MAIN_K_WARPS times the segment's SPREAD.
+// One launch covers several matrices ("segments") that read the same buffer. In a block, K_WARPS share out the columns
+// of each pair of tiles, for up to TOKENS rows of activations. K_WARPS is MAIN_K_WARPS times the segment's SPREAD.
 //
 // If the experts are CACHED, a missed one may be read straight from the host's memory while other blocks multiply the
 // hits. If FILLS_CACHE, each warp then stores what it has read in the expert's new slot.

@@ -38,8 +38,8 @@ struct OnlineSoftmax {
         }
     }
 
-    // Turns the scores of WARP_KEYS keys into their weights. Row r may see the first visible(r), which is all of them if
-    // not `masked`. The sums must be faded before they get these keys' values.
+    // Turns the scores of WARP_KEYS keys into their weights. Row r may see the first visible(r), which is all of them
+    // if not `masked`. The sums must be faded before they get these keys' values.
     template <class Visible>
     DEVICE void weigh(Scores& scores, bool masked, Visible visible) {
         auto score = [&](int r, int i) -> float& { return scores[r / 2][i / 2][r % 2 * 2 + i % 2]; };

@@ -81,7 +81,8 @@ struct Loader {
         const int first = tile.start + round * STAGE_KEYS;
         const u16* pages[PAGES];
         UNROLL for (int i = 0; i < PAGES; i++) {
-            const u32 page = ((const Step*)args.step)->page(tile.first_token, min(first + i * PAGE_TOKENS, tile.end - 1));
+            const u32 page =
+                ((const Step*)args.step)->page(tile.first_token, min(first + i * PAGE_TOKENS, tile.end - 1));
             pages[i] = key_at(args.cache, page * PAGE_TOKENS, tile.kv_head) + within_page + 8 * threadIdx.x;
         }
         const Slot slot = next_slot.take();
@@ -219,27 +220,16 @@ struct Multiplier {
     DEVICE void later_round(int round, bool masked) {
         const Slot keys = await_slot();
         const Slot values = await_slot();
-#ifndef NOFENCE
         publish_to_async();
-#endif
-#ifndef NOTURN
         await_turn(group);
-#endif
         start_scores(keys);
-#ifdef EARLYFADE
-        softmax.fade_sums();
-#endif
         start_sums(values);
-#ifndef NOTURN
         give_turn(group ^ 1);
-#endif
         wgmma_wait<1>();
         weigh(keys, round, masked);
         finish_sums(values);
         round_weights();
-#ifndef EARLYFADE
         softmax.fade_sums();
-#endif
     }
 
     DEVICE void run(const Args& args) {
@@ -255,9 +245,6 @@ struct Multiplier {
         }
         const Slot values = await_slot();
         publish_to_async();
-#ifdef EARLYFADE
-        softmax.fade_sums();
-#endif
         start_sums(values);
         finish_sums(values);
         softmax.gather_totals();
@@ -269,11 +256,9 @@ DEVICE void multiply(const Args& args, Barriers& barriers, const u8* queries) {
     // The shuffle tells the compiler that it is the same for the whole warp.
     const u32 group = __shfl_sync(WARP, threadIdx.x / WARPGROUP - 1, 0);
     Slot next_slot;
-#ifndef NOTURN
     if (group == 1) {
         give_turn(0);
     }
-#endif
     for (u32 number = 0;; number++) {
         const Tile tile = nth_tile(args.step, number);
         if (tile.count == 0) {
