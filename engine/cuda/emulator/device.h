@@ -351,6 +351,7 @@ inline void await_turn(u32) {}
 inline void give_turn(u32) {}
 
 inline void prefetch_bulk(const void*, u32) {}
+inline void prefetch_line(const void*) {}
 
 static u8* dynamic_shared() {
     return running_block->shared;

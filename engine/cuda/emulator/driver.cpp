@@ -198,11 +198,11 @@ int cuMemGetInfo_v2(size_t* free, size_t* total) {
 }
 
 int cuDeviceGetAttribute(int* value, int attribute) {
-    enum { MULTIPROCESSORS = 16, INTEGRATED = 18, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97 };
+    enum { MULTIPROCESSORS = 16, INTEGRATED = 18, L2_BYTES = 38, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97 };
     const int capability = setting("EMULATED_CAPABILITY", 90);
     std::map<int, int> values = {
         {MULTIPROCESSORS, 12},    {INTEGRATED, setting("EMULATED_INTEGRATED", 0)},      {MAJOR, capability / 10},
-        {MINOR, capability % 10}, {SHARED_BYTES, capability == 90 ? SHARED : 99 << 10},
+        {MINOR, capability % 10}, {SHARED_BYTES, capability == 90 ? SHARED : 99 << 10}, {L2_BYTES, 4 << 20},
     };
     *value = values[attribute];
     return 0;

@@ -299,6 +299,7 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
         __syncthreads();
         if (round + 1 == rounds) {
             next_kernel.request();
+            Prefetch::of_next_weights(args).request();
         } else if (STAGES > 1) {
             load_weights(round + IN_FLIGHT);
             load_activations(round + IN_FLIGHT);

@@ -1,5 +1,6 @@
-// While a matmul of few tokens finishes and the next kernel starts, the memory would idle. Asking for the next
-// kernel's first PREFETCH_BYTES into the L2 cache fills that gap. PREFETCH_NEXT says what they are.
+// While a matmul of few tokens finishes and the next kernel starts, the memory would idle. Asking for what comes next
+// into the L2 cache fills that gap. PREFETCH_NEXT says what the next kernel reads first, of which up to PREFETCH_BYTES
+// are asked for. If PREFETCH_WEIGHTS, so are the first weights of the next matmul.
 #pragma once
 #include "step.cuh"
 
@@ -8,34 +9,40 @@
 #define SLOTS 2  // Of recurrent state
 #define EXPERT 3  // The same experts' down matrices
 
-constexpr u32 PREFETCH_BYTES = 12 << 20;
+// The threads that ask for one portion together: on Hopper one instruction asks for all of it.
+constexpr u32 PREFETCH_THREADS = HOPPER ? 1 : 32;
+constexpr u32 PORTION_BYTES = 8192;
+constexpr u32 LINE_BYTES = 128;
 
-// One thread's share.
+// One portion.
 struct Prefetch {
     const u8* from = nullptr;
     u32 bytes = 0;
 
+    // Consecutive portions go to different blocks, so that all multiprocessors share the work.
+    static DEVICE u32 portion() {
+        return threadIdx.x / PREFETCH_THREADS * gridDim.x + blockIdx.x;
+    }
+
     static DEVICE Prefetch of_step(const Args& args) {
 #if PREFETCH_NEXT == PAGES || PREFETCH_NEXT == SLOTS
-        constexpr u32 PORTION = 8192;
         const Step* step = args.step;
         const u32 size = args.prefetch_size.number();
-        const u32 portions = (size + PORTION - 1) / PORTION;
-        const u32 portion = threadIdx.x * gridDim.x + blockIdx.x;
-        const u32 item = portion / portions;
-        const u32 offset = portion % portions * PORTION;
+        const u32 portions = (size + PORTION_BYTES - 1) / PORTION_BYTES;
+        const u32 item = portion() / portions;
+        const u32 offset = portion() % portions * PORTION_BYTES;
 #if PREFETCH_NEXT == PAGES
-        if (portion >= PREFETCH_BYTES / PORTION || item >= step->first_pages.count) {
+        if (portion() >= PREFETCH_BYTES / PORTION_BYTES || item >= step->first_pages.count) {
             return {};
         }
         const u64 start = (u64)step->at(step->first_pages, item) * size;
 #else
-        if (portion >= PREFETCH_BYTES / PORTION || item >= step->pieces.count) {
+        if (portion() >= PREFETCH_BYTES / PORTION_BYTES || item >= step->pieces.count) {
             return {};
         }
         const u64 start = step->at(step->pieces, item).slot * args.slot_bytes.bits;
 #endif
-        return {(const u8*)args.prefetch + start + offset, min(PORTION, size - offset)};
+        return {(const u8*)args.prefetch + start + offset, min(PORTION_BYTES, size - offset)};
 #else
         return {};
 #endif
@@ -46,8 +53,18 @@ struct Prefetch {
 #if PREFETCH_NEXT == EXPERT
         const u32 size = args.prefetch_size.number();
         const u32 share = size / workers & ~127;
-        const u32 bytes = threadIdx.x == 0 ? min(share, PREFETCH_BYTES / (groups * workers) & ~127) : 0;
+        const u32 bytes = threadIdx.x < PREFETCH_THREADS ? min(share, PREFETCH_BYTES / (groups * workers) & ~127) : 0;
         return {(const u8*)args.prefetch + (u64)expert * size + worker * bytes, bytes};
+#else
+        return {};
+#endif
+    }
+
+    static DEVICE Prefetch of_next_weights(const Args& args) {
+#if PREFETCH_WEIGHTS
+        const u32 size = args.next_weight_bytes.number();
+        const u32 offset = min(portion() * PORTION_BYTES, size);
+        return {(const u8*)args.next_weights + offset, min(PORTION_BYTES, size - offset)};
 #else
         return {};
 #endif
@@ -55,8 +72,12 @@ struct Prefetch {
 
     DEVICE void request() const {
 #if HOPPER
-        if (PREFETCH_NEXT != NOTHING && bytes > 0) {
+        if (bytes > 0) {
             prefetch_bulk(from, bytes);
+        }
+#else
+        NO_UNROLL for (u32 at = threadIdx.x % 32 * LINE_BYTES; at < bytes; at += 32 * LINE_BYTES) {
+            prefetch_line(from + at);
         }
 #endif
     }

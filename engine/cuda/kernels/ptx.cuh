@@ -129,6 +129,11 @@ DEVICE void copy_async_if(bool wanted, void* to, const void* from, bool present)
                  : "memory");
 }
 
+// Asks for a line of the L2 cache, and does not wait for it.
+DEVICE void prefetch_line(const void* at) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
 DEVICE void commit_copies() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -186,6 +186,17 @@ impl Launch {
         self
     }
 
+    pub fn has_argument(&self, name: &str) -> bool {
+        self.variant.fields.iter().any(|field| field.0 == name)
+    }
+
+    /// Gives an argument that the launch already has another value.
+    pub fn set_argument(&mut self, name: &str, value: impl Into<Argument>) {
+        let earlier = self.variant.fields.iter().take_while(|field| field.0 != name);
+        let index: usize = earlier.map(|field| field.1.unwrap_or(1)).sum();
+        self.arguments[index] = value.into();
+    }
+
     pub fn array<T: Into<Argument>>(mut self, name: &'static str, values: impl IntoIterator<Item = T>) -> Self {
         let before = self.arguments.len();
         self.arguments.extend(values.into_iter().map(Into::into));

@@ -83,6 +83,7 @@ pub struct Card {
     pub multiprocessors: usize,
     /// The most that one block may have.
     pub shared_bytes: usize,
+    pub l2_bytes: usize,
     /// Bytes a second, by the memory's specification.
     pub bandwidth: f64,
     /// Whether to use Hopper's bulk copies, and to start a kernel before the one before it has ended.
@@ -101,6 +102,7 @@ impl Card {
             capability: 89,
             multiprocessors: 60,
             shared_bytes: Self::PORTABLE_SHARED_BYTES,
+            l2_bytes: 48 << 20,
             bandwidth: 500e9,
             hopper: false,
             integrated: false,

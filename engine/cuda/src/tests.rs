@@ -29,6 +29,7 @@ fn card(capability: usize) -> Card {
         capability,
         multiprocessors: 132,
         shared_bytes,
+        l2_bytes: 50 << 20,
         bandwidth: 0.0,
         hopper: capability == 90,
         integrated: false,

@@ -49,6 +49,8 @@ pub struct Builder<'a, M = Model> {
     pub is_on_host: bool,
     pub takes_images: bool,
     pub cache_types: CacheTypes,
+    /// The index of the last matmul's launch, if it can prefetch the next one's weights.
+    pub prefetcher: Option<usize>,
     host_layers: usize,
     host_embedding: bool,
     /// Where the header has the true number of rows, in bytes.
@@ -93,6 +95,7 @@ impl<'a, M> Builder<'a, M> {
             is_on_host: false,
             takes_images: blueprint.takes_images,
             cache_types: blueprint.cache_types,
+            prefetcher: None,
             host_layers: blueprint.host_layers,
             host_embedding: blueprint.host_embedding,
             count_offset: if kind == ProgramKind::Head { OUTPUT_COUNT } else { TOKEN_COUNT },
@@ -147,6 +150,10 @@ impl<'a, M> Builder<'a, M> {
 
     pub fn launch_count(&self) -> usize {
         self.launches.len()
+    }
+
+    pub fn launch_mut(&mut self, index: usize) -> &mut Launch {
+        &mut self.launches[index]
     }
 
     /// Keeps the next launch from starting before the last has ended.

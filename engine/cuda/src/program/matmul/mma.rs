@@ -2,10 +2,9 @@
 
 use super::shape::{MAX_STAGES, max_warps};
 use super::sum_order::SumOrder;
-use super::{Matmul, Plan, Prefetch};
+use super::{Matmul, Plan};
 use crate::formats::as_packed;
 use crate::launch::Launch;
-use crate::program::ProgramKind;
 use crate::program::builder::{Builder, Role};
 
 impl<M> Builder<'_, M> {
@@ -42,13 +41,7 @@ impl<M> Builder<'_, M> {
             .constants([("ONCE", (self.rows <= shape.tokens || shape.tokens <= 16).into())])
             .array("first_block", first_blocks)
             .argument("token_groups", token_groups);
-        let is_decoding = !matches!(self.kind, ProgramKind::Mixed | ProgramKind::Head);
-        let launch = match matmul.prefetch.filter(|_| self.card.hopper && is_decoding) {
-            Some(Prefetch { what, start, size }) => {
-                launch.define("PREFETCH_NEXT", what).argument("prefetch", start).argument("prefetch_size", size)
-            }
-            None => launch.define("PREFETCH_NEXT", "NOTHING"),
-        };
+        let launch = self.with_prefetches(launch, matmul);
         Plan { launch, parts: shape.parts, kinds }
     }
 }

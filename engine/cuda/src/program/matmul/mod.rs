@@ -1,12 +1,14 @@
 //! Matmuls of weights and activations, whichever kernel works them out.
 
 mod mma;
+mod prefetch;
 mod shape;
 mod sum_order;
 mod wgmma;
 
 use pronghorn_model::Matrix;
 
+pub use prefetch::Prefetch;
 pub use shape::block_tokens;
 pub use sum_order::{MAX_GROUP_TOKENS, Shapes};
 pub use wgmma::MIN_JOB_TOKENS;
@@ -79,15 +81,6 @@ impl Routing {
     pub fn share_used(&self, tokens: usize) -> f64 {
         1.0 - (1.0 - self.used as f64 / self.experts as f64).powi(tokens as i32)
     }
-}
-
-/// What the next kernel will read: see kernels/prefetch.cuh.
-#[derive(Clone, Copy)]
-pub struct Prefetch {
-    pub what: &'static str,
-    pub start: Argument,
-    /// Of one page, state or expert.
-    pub size: usize,
 }
 
 pub struct Matmul<'a> {
@@ -287,6 +280,7 @@ impl<M> Builder<'_, M> {
             .argument("members", routing.map_or(Argument::NULL, |routing| routing.members))
             .argument("member_stride", routing.map_or(0, |routing| routing.member_stride));
         let launch = self.with_scales(launch, operands);
+        self.link_prefetches(&launch, &matmul, weights[0][0]);
         self.push(launch);
         rows_per_token
     }
