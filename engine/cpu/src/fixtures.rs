@@ -8,7 +8,7 @@ use pronghorn_model::{Backend, Batch, Limits, Model, Output, Sequence};
 use crate::math::dot;
 use crate::{CpuBackend, CpuOptions, InstructionSet};
 
-const NAMES: [&str; 6] = ["llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen4exp"];
+const NAMES: [&str; 7] = ["llama", "qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe", "qwen4exp"];
 /// Past a page, and past the sparse budget of the model that has one.
 const TOKENS: usize = 70;
 /// The error that keys and values in f16 leave, with room to spare.
