@@ -347,9 +347,6 @@ template <int COUNT>
     }
 }
 
-inline void await_turn(u32) {}
-inline void give_turn(u32) {}
-
 inline void prefetch_bulk(const void*, u32) {}
 inline void prefetch_line(const void*) {}
 

@@ -167,11 +167,3 @@ DEVICE void wgmma_columns(float (*c)[4], uint4 a, Panels b) {
                      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()));
     }
 }
-
-// Two warpgroups, 0 and 1, take turns by these. They affect only the timing. Barrier 0 is that of __syncthreads.
-DEVICE void await_turn(u32 group) {
-    asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
-}
-DEVICE void give_turn(u32 group) {
-    asm volatile("bar.arrive %0, 256;" ::"r"(1 + group) : "memory");
-}

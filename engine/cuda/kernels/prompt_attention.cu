@@ -2,8 +2,8 @@
 //
 // Persistent blocks take the tiles in turn. One warpgroup fills a ring of SLOTS, each with the keys or the values of a
 // round, and runs ahead into the next tile. Two others have 64 of the tile's rows each. As in FlashAttention-3, they
-// start a round's scores together with the last round's sums, and take turns at that, so that the tensor cores have
-// work during every softmax. The ring's order is therefore keys 0, keys 1, values 0, keys 2, values 1 and so on.
+// start a round's scores together with the last round's sums, so that the tensor cores have work during every softmax.
+// The ring's order is therefore keys 0, keys 1, values 0, keys 2, values 1 and so on.
 #include "attention_tile.cuh"
 
 constexpr int WARPGROUP = 128;
@@ -221,10 +221,8 @@ struct Multiplier {
         const Slot keys = await_slot();
         const Slot values = await_slot();
         publish_to_async();
-        await_turn(group);
         start_scores(keys);
         start_sums(values);
-        give_turn(group ^ 1);
         wgmma_wait<1>();
         weigh(keys, round, masked);
         finish_sums(values);
@@ -256,9 +254,6 @@ DEVICE void multiply(const Args& args, Barriers& barriers, const u8* queries) {
     // The shuffle tells the compiler that it is the same for the whole warp.
     const u32 group = __shfl_sync(WARP, threadIdx.x / WARPGROUP - 1, 0);
     Slot next_slot;
-    if (group == 1) {
-        give_turn(0);
-    }
     for (u32 number = 0;; number++) {
         const Tile tile = nth_tile(args.step, number);
         if (tile.count == 0) {
