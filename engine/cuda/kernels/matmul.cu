@@ -29,8 +29,8 @@ DEVICE void accumulate(Sums<OCTETS>& sums, const u8* tiles, const u8* tables, co
     const int row = threadIdx.x % 32 / 4 * 2;
     const u8* second_tile = tiles + TILE_BYTES<A, COLUMNS>;
     const u8* second_table = tables + (SAME<A, B> ? 0 : A::TABLE);
-    // With few tokens, one copy of the loop's body measures faster than two.
-    constexpr int COPIES = TOKENS <= 16 ? 1 : 2;
+    // With few tokens, one copy of the loop's body measures faster than two, except in the codebooks' groups of four.
+    constexpr int COPIES = TOKENS <= 16 && TOKENS != 4 ? 1 : 2;
 #pragma unroll COPIES
     for (int half = 0; half < COLUMNS / 128; half++) {
         const int run = 4 * half + threadIdx.x % 4;
@@ -186,7 +186,7 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     // Small loads queue behind a thread's own large ones, unless those are bulk copies.
     constexpr int EARLY = WAITS_FIRST && !HOPPER ? 1 : IN_FLIGHT;
     // With many tokens some blocks have no group, and most start long after the router has ended.
-    constexpr bool TABLES_FIRST = !ROUTED || TOKENS <= 2;
+    constexpr bool TABLES_FIRST = !ROUTED || TOKENS <= 8;
     // Finds the block's tokens, if it has any, and starts loading its weights.
     auto start = [&] {
         u32 expert = 0;

@@ -4,9 +4,10 @@ use pronghorn_model::{Experts, Mlp};
 
 use super::builder::{Builder, Role};
 use super::matmul::{
-    Activations, Epilogue, MAX_GROUP_TOKENS, MIN_JOB_TOKENS, Matmul, Operand, Prefetch, Projected, Routing,
-    block_tokens,
+    Activations, CODEBOOK_GROUP_TOKENS, Epilogue, MAX_GROUP_TOKENS, MIN_JOB_TOKENS, Matmul, Operand, Prefetch,
+    Projected, Routing, block_tokens,
 };
+use crate::formats::Tiling;
 use crate::launch::Launch;
 use crate::layout::{Order, padded};
 use crate::scratch;
@@ -37,7 +38,12 @@ impl Builder<'_> {
             Some(Role::Prompt) if self.has_tokens_for_wgmma() => likely.max(MIN_JOB_TOKENS),
             _ => likely,
         };
-        let group_tokens = if self.has_tokens_for_wgmma() && likely > 64 { 128 } else { block_tokens(likely) };
+        let has_codebook = Tiling::of(block.routed.gate.any_format()).table > 0;
+        let group_tokens = match likely {
+            3..=CODEBOOK_GROUP_TOKENS if has_codebook && self.role().is_none() => CODEBOOK_GROUP_TOKENS,
+            65.. if self.has_tokens_for_wgmma() => 128,
+            _ => block_tokens(likely),
+        };
         let further_groups = if rows > group_tokens { rows * used / group_tokens } else { 0 };
         let max_groups = (rows * used).min(experts + further_groups);
         let member_stride = rows.next_multiple_of(group_tokens);

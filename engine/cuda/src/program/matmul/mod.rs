@@ -9,7 +9,7 @@ mod wgmma;
 use pronghorn_model::Matrix;
 
 pub use prefetch::Prefetch;
-pub use shape::block_tokens;
+pub use shape::{CODEBOOK_GROUP_TOKENS, block_tokens};
 pub use sum_order::{MAX_GROUP_TOKENS, Shapes};
 pub use wgmma::MIN_JOB_TOKENS;
 

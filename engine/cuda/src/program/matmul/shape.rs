@@ -40,7 +40,12 @@ const MAX_PREFETCH_BYTES: usize = 3 << 20;
 /// An operand is wide if its format takes this many times the bytes of the main operand's.
 const WIDE_FORMAT_RATIO: f64 = 1.4;
 /// With more tokens a matmul is long enough to hide a wide operand.
-const MAX_SPREAD_TOKENS: usize = 16;
+const MAX_SPREAD_TOKENS: usize = 4;
+/// Experts in a codebook format take up to this many tokens in a group of their own size. Decoding them is bound by
+/// arithmetic, so they want two column warps, and a group of eight leaves no room for that beside their table.
+pub const CODEBOOK_GROUP_TOKENS: usize = 4;
+/// With this many warps for each multiprocessor, experts stream best with as many blocks at once as fit.
+const STREAMING_WARPS: usize = 8;
 
 /// The constants of the same names in kernels/matmul.cu.
 #[derive(Clone, Copy, Debug)]
@@ -189,14 +194,14 @@ impl Problem {
         let plentiful = warps >= PLENTY_OF_WARPS * card.multiprocessors;
         let max_parts = if plentiful { 1 } else { self.most_parts() };
         let known = self.known_best(warps, main, card);
+        let is_streaming = self.has_small_groups() && warps >= STREAMING_WARPS * card.multiprocessors;
         let mut best: Option<(f64, Shape)> = None;
         for (row_warps, k_warps) in (1..=8).flat_map(|rows| (1..=16 / rows).map(move |k| (rows, k))) {
             for (parts, resident) in (1..=max_parts).flat_map(|parts| (1..=8).map(move |resident| (parts, resident))) {
                 let Some(shape) = self.shape(row_warps, k_warps, parts, resident, card) else { continue };
                 if k_warps <= main.units.div_ceil(parts) && shape.stages(main) >= fewest_stages {
                     let cycles = match known == Some((row_warps, k_warps)) {
-                        // Experts stream best with as many blocks at once as fit.
-                        true if self.routed && (row_warps, k_warps) == (4, 1) => 1.0 / resident as f64,
+                        true if is_streaming => 1.0 / resident as f64,
                         is_known => self.cycles(&shape, main, card) * if is_known { KNOWN_BEST_FACTOR } else { 1.0 },
                     };
                     best = best.filter(|best| best.0 <= cycles).or(Some((cycles, shape)));
@@ -206,16 +211,21 @@ impl Problem {
         best.map(|(_, shape)| shape)
     }
 
+    fn has_small_groups(&self) -> bool {
+        self.routed && self.tokens <= 8
+    }
+
     /// The row and column warps, where measurements overrule the model.
     fn known_best(&self, warps: usize, main: &Work, card: &Card) -> Option<(usize, usize)> {
-        match (self.routed && self.tokens <= 8, warps / card.multiprocessors) {
+        match (self.has_small_groups(), warps / card.multiprocessors) {
             // Half the card's warps, so that the down matmul can load its weights beside the one before it.
             (true, ..5) => {
                 let rounds = main.units.div_ceil(12 * card.multiprocessors / warps);
                 let k_warps = main.units.div_ceil(rounds).min(8);
                 Some((if k_warps >= 4 { 1 } else { 2 }, k_warps))
             }
-            (true, 8..) => Some((4, 1)),
+            (true, STREAMING_WARPS..) if self.tokens == CODEBOOK_GROUP_TOKENS && main.table_bytes > 0 => Some((2, 2)),
+            (true, STREAMING_WARPS..) => Some((4, 1)),
             (_, PLENTY_OF_WARPS..) => Some((if self.tokens <= 8 { 4 } else { 8 }, 1)),
             _ => None,
         }
