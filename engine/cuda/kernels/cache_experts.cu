@@ -1,10 +1,13 @@
 // Decides, once a layer's tokens are routed, which experts the cache admits and where the matmuls find each one.
-// There is one block, and a thread has one of the layer's places.
+// There is one block, and a thread has one of the layer's places. If it ROUTES, it first does the work of route.cu.
 //
 // The missed expert with the best score replaces the resident with the worst, the second best the second worst, and so
 // on while that is a gain. An expert that this step uses is never replaced.
 #include "expert_cache.cuh"
 #include "step.cuh"
+#if ROUTES
+#include "route.cuh"
+#endif
 
 // How missed experts reach the card, as in src/program/experts.rs.
 enum Fetch { DIRECT, ON_DEMAND, STREAMED, THROUGH_BOUNCE };
@@ -79,11 +82,20 @@ KERNEL(cache_experts) {
     if (place == 0) {
         counts = {};
     }
+#if ROUTES
+    __shared__ Counters counters;
+    clear_counters(counters);
+#else
+    const int* counters = args.counters;
     __syncthreads();
+#endif
     begin_brief(args.stamp);
 
     Place mine = exists ? ((const Place*)args.places)[place] : Place{};
-    const int uses = exists ? ((const int*)args.counters)[1 + mine.expert] : 0;
+#if ROUTES
+    route_all_tokens(args, step->tokens.count, counters);
+#endif
+    const int uses = exists ? counters[1 + mine.expert] : 0;
     const bool is_slot = place < slots;
     const bool is_hit = uses > 0 && is_slot && mine.is_loaded;
     const bool is_candidate = uses > 0 && !is_slot;

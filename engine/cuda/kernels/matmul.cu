@@ -6,60 +6,12 @@
 // If the experts are CACHED, a missed one may be read straight from the host's memory while other blocks multiply the
 // hits. If FILLS_CACHE, each warp then stores what it has read in the expert's new slot.
 #include "prefetch.cuh"
-#include "epilogue.cuh"
+#include "accumulate.cuh"
 #include "expert_cache.cuh"
-#include "tile.cuh"
-
-constexpr int OCTETS = divide_up(TOKENS, 8);
-
-template <class A, class B>
-constexpr bool SAME = false;
-template <class A>
-constexpr bool SAME<A, A> = true;
-
-// Where the 16-byte `vector` of a token's activations lies in its row of a stage. Vectors move only within their 128
-// bytes, which keeps the copies whole, and so that the same vector of eight tokens is in different banks.
-DEVICE u32 vector_offset(u32 vector, u32 token) {
-    return 16 * (vector ^ token % 8);
-}
-
-// Adds the terms of COLUMNS columns. `activations` points at them in this lane's first token.
-template <class A, class B, int COLUMNS, int ROW_BYTES>
-DEVICE void accumulate(Sums<OCTETS>& sums, const u8* tiles, const u8* tables, const u8* activations, int tokens) {
-    const int row = threadIdx.x % 32 / 4 * 2;
-    const u8* second_tile = tiles + TILE_BYTES<A, COLUMNS>;
-    const u8* second_table = tables + (SAME<A, B> ? 0 : A::TABLE);
-    // With few tokens, one copy of the loop's body measures faster than two, except in the codebooks' groups of four.
-    constexpr int COPIES = TOKENS <= 16 && TOKENS != 4 ? 1 : 2;
-#pragma unroll COPIES
-    for (int half = 0; half < COLUMNS / 128; half++) {
-        const int run = 4 * half + threadIdx.x % 4;
-        const Run<A> first[2] = {Run<A>::load(tiles, row, run), Run<A>::load(tiles, row + 1, run)};
-        const Run<B> second[2] = {Run<B>::load(second_tile, row, run), Run<B>::load(second_tile, row + 1, run)};
-        UNROLL for (int eighth = 0; eighth < 4; eighth++) {
-            const u32 offset =
-                eighth / 2 * 128 + vector_offset(eighth % 2 * 4 + threadIdx.x % 32 / 8, threadIdx.x % 8 % TOKENS);
-            u32 w[2][2][4];
-            UNROLL for (int r = 0; r < 2; r++) {
-                first[r].decode(eighth, tables, w[0][r]);
-                second[r].decode(eighth, second_table, w[1][r]);
-            }
-            UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-                // Checked seldom, since every branch keeps the compiler from overlapping loads and `mma`s.
-                if (octet > 0 && octet % 4 == 0 && 8 * octet >= tokens) {
-                    break;
-                }
-                const uint4 x = load_matrices<false>(activations + octet * 8 * ROW_BYTES + half * 256 + offset);
-                UNROLL for (int t = 0; t < 2; t++) {
-                    mma(sums[t][octet], w[t][0][0], w[t][1][0], w[t][0][1], w[t][1][1], x.x, x.y);
-                }
-                UNROLL for (int t = 0; t < 2; t++) {
-                    mma(sums[t][octet], w[t][0][2], w[t][1][2], w[t][0][3], w[t][1][3], x.z, x.w);
-                }
-            }
-        }
-    }
-}
+#include "expert_group.cuh"
+#if COMPUTES_LOW_RANK
+#include "low_rank.cuh"
+#endif
 
 // Leaves the totals in the warps with `k_warp` 0.
 template <int K_WARPS>
@@ -125,11 +77,13 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     constexpr int WEIGHTS_AT = TOKENS * ROW_BYTES;
     constexpr int STAGE_BYTES = divide_up(WEIGHTS_AT + WEIGHT_BYTES, 128) * 128;
     constexpr int IN_FLIGHT = STAGES > 1 ? STAGES - 1 : 1;
+    constexpr bool CAN_GO_BY_RUN = MAY_GO_BY_RUN && SAME<A, B> && HAS_CODES<A>;
     // The router has just run, so even the weights' addresses must wait for it.
     constexpr bool WAITS_FIRST = ROUTED && EPILOGUE == SWIGLU;
 
     const u32 lane = threadIdx.x % 32;
-    const u32 warp = threadIdx.x / 32;
+    // The shuffle tells the compiler that it is the same for the whole warp, which frees registers.
+    const u32 warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
     const u32 k_warp = warp % K_WARPS;
     const u32 pairs = args.pairs[segment].number();
     const u32 row_blocks = (pairs + ROW_WARPS - 1) / ROW_WARPS;
@@ -194,19 +148,16 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
         // For cached experts, `args.first` and `args.second` are offsets from here.
         u64 base = 0;
         if constexpr (ROUTED) {
-            // counters[0] is the number of groups, and counters[1 + e] the number of expert e's tokens.
-            const int* counters = args.counters;
-            const int group = block / row_blocks;
-            const int2 found = ((const int2*)args.groups)[group];
-            if (group >= counters[0]) {
+            const int index = block / row_blocks;
+            const Group group = find_group(args, index, EPILOGUE == SWIGLU && block == 0);
+            if (index >= group.count) {
                 return;
             }
-            expert = found.x;
-            first = found.y;
-            output_row =
-                ((const u32*)args.members)[expert * args.member_stride.number() + first + threadIdx.x % TOKENS];
-            tokens = min(TOKENS, counters[1 + expert] - (int)first);
-            next_kernel = Prefetch::of_expert(args, expert, counters[0], row_block, row_blocks);
+            expert = group.expert;
+            first = group.first;
+            tokens = group.tokens;
+            output_row = group.output_row;
+            next_kernel = Prefetch::of_expert(args, expert, group.count, row_block, row_blocks);
             if constexpr (CACHED) {
                 const Location location = ((const Location*)args.locations)[expert];
                 base = (u64)location.weights;
@@ -256,6 +207,7 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
         start();
     }
 
+#if !COMPUTES_LOW_RANK
     // Every thread copies the same 16 bytes of each TOKEN_STEP-th token.
     constexpr int TOKEN_STEP = THREADS / ROW_VECTORS;
     constexpr int EACH = divide_up(TOKENS, TOKEN_STEP);
@@ -277,6 +229,17 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
         }
         commit_copies();
     };
+#else
+    // The whole input is computed at the start, so every round must have a stage of its own.
+    auto load_activations = [](u32) { commit_copies(); };
+    auto put_quad = [&](int token, int quad, uint2 values) {
+        const u32 index = input_pair(2 * quad);
+        const u32 vector = index / 4 % ROW_VECTORS;
+        u8* row = stages + index / 4 / ROW_VECTORS * STAGE_BYTES + token * ROW_BYTES + index % 4 * 4;
+        *(u32*)(row + vector_offset(vector, token)) = values.x;
+        *(u32*)(row + vector_offset(vector + 1, token)) = values.y;
+    };
+#endif
 
     begin(args.stamp);
     if constexpr (WAITS_FIRST) {
@@ -293,6 +256,12 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
         }
         load_activations(round);
     }
+#if COMPUTES_LOW_RANK
+    static_assert(PARTS == 1 && STEP_TOKENS <= TOKENS);
+    compute_low_rank<STEP_TOKENS>(args, tokens, units * COLUMNS / 4, block == 0, put_quad);
+#endif
+    // Chance decides which tokens are in an expert's later groups, so those must sum as its first does.
+    const bool is_by_run = CAN_GO_BY_RUN && (TOKENS <= MAX_TOKENS_BY_RUN || tokens <= MAX_TOKENS_BY_RUN && first == 0);
     Sums<OCTETS> sums = {};
     NO_UNROLL for (u32 round = 0; round < rounds; round++) {
         await_copies<IN_FLIGHT - 1>();
@@ -309,19 +278,26 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
             await_barrier(&common.barriers[warp][round % STAGES], round / STAGES % 2);
 #endif
             const u8* stage = stage_of(round);
-            const u8* activations = stage + lane % 8 % TOKENS * ROW_BYTES + k_warp * COLUMNS * 2;
+            const u8* activations = stage + k_warp * COLUMNS * 2;
             const u8* tiles = stage + WEIGHTS_AT + warp * (A_BYTES + B_BYTES);
             if (ROUTED && FILLS_CACHE && to_slot) {
                 store_tile<A_BYTES>((u8*)((u64)first_tile + to_slot) + round * (K_WARPS * A_BYTES), tiles);
                 store_tile<B_BYTES>((u8*)((u64)second_tile + to_slot) + round * (K_WARPS * B_BYTES), tiles + A_BYTES);
             }
-            accumulate<A, B, COLUMNS, ROW_BYTES>(sums, tiles, tables, activations, tokens);
+            if (!is_by_run) {
+                accumulate<A, B, COLUMNS, ROW_BYTES>(sums, tiles, tables, activations, tokens);
+            } else if constexpr (CAN_GO_BY_RUN) {
+                accumulate_by_run<A, COLUMNS, ROW_BYTES>(sums, tiles, tables, activations);
+            }
         }
         if constexpr (STAGES == 1) {
             __syncthreads();
             load_weights(round + 1);
             load_activations(round + 1);
         }
+    }
+    if (is_by_run) {
+        add_runs(sums);
     }
     add_across_warps<K_WARPS>(sums, k_warp);
     if (k_warp == 0 && pair < pairs) {

@@ -61,7 +61,10 @@ pub fn as_packed(format: AnyFormat) -> AnyFormat {
 
 pub fn table(format: AnyFormat) -> Vec<u8> {
     let bytes = |levels: &[i8]| bytemuck::cast_slice(levels).to_vec();
-    let word = |levels: &[i8; 8]| (0..8).map(|k| (levels[k] as u32 & 3) << (14 - k / 2 * 2 + k % 2 * 16)).sum::<u32>();
+    // Each half has four levels twice: signed from its top down, and plus one from its bottom up.
+    let both_forms =
+        |level: i8, pair: usize| (level as u32 & 3) << (14 - 2 * pair) | ((level + 1) as u32) << (2 * pair);
+    let word = |levels: &[i8; 8]| (0..8).map(|k| both_forms(levels[k], k / 2) << (k % 2 * 16)).sum::<u32>();
     // The magnitudes 8, 25 and 43 become 0, 1 and 2.
     let nibbles = |magnitudes: &[i8; 8]| (0..8).map(|k| (magnitudes[k] as u32 / 16) << (4 * k)).sum::<u32>();
     match format {

@@ -186,6 +186,24 @@ impl Launch {
         self
     }
 
+    /// Takes on those constants and arguments of `other` that it lacks, so that it can do that launch's work too.
+    pub fn absorb(mut self, other: &Self) -> Self {
+        for &(name, value) in &other.variant.constants {
+            if self.variant.constant(name).is_none() {
+                self.variant.constants.push((name, value));
+            }
+        }
+        let mut arguments = other.arguments.iter().copied();
+        for &(name, length) in &other.variant.fields {
+            let values: Vec<_> = arguments.by_ref().take(length.unwrap_or(1)).collect();
+            if !self.has_argument(name) {
+                self.variant.fields.push((name, length));
+                self.arguments.extend(values);
+            }
+        }
+        self
+    }
+
     pub fn has_argument(&self, name: &str) -> bool {
         self.variant.fields.iter().any(|field| field.0 == name)
     }

@@ -25,6 +25,24 @@ DEVICE u32 split_nibble(const u8* bytes, int k) {
 template <class F>
 constexpr bool SHARES_SCALE = false;
 
+// Whether a format can also give its weights as unscaled codes, which takes fewer instructions. It then has
+//   codes(body, eighth, table, out)  eight whole numbers, as subnormal f16, with pair i shifted left by i × CODE_SHIFT
+//   scaling(head, body)              what makes weights of the run's codes
+template <class F>
+constexpr bool HAS_CODES = false;
+
+// weight = scale × (code + offset)
+struct Scaling {
+    float scale;
+    float offset;
+};
+
+// What a subnormal f16 counts in.
+constexpr float F16_SMALLEST = 0x1p-24f;
+constexpr u32 F16_ONES = 0x3c003c00;
+// Adding this to two normal f16 doubles them.
+constexpr u32 F16_OCTAVES = 0x04000400;
+
 constexpr u32 SIGNS = 0x80008000;
 
 // An E4M3 float's exponent and mantissa, moved to these bits, make an f16 that is 256 times smaller.

@@ -8,6 +8,10 @@ DEVICE u32 odd_scale(const u32* head, u32 small, float divisor) {
     return halves(scale, scale);
 }
 
+DEVICE float odd_multiple(float scale, u32 small) {
+    return fmaf(2 * scale, small, scale);
+}
+
 // A word of the table is eight levels. Moved to the top of a half, the two bits of one are an f16 of 0, 2 or -2.
 // All eight move an eighth up or down. `offset` is the word's, in bytes.
 DEVICE void ternary(const u8* table, u32 offset, bool down, u32 half_scale, u32 (&out)[4]) {
@@ -25,6 +29,7 @@ struct IQ1_S {
     static constexpr int HEAD = 2;
     static constexpr int BODY = 6;
     static constexpr int TABLE = 8192;
+    static constexpr int CODE_SHIFT = 2;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
         u32 high = read16(block + 34 + 2 * run);
@@ -37,11 +42,32 @@ struct IQ1_S {
         head[0] = read16(block);
     }
 
+    static DEVICE u32 table_offset(const u32* body, int eighth) {
+        return (u32)(((u64)body[1] << 32 | body[0]) >> 11 * eighth) & 8188;
+    }
+
+    static DEVICE u32 small_scale(const u32* body) {
+        return (body[0] & 3) | (body[1] >> 12 & 4);
+    }
+
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
-        const u32 offset = (u32)(((u64)body[1] << 32 | body[0]) >> 11 * eighth) & 8188;
-        ternary(table, offset, body[1] >> 15, odd_scale(head, (body[0] & 3) | (body[1] >> 12 & 4), 2), out);
+        ternary(table, table_offset(body, eighth), body[1] >> 15, odd_scale(head, small_scale(body), 2), out);
+    }
+
+    // The low byte of each half of a table's word has the levels again, plus one.
+    static DEVICE void codes(const u32* body, int eighth, const u8* table, u32 (&out)[4]) {
+        const u32 levels = *(const u32*)(table + table_offset(body, eighth));
+        UNROLL for (int i = 0; i < 4; i++) {
+            out[i] = levels & 0x30003 << CODE_SHIFT * i;
+        }
+    }
+
+    static DEVICE Scaling scaling(const u32* head, const u32* body) {
+        return {odd_multiple(low_half(head[0]), small_scale(body)), body[1] >> 15 ? -1.125f : -0.875f};
     }
 };
+template <>
+constexpr bool HAS_CODES<IQ1_S> = true;
 
 struct IQ1_M {
     static constexpr int BLOCK_RUNS = 8;
@@ -99,6 +125,7 @@ struct IQ2_XXS {
     static constexpr int HEAD = 2;
     static constexpr int BODY = 8;
     static constexpr int TABLE = 1024;
+    static constexpr int CODE_SHIFT = 0;
     // 128 plus and minus 8, 25 and 43.
     static constexpr u32 POSITIVE = 0x80808080 + 0x2b1908;
     static constexpr u32 NEGATIVE = 0x80808080 - 0x2b1908;
@@ -115,19 +142,40 @@ struct IQ2_XXS {
         head[0] = read16(block);
     }
 
-    static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
+    // In the top nibble.
+    static DEVICE u32 small_scale(const u32* body) {
         u32 odd = body[1] ^ body[1] << 16;
         odd ^= odd << 8;
-        odd ^= odd << 4;
-        const u32 signs = body[1] ^ (odd & 0xf0000000);
-        const u32 scale = odd_scale(head, odd >> 28, 8);
+        return odd ^ odd << 4;
+    }
+
+    // Weights 0 to 3 or 4 to 7 of the eighth, unscaled, as bytes that are 128 too large.
+    static DEVICE u32 four_levels(const u32* body, int eighth, int which, const u8* table) {
+        const u32 signs = body[1] ^ (small_scale(body) & 0xf0000000);
         const u32 magnitudes = ((const u32*)table)[pick_bytes(body[0], 0, 0x4440 + eighth)];
         const u32 choices = and_or(eighth < 3 ? signs << (2 - eighth) : signs >> 1, 0x44444444, magnitudes);
+        return pick_bytes(POSITIVE, NEGATIVE, choices >> which * 16);
+    }
+
+    static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
+        const u32 scale = odd_scale(head, small_scale(body) >> 28, 8);
         UNROLL for (int i = 0; i < 4; i++) {
-            out[i] = mul2(bytes_to_halves(pick_bytes(POSITIVE, NEGATIVE, choices >> i / 2 * 16), i % 2), scale);
+            out[i] = mul2(bytes_to_halves(four_levels(body, eighth, i / 2, table), i % 2), scale);
         }
     }
+
+    static DEVICE void codes(const u32* body, int eighth, const u8* table, u32 (&out)[4]) {
+        UNROLL for (int i = 0; i < 4; i++) {
+            out[i] = pick_bytes(four_levels(body, eighth, i / 2, table), 0, i % 2 ? 0x4342 : 0x4140);
+        }
+    }
+
+    static DEVICE Scaling scaling(const u32* head, const u32* body) {
+        return {odd_multiple(low_half(head[0]) / 8, small_scale(body) >> 28), -128};
+    }
 };
+template <>
+constexpr bool HAS_CODES<IQ2_XXS> = true;
 
 struct IQ2_XS {
     static constexpr int BLOCK_RUNS = 8;

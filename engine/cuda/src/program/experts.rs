@@ -45,10 +45,16 @@ pub fn copy_weights(items: &str, blocks: usize) -> Launch {
 }
 
 impl Builder<'_> {
-    /// None if the layer's experts are all on the card.
-    pub fn fetch_experts(&mut self, index: usize, routing: &Routing) -> Option<CachedExperts> {
-        let layer = self.layout.expert_cache.layers.get(&index)?.clone();
+    /// For a layer that has a cache. `route` comes first, as a launch of its own or as part of the cache's.
+    pub fn fetch_experts(&mut self, index: usize, routing: &Routing, route: Launch) -> CachedExperts {
+        let layer = self.layout.expert_cache.layers[&index].clone();
         let fetch = self.choose_fetch(index, routing);
+        let warps = layer.experts().div_ceil(32);
+        // The cache's one block has a warp for each token.
+        let routes = fetch == Fetch::Direct && self.rows <= warps;
+        if !routes {
+            self.push(route.clone());
+        }
         let buffer = if fetch == Fetch::Streamed { self.expert_layer_ends.len() % 2 } else { 0 };
         let staging = Argument::Address(Region::Staging, buffer * self.layout.expert_cache.buffer_bytes);
         let places = self.layout.expert_places(index);
@@ -76,7 +82,8 @@ impl Builder<'_> {
             _ => [Argument::NULL; 2],
         };
         let locations = self.layout.scratch(scratch::EXPERT_LOCATIONS, layer.experts());
-        let launch = with_layer(Launch::new("cache_experts", [1, 1], layer.experts().next_multiple_of(32)))
+        let launch = with_layer(Launch::new("cache_experts", [1, 1], 32 * warps))
+            .switch("ROUTES", routes)
             .constants([("EXPERTS", layer.experts()), ("FETCH", fetch as usize)])
             .argument("counters", routing.counters)
             .argument("slots", Argument::Address(Region::ExpertSlots, layer.slots_at))
@@ -89,7 +96,7 @@ impl Builder<'_> {
             .argument("bounce", bounce)
             .argument("bounce_experts", bounce_experts)
             .argument("totals", self.layout.scratch(scratch::EXPERT_COUNTS, 1));
-        self.push(launch);
+        self.push(if routes { launch.absorb(&route) } else { launch });
 
         match fetch {
             Fetch::Direct => {}
@@ -102,7 +109,7 @@ impl Builder<'_> {
                 }
             }
         }
-        Some(CachedExperts { locations, offsets: layer.offsets, fills_cache: fetch == Fetch::Direct })
+        CachedExperts { locations, offsets: layer.offsets, fills_cache: fetch == Fetch::Direct }
     }
 
     fn choose_fetch(&self, layer: usize, routing: &Routing) -> Fetch {

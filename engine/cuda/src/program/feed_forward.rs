@@ -4,8 +4,8 @@ use pronghorn_model::{Experts, Mlp};
 
 use super::builder::{Builder, Role};
 use super::matmul::{
-    Activations, CODEBOOK_GROUP_TOKENS, Epilogue, MAX_GROUP_TOKENS, MIN_JOB_TOKENS, Matmul, Operand, Prefetch,
-    Projected, Routing, block_tokens,
+    Absorbed, Activations, CODEBOOK_GROUP_TOKENS, Epilogue, MAX_GROUP_TOKENS, MIN_JOB_TOKENS, Matmul, Operand,
+    Prefetch, Projected, Routing, block_tokens,
 };
 use crate::formats::Tiling;
 use crate::launch::Launch;
@@ -15,17 +15,27 @@ use crate::scratch;
 /// One block routes all of a step's tokens if they are at most this many, and their logits at most this many terms.
 const ONE_ROUTER_TOKENS: usize = 32;
 const ONE_ROUTER_TERMS: usize = 8192;
+/// One warp adds up all the parts of a token's logits.
+const MAX_ROUTER_PARTS: usize = 4;
 
 impl Builder<'_> {
     pub fn add_experts(&mut self, layer: usize, block: &Experts, input: Activations) {
         let shared = block.shared.as_ref();
         let matrices: Vec<_> = [&block.router].into_iter().chain(shared.map(|shared| &shared.gate)).collect();
-        let logits = self.project("router", Matmul::of(&matrices, input).split_k(), scratch::PROJECTIONS);
+        let router = Matmul { most_parts: MAX_ROUTER_PARTS, ..Matmul::of(&matrices, input) };
+        let logits = self.project("router", router, scratch::PROJECTIONS);
         let mut routing = self.routing(block);
-        self.route(&routing, &logits);
-        routing.cached = self.fetch_experts(layer, &routing);
+        let route = self.route(&routing, &logits);
+        let mut absorbs = None;
+        if self.layout.expert_cache.layers.contains_key(&layer) {
+            routing.cached = Some(self.fetch_experts(layer, &routing, route));
+        } else if self.rows == 1 {
+            absorbs = Some(Absorbed::Route(&route));
+        } else {
+            self.push(route.clone());
+        }
         let mlps: Vec<_> = shared.map(|shared| &shared.mlp).into_iter().chain([&block.routed]).collect();
-        self.add_mlps(&mlps, Some(routing), input);
+        self.add_mlps(&mlps, Some(routing), absorbs, input);
         self.expert_layer_ends.push(self.launch_count());
     }
 
@@ -61,32 +71,32 @@ impl Builder<'_> {
         }
     }
 
-    fn route(&mut self, routing: &Routing, logits: &Projected) {
+    fn route(&mut self, routing: &Routing, logits: &Projected) -> Launch {
         let (rows, experts) = (self.rows, routing.experts);
         let shared = routing.experts_per_token - routing.used;
         let alone = rows == 1 || rows <= ONE_ROUTER_TOKENS && rows * experts * logits.parts <= ONE_ROUTER_TERMS;
         let fills_the_card = rows > self.card.multiprocessors;
-        let tokens = match (alone, fills_the_card) {
-            (true, _) => rows,
+        let warps = match (alone, fills_the_card) {
+            // The further warps help to store the counters.
+            (true, _) => rows.max(experts.div_ceil(64)),
             (_, true) => 4,
             _ => 1,
         };
-        let threads = if fills_the_card { 128 } else { (tokens * (experts + shared)).next_multiple_of(32).min(1024) };
-        let launch = Launch::new("route", [rows.div_ceil(tokens), 1], threads.max(32 * tokens))
-            .constants([("TOKENS", tokens), ("ALONE", alone.into()), ("GROUP_TOKENS", routing.group_tokens)])
-            .constants([("EXPERTS", experts), ("USED", routing.used), ("SHARED", shared)])
-            .constants([("PARTS", logits.parts), ("STRIDE", logits.stride), ("GATE_COLUMN", logits.columns[1])])
+        Launch::new("route", [rows.div_ceil(warps), 1], 32 * warps)
+            .constants([("ALONE", alone.into()), ("GROUP_TOKENS", routing.group_tokens)])
+            .constants([("ROUTER_EXPERTS", experts), ("ROUTER_USED", routing.used), ("ROUTER_SHARED", shared)])
+            .constants([("LOGIT_PARTS", logits.parts), ("LOGIT_STRIDE", logits.stride)])
+            .constants([("GATE_COLUMN", logits.columns[1])])
             .argument("logits", logits.values)
             .argument("counters", routing.counters)
             .argument("groups", routing.groups)
             .argument("members", routing.members)
             .argument("member_stride", routing.member_stride)
-            .argument("weights", self.per_row(scratch::EXPERT_WEIGHTS, routing.experts_per_token));
-        self.push(launch);
+            .argument("expert_weights", self.per_row(scratch::EXPERT_WEIGHTS, routing.experts_per_token))
     }
 
     /// If there is a routing, it applies to the last MLP.
-    pub fn add_mlps(&mut self, mlps: &[&Mlp], routing: Option<Routing>, input: Activations) {
+    pub fn add_mlps(&mut self, mlps: &[&Mlp], routing: Option<Routing>, absorbs: Option<Absorbed>, input: Activations) {
         let operands = |matrices: fn(&Mlp) -> Operand| {
             let routed = |index| routing.is_some() && index + 1 == mlps.len();
             mlps.iter().enumerate().map(|(index, mlp)| Operand { routed: routed(index), ..matrices(mlp) }).collect()
@@ -98,11 +108,12 @@ impl Builder<'_> {
             size: Order::Natural.packed_bytes(down.any_format(), down.rows(), down.columns()),
         });
         let gate_and_up = operands(|mlp| Operand { second: Some(&mlp.up), ..Operand::plain(&mlp.gate) });
-        let gate_and_up = Matmul { routing, prefetch, ..Matmul::new(Epilogue::SwiGlu, gate_and_up, input) };
+        let gate_and_up = Matmul { routing, prefetch, absorbs, ..Matmul::new(Epilogue::SwiGlu, gate_and_up, input) };
         let hidden_stride = padded(mlps.iter().map(|mlp| mlp.gate.rows()).max().unwrap_or(0));
         let hidden = self.multiply_into_input("gate and up", gate_and_up, scratch::HIDDEN, hidden_stride);
 
         let down = Matmul::new(Epilogue::Down, operands(|mlp| Operand::plain(&mlp.down)), hidden);
-        self.end_block("down", Matmul { routing, may_split_k: routing.is_none(), ..down });
+        let down = if routing.is_some() { Matmul { routing, absorbs, ..down } } else { down.split_k() };
+        self.end_block("down", down);
     }
 }

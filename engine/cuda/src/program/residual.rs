@@ -3,10 +3,12 @@
 use pronghorn_model::{Entry, Matrix};
 
 use super::builder::{Builder, Role};
-use super::matmul::{Activations, Epilogue, Matmul};
+use super::matmul::{Absorbed, Activations, Epilogue, Matmul};
 use crate::launch::{Argument, Launch};
 use crate::layout::padded;
 use crate::scratch;
+
+const LOW_RANK_THREADS: usize = 32;
 
 /// Stands for the contents of [`scratch::RESULTS`], which nothing else may use while this exists.
 pub struct PendingResult {
@@ -63,18 +65,23 @@ impl Builder<'_> {
         let normed = self.add_norm(&gated.norm);
         let matrices: Vec<_> = [&gated.down].into_iter().chain(&gated.inject).collect();
         let projected = self.project("residual down", Matmul::of(&matrices, normed).split_k(), scratch::PROJECTIONS);
-        let (rank, streams) = (gated.down.rows(), self.model.streams);
+        let rank = gated.down.rows();
         let low_rank = self.activations(scratch::LOW_RANK, rank);
-        let launch = Launch::new("low_rank", [self.rows, (rank + streams).div_ceil(128)], 128)
-            .constants([("RANK", rank), ("STREAMS", streams), ("SHARES", gated.inject.is_some().into())])
-            .constants([("PARTS", projected.parts), ("STRIDE", projected.stride)])
+        let quads = rank / 4 + 1;
+        let launch = Launch::new("low_rank", [self.rows, quads.div_ceil(LOW_RANK_THREADS)], LOW_RANK_THREADS)
+            .constants([("RANK", rank), ("SHARES", gated.inject.is_some().into())])
+            .constants([("PROJECTION_PARTS", projected.parts), ("PROJECTION_STRIDE", projected.stride)])
             .argument("tokens", self.row_count())
             .argument("projections", projected.values)
             .argument("low", low_rank.address)
             .argument("shares", self.shares());
-        self.push(launch);
 
-        let mix = Matmul { epilogue: Epilogue::Mix, normed: normed.address, ..Matmul::of(&[&gated.up], low_rank) };
+        let mut mix = Matmul { epilogue: Epilogue::Mix, normed: normed.address, ..Matmul::of(&[&gated.up], low_rank) };
+        if self.can_absorb_low_rank(&mix, projected.parts) {
+            mix.absorbs = Some(Absorbed::LowRank(&launch));
+        } else {
+            self.push(launch.clone());
+        }
         self.multiply_into_input("residual up", mix, scratch::MIXED, padded(self.model.width))
     }
 

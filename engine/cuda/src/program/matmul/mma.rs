@@ -1,6 +1,6 @@
 //! Launches of kernels/matmul.cu.
 
-use super::shape::{MAX_STAGES, max_warps};
+use super::shape::{MAX_STAGES, Problem, Shape, max_warps};
 use super::sum_order::SumOrder;
 use super::{Matmul, Plan};
 use crate::formats::as_packed;
@@ -8,15 +8,19 @@ use crate::launch::Launch;
 use crate::program::builder::{Builder, Role};
 
 impl<M> Builder<'_, M> {
-    pub fn plan_mma(&mut self, matmul: &Matmul) -> Plan {
-        let (problem, shape) = match self.role() {
+    pub(super) fn choose_shape(&mut self, matmul: &Matmul) -> (Problem, Shape) {
+        match self.role() {
             None => self.shapes.fastest(matmul, self.rows, self.card),
             Some(Role::Prompt) => self.shapes.in_order(matmul, self.rows, SumOrder::PLAIN, self.card),
             Some(Role::Decode) => {
                 let order = self.shapes.compromise(matmul, self.card);
                 self.shapes.in_order(matmul, self.rows, order, self.card)
             }
-        };
+        }
+    }
+
+    pub fn plan_mma(&mut self, matmul: &Matmul) -> Plan {
+        let (problem, shape) = self.choose_shape(matmul);
         let (token_groups, warps) = (self.rows.div_ceil(shape.tokens), shape.row_warps * shape.k_warps);
 
         let (mut kinds, mut first_blocks) = (Vec::new(), vec![0]);
@@ -39,6 +43,8 @@ impl<M> Builder<'_, M> {
             .shared(shape.shared_bytes(&problem.works))
             .constants([("TOKENS", shape.tokens), ("MAIN_K_WARPS", shape.k_warps), ("MAX_STAGES", MAX_STAGES)])
             .constants([("ONCE", (self.rows <= shape.tokens || shape.tokens <= 16).into())])
+            // It rounds differently, and is taken or not according to a token's company.
+            .constants([("MAY_GO_BY_RUN", (shape.tokens <= 8 && self.role().is_none()).into())])
             .array("first_block", first_blocks)
             .argument("token_groups", token_groups);
         let launch = self.with_prefetches(launch, matmul);

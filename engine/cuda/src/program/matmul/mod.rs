@@ -1,5 +1,6 @@
 //! Matmuls of weights and activations, whichever kernel works them out.
 
+mod absorb;
 mod mma;
 mod prefetch;
 mod shape;
@@ -8,6 +9,7 @@ mod wgmma;
 
 use pronghorn_model::Matrix;
 
+pub use absorb::Absorbed;
 pub use prefetch::Prefetch;
 pub use shape::{CODEBOOK_GROUP_TOKENS, block_tokens};
 pub use sum_order::{MAX_GROUP_TOKENS, Shapes};
@@ -21,6 +23,8 @@ use crate::scratch::{self, Buffer, Half};
 
 /// With more rows than a block of kernels/matmul.cu takes, a matrix is read more than once.
 const MAX_ROWS_READING_ONCE: usize = 64;
+/// Among which a matmul's columns are split.
+const MAX_PARTS: usize = 16;
 
 /// As in kernels/epilogue.cuh.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,13 +95,15 @@ pub struct Matmul<'a> {
     pub normed: Argument,
     pub routing: Option<Routing>,
     pub prefetch: Option<Prefetch>,
-    /// Whether the reader of the results can add up parts.
-    pub may_split_k: bool,
+    /// The most parts that the reader of the results can add up.
+    pub most_parts: usize,
+    pub absorbs: Option<Absorbed<'a>>,
 }
 
 impl<'a> Matmul<'a> {
     pub fn new(epilogue: Epilogue, operands: Vec<Operand<'a>>, input: Activations) -> Self {
-        Self { epilogue, operands, input, normed: Argument::NULL, routing: None, prefetch: None, may_split_k: false }
+        let normed = Argument::NULL;
+        Self { epilogue, operands, input, normed, routing: None, prefetch: None, most_parts: 1, absorbs: None }
     }
 
     /// One input by several matrices, with the results side by side.
@@ -108,7 +114,7 @@ impl<'a> Matmul<'a> {
 
     /// Lets the columns be split among blocks, each of which leaves a part of the sum.
     pub fn split_k(self) -> Self {
-        Self { may_split_k: true, ..self }
+        Self { most_parts: MAX_PARTS, ..self }
     }
 
     fn order(&self) -> Order {
@@ -280,6 +286,7 @@ impl<M> Builder<'_, M> {
             .argument("members", routing.map_or(Argument::NULL, |routing| routing.members))
             .argument("member_stride", routing.map_or(0, |routing| routing.member_stride));
         let launch = self.with_scales(launch, operands);
+        let launch = self.with_absorbed(launch, &matmul);
         self.link_prefetches(&launch, &matmul, weights[0][0]);
         self.push(launch);
         rows_per_token

@@ -101,8 +101,9 @@ pub fn max_warps(tokens: usize) -> usize {
 pub struct Problem {
     pub works: Vec<Work>,
     tokens: usize,
-    may_split_k: bool,
+    most_parts: usize,
     routed: bool,
+    has_one_row: bool,
 }
 
 impl Problem {
@@ -128,8 +129,9 @@ impl Problem {
         let mut problem = Self {
             works: matmul.operands.iter().map(work).collect(),
             tokens,
-            may_split_k: matmul.may_split_k,
+            most_parts: matmul.most_parts,
             routed: matmul.routing.is_some(),
+            has_one_row: rows == 1,
         };
         let wide_bytes = WIDE_FORMAT_RATIO * problem.main().column_bytes();
         problem.works.iter_mut().for_each(|work| work.is_wide = work.column_bytes() >= wide_bytes);
@@ -169,13 +171,18 @@ impl Problem {
         shapes.into_iter().map(|shape| (self.cycles(&shape, main, card), shape)).min_by(|a, b| a.0.total_cmp(&b.0))
     }
 
+    /// Whether every round has a stage of its own.
+    pub fn is_loaded_at_once(&self, shape: &Shape) -> bool {
+        self.works.iter().all(|work| shape.of(work).stages(work) > shape.of(work).rounds(work))
+    }
+
     /// The operand with the most work.
     fn main(&self) -> &Work {
         self.works.iter().max_by_key(|work| work.pairs * work.groups).unwrap_or(&self.works[0])
     }
 
     pub fn most_parts(&self) -> usize {
-        if self.may_split_k { self.main().units.min(16) } else { 1 }
+        self.main().units.min(self.most_parts)
     }
 
     /// None if the card has too few registers or too little shared memory for it.
@@ -218,11 +225,13 @@ impl Problem {
     /// The row and column warps, where measurements overrule the model.
     fn known_best(&self, warps: usize, main: &Work, card: &Card) -> Option<(usize, usize)> {
         match (self.has_small_groups(), warps / card.multiprocessors) {
-            // Half the card's warps, so that the down matmul can load its weights beside the one before it.
+            // Half the card's warps, so that the down matmul can load its weights beside the one before it. For one row,
+            // fewer rounds gain more than that.
             (true, ..5) => {
-                let rounds = main.units.div_ceil(12 * card.multiprocessors / warps);
+                let (card_warps, wide_from) = if self.has_one_row { (24, 8) } else { (12, 4) };
+                let rounds = main.units.div_ceil(card_warps * card.multiprocessors / warps);
                 let k_warps = main.units.div_ceil(rounds).min(8);
-                Some((if k_warps >= 4 { 1 } else { 2 }, k_warps))
+                Some((if k_warps >= wide_from { 1 } else { 2 }, k_warps))
             }
             (true, STREAMING_WARPS..) if self.tokens == CODEBOOK_GROUP_TOKENS && main.table_bytes > 0 => Some((2, 2)),
             (true, STREAMING_WARPS..) => Some((4, 1)),

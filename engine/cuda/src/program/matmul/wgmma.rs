@@ -50,7 +50,7 @@ impl<M> Builder<'_, M> {
             let job_rounds = 2 * rounds.div_ceil(2 * parts);
             waves * (job_rounds * (ROUND_CYCLES + TOKEN_CYCLES * tokens) + EPILOGUE_TOKEN_CYCLES * tokens) + adding
         };
-        let max_parts = if matmul.may_split_k && self.role().is_none() { (rounds / 2).clamp(1, MAX_PARTS) } else { 1 };
+        let max_parts = if self.role().is_none() { (rounds / 2).clamp(1, MAX_PARTS.min(matmul.most_parts)) } else { 1 };
         let choices = [128, 64].into_iter().flat_map(|tokens| (1..=max_parts).map(move |parts| (tokens, parts)));
         choices.min_by_key(cycles).unwrap_or((128, 1))
     }
