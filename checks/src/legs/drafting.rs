@@ -16,6 +16,8 @@ use crate::spec::{Cell, Gate};
 const MOST_DEVIATIONS: f64 = 4.0;
 /// The most that one round's share can have, as it lies between 0 and 1.
 const ROUND_DEVIATION: f64 = 0.5;
+/// The oracle sometimes aborts while it drafts, and one such start should not lose a whole leg.
+const ORACLE_ATTEMPTS: usize = 3;
 
 /// `earlier` is what this program's first kept leg measured.
 pub fn leg(program: &Program, workload: &Workload, earlier: Option<&Measured>) -> Result<Observed> {
@@ -68,12 +70,24 @@ fn run_oracle(program: &Program, workload: &Workload, rates: &[f64]) -> Result<O
         let list = rates.iter().map(f64::to_string).collect::<Vec<_>>().join(",");
         program.command.replace("{depth}", &rates.len().to_string()).replace("{rates}", &list)
     };
-    let served = served::leg(&Program { command, ..program.clone() }, workload)?;
+    let program = Program { command, ..program.clone() };
+    let served = with_retries(|| served::leg(&program, workload))
+        .with_context(|| format!("the oracle failed {ORACLE_ATTEMPTS} times at depth {}", rates.len()))?;
     for (_, drafts) in &served.drafts {
         let depth = rates.len();
         ensure!(accepts_enough(*drafts, rates), "the oracle accepted {drafts} drafts at depth {depth}, too few");
     }
     Ok(with_counts(served))
+}
+
+fn with_retries<T>(mut run: impl FnMut() -> Result<T>) -> Result<T> {
+    for _ in 1..ORACLE_ATTEMPTS {
+        match run() {
+            Ok(result) => return Ok(result),
+            Err(error) => eprintln!("starting the oracle again, because {error:#}"),
+        }
+    }
+    run()
 }
 
 /// It chooses its own depth, down to none, so its acceptance has only an upper bound.
@@ -132,6 +146,20 @@ mod tests {
         let first = Measured { decisions, ..Default::default() };
         at_best_depth(cell, first.surveyed_depth(cell), run).unwrap();
         assert_eq!(*tried.borrow(), [0, 1, 2, 3, 2]);
+    }
+
+    #[test]
+    fn an_oracle_that_aborts_is_started_again_but_not_for_ever() {
+        let starts_with_failures = |failures: usize| {
+            let mut starts = 0;
+            let outcome = with_retries(|| {
+                starts += 1;
+                ensure!(starts > failures, "it aborted");
+                Ok(())
+            });
+            (starts, outcome.is_ok())
+        };
+        assert_eq!([0, 2, 9].map(starts_with_failures), [(1, true), (3, true), (3, false)]);
     }
 
     #[test]

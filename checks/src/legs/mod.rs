@@ -259,9 +259,7 @@ impl Process {
     }
 
     fn failure(&self) -> String {
-        let output = self.output().unwrap_or_default();
-        let start = output.floor_char_boundary(output.len().saturating_sub(QUOTED_BYTES));
-        format!("the engine failed:\n{}", &output[start..])
+        format!("the engine failed:\n{}", last_words(&self.output().unwrap_or_default()))
     }
 
     fn finish(mut self) -> Result<String> {
@@ -275,6 +273,13 @@ impl Drop for Process {
         self.child.kill().ok();
         self.child.wait().ok();
     }
+}
+
+/// The end of a failed engine's output, without the frames of a backtrace, which would crowd out the cause.
+fn last_words(output: &str) -> String {
+    let is_frame = |line: &str| line.contains(")[0x");
+    let words = output.lines().filter(|line| !is_frame(line)).collect::<Vec<_>>().join("\n");
+    words[words.floor_char_boundary(words.len().saturating_sub(QUOTED_BYTES))..].into()
 }
 
 /// The `name=value` words of a line.
@@ -344,6 +349,14 @@ mod tests {
     fn gate(axis: &str) -> Gate {
         let gate = serde_json::json!({"id": axis, "axis": axis, "denominator": "", "after": [], "context": [8], "concurrency": [1]});
         serde_json::from_value(gate).unwrap()
+    }
+
+    #[test]
+    fn a_failure_quotes_its_cause_and_not_the_backtrace_after_it() {
+        let frames = "/lib/libc.so.6(+0x2a1ca)[0x7feab562a1ca]\n".repeat(40);
+        let output = format!("{}\nfailed to remove sequence 3\n{frames}", "é".repeat(QUOTED_BYTES));
+        let quoted = last_words(&output);
+        assert!(quoted.ends_with("é\nfailed to remove sequence 3") && quoted.len() <= QUOTED_BYTES + 1, "{quoted}");
     }
 
     #[test]
