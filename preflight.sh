@@ -102,7 +102,7 @@ step_given "nvidia-smi -L" "GPU tests" cargo test --workspace --locked --no-fail
 # The kernels that most cards run, on the CPU. Each further model takes g++ about 20 seconds, so this leaves out the tests
 # that go through every architecture.
 step_given "g++ --version" "emulated kernels" engine/cuda/emulator/run.sh \
-    cargo test --workspace --locked --test take_back --test offload -- --ignored portable
+    cargo test --workspace --locked --lib --test take_back --test offload -- --ignored portable
 step_given "g++ --version" "mock drivers" cargo test --workspace --locked --test drivers -- --ignored
 
 # The tests have just built these.

@@ -59,9 +59,9 @@ DEVICE void accumulate(Sums<OCTETS>& sums, const u8* tiles, const u8* tables, co
     }
 }
 
-// With one or two tokens, most of the tensor cores' eight columns are idle, and decoding is what takes the time. So here
-// each token takes four columns, one for each run, and is zero in the other runs. Every run's sum then comes out apart,
-// in the lane that has the run's scale. The weights can go in as bare codes, and are scaled as sums.
+// With one or two tokens, most of the tensor cores' eight columns are idle, and decoding is what takes the time. So
+// here each token takes four columns, one for each run, and is zero in the other runs. Every run's sum then comes out
+// apart, in the lane that has the run's scale. The weights can go in as bare codes, and are scaled as sums.
 constexpr int MAX_TOKENS_BY_RUN = 2;
 
 // Column 2t + j of the result is run t of token j. `sums` holds only this lane's runs, until `add_runs`.

@@ -5,16 +5,13 @@ use pronghorn_model::{Experts, Mlp};
 use super::builder::{Builder, Role};
 use super::matmul::{
     Absorbed, Activations, CODEBOOK_GROUP_TOKENS, Epilogue, MAX_GROUP_TOKENS, MIN_JOB_TOKENS, Matmul, Operand,
-    Prefetch, Projected, Routing, block_tokens,
+    Prefetch, Routing, block_tokens,
 };
+use super::route::route;
 use crate::formats::Tiling;
-use crate::launch::Launch;
 use crate::layout::{Order, padded};
 use crate::scratch;
 
-/// One block routes all of a step's tokens if they are at most this many, and their logits at most this many terms.
-const ONE_ROUTER_TOKENS: usize = 32;
-const ONE_ROUTER_TERMS: usize = 8192;
 /// One warp adds up all the parts of a token's logits.
 const MAX_ROUTER_PARTS: usize = 4;
 
@@ -25,7 +22,8 @@ impl Builder<'_> {
         let router = Matmul { most_parts: MAX_ROUTER_PARTS, ..Matmul::of(&matrices, input) };
         let logits = self.project("router", router, scratch::PROJECTIONS);
         let mut routing = self.routing(block);
-        let route = self.route(&routing, &logits);
+        let weights = self.per_row(scratch::EXPERT_WEIGHTS, routing.experts_per_token);
+        let route = route(self.rows, self.card, &routing, &logits, weights);
         let mut absorbs = None;
         if self.layout.expert_cache.layers.contains_key(&layer) {
             routing.cached = Some(self.fetch_experts(layer, &routing, route));
@@ -69,30 +67,6 @@ impl Builder<'_> {
             groups: self.layout.scratch(scratch::GROUPS, max_groups),
             members: self.layout.scratch(scratch::MEMBERS, experts * member_stride),
         }
-    }
-
-    fn route(&mut self, routing: &Routing, logits: &Projected) -> Launch {
-        let (rows, experts) = (self.rows, routing.experts);
-        let shared = routing.experts_per_token - routing.used;
-        let alone = rows == 1 || rows <= ONE_ROUTER_TOKENS && rows * experts * logits.parts <= ONE_ROUTER_TERMS;
-        let fills_the_card = rows > self.card.multiprocessors;
-        let warps = match (alone, fills_the_card) {
-            // The further warps help to store the counters.
-            (true, _) => rows.max(experts.div_ceil(64)),
-            (_, true) => 4,
-            _ => 1,
-        };
-        Launch::new("route", [rows.div_ceil(warps), 1], 32 * warps)
-            .constants([("ALONE", alone.into()), ("GROUP_TOKENS", routing.group_tokens)])
-            .constants([("ROUTER_EXPERTS", experts), ("ROUTER_USED", routing.used), ("ROUTER_SHARED", shared)])
-            .constants([("LOGIT_PARTS", logits.parts), ("LOGIT_STRIDE", logits.stride)])
-            .constants([("GATE_COLUMN", logits.columns[1])])
-            .argument("logits", logits.values)
-            .argument("counters", routing.counters)
-            .argument("groups", routing.groups)
-            .argument("members", routing.members)
-            .argument("member_stride", routing.member_stride)
-            .argument("expert_weights", self.per_row(scratch::EXPERT_WEIGHTS, routing.experts_per_token))
     }
 
     /// If there is a routing, it applies to the last MLP.

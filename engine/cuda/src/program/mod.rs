@@ -13,6 +13,7 @@ mod head;
 mod matmul;
 mod ngram;
 mod residual;
+mod route;
 mod support;
 mod vision;
 
