@@ -71,6 +71,10 @@ impl Selftest {
         let checks: Vec<_> = checks.filter(|(name, _)| name.contains(self.filter.as_deref().unwrap_or(""))).collect();
         ensure!(!checks.is_empty(), "no check has such a name");
 
+        if checks.iter().any(|(_, check)| matches!(check, Check::Model(_) | Check::Depth(_))) {
+            tracing::info!("the model and depth checks take some minutes, as the CPU computes their exact reference");
+        }
+
         let (next, passed) = (AtomicUsize::new(0), AtomicUsize::new(0));
         let work = || {
             while let Some((name, check)) = checks.get(next.fetch_add(1, Ordering::Relaxed)) {
