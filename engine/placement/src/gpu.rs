@@ -90,7 +90,7 @@ impl<'a> Planner<'a> {
             plan,
             host_bytes,
             snapshot_bytes: self.demand.workload.snapshot_bytes.min(spare_host_bytes.max(LEAST_SNAPSHOT_BYTES)),
-            target: Target::Cuda { card: self.card, gpu, options },
+            target: Target::Cuda { card: self.card.into(), gpu, options },
         })
     }
 

@@ -130,7 +130,7 @@ enum Target {
     Cpu(CpuOptions, Option<Arc<DraftBlock>>),
     /// An imagined card has no `gpu`.
     Cuda {
-        card: Card,
+        card: Box<Card>,
         gpu: Option<Gpu>,
         options: CudaOptions,
     },
