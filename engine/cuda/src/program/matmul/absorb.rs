@@ -24,7 +24,7 @@ impl<M> Builder<'_, M> {
             return false;
         }
         let (problem, shape) = self.choose_shape(matmul);
-        problem.is_loaded_at_once(&shape)
+        problem.works.iter().all(|work| shape.of(work).loads_at_once(work))
     }
 
     pub(super) fn with_absorbed(&self, launch: Launch, matmul: &Matmul) -> Launch {

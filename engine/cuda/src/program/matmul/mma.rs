@@ -43,7 +43,7 @@ impl<M> Builder<'_, M> {
             .shared(shape.shared_bytes(&problem.works))
             .constants([("TOKENS", shape.tokens), ("MAIN_K_WARPS", shape.k_warps), ("MAX_STAGES", MAX_STAGES)])
             .constants([("ONCE", (self.rows <= shape.tokens || shape.tokens <= 16).into())])
-            // It rounds differently, and is taken or not according to a token's company.
+            // `accumulate_by_run` rounds differently, and the rest of the batch decides whether a token gets it.
             .constants([("MAY_GO_BY_RUN", (shape.tokens <= 8 && self.role().is_none()).into())])
             .array("first_block", first_blocks)
             .argument("token_groups", token_groups);

@@ -41,8 +41,8 @@ const MAX_PREFETCH_BYTES: usize = 3 << 20;
 const WIDE_FORMAT_RATIO: f64 = 1.4;
 /// With more tokens a matmul is long enough to hide a wide operand.
 const MAX_SPREAD_TOKENS: usize = 4;
-/// Experts in a codebook format take up to this many tokens in a group of their own size. Decoding them is bound by
-/// arithmetic, so they want two column warps, and a group of eight leaves no room for that beside their table.
+/// Experts in a codebook format take up to this many tokens in a group of their own size. They measure fastest with
+/// two column warps, and a group of eight leaves no room for that beside their table.
 pub const CODEBOOK_GROUP_TOKENS: usize = 4;
 /// With this many warps for each multiprocessor, experts stream best with as many blocks at once as fit.
 const STREAMING_WARPS: usize = 8;
@@ -171,11 +171,6 @@ impl Problem {
         shapes.into_iter().map(|shape| (self.cycles(&shape, main, card), shape)).min_by(|a, b| a.0.total_cmp(&b.0))
     }
 
-    /// Whether every round has a stage of its own.
-    pub fn is_loaded_at_once(&self, shape: &Shape) -> bool {
-        self.works.iter().all(|work| shape.of(work).stages(work) > shape.of(work).rounds(work))
-    }
-
     /// The operand with the most work.
     fn main(&self) -> &Work {
         self.works.iter().max_by_key(|work| work.pairs * work.groups).unwrap_or(&self.works[0])
@@ -243,9 +238,9 @@ impl Problem {
     fn cycles(&self, shape: &Shape, main: &Work, card: &Card) -> f64 {
         let blocks = self.blocks(shape);
         let warps = (shape.row_warps * shape.k_warps) as f64;
-        let waiting = |work: &Work| match shape.stages(work) {
-            stages if stages > shape.rounds(work) => 0.0,
-            stages => MEMORY_LATENCY / (stages as f64 - 0.5),
+        let waiting = |work: &Work| match shape.loads_at_once(work) {
+            true => 0.0,
+            false => MEMORY_LATENCY / (shape.stages(work) as f64 - 0.5),
         };
         let wave = |blocks: usize| {
             let together = blocks.div_ceil(card.multiprocessors) as f64;
@@ -300,11 +295,14 @@ impl Shape {
         if self.rounds(work) <= room { self.rounds(work) + 1 } else { room }
     }
 
+    /// Whether every round has a stage of its own.
+    pub fn loads_at_once(&self, work: &Work) -> bool {
+        self.stages(work) > self.rounds(work)
+    }
+
     /// A minor matrix of a wider format gets few stages, and would keep the whole launch waiting on memory.
     pub fn prefetches(&self, work: &Work) -> bool {
-        work.groups == 1
-            && self.stages(work) <= self.rounds(work)
-            && work.pairs * work.units * work.unit_bytes < MAX_PREFETCH_BYTES
+        work.groups == 1 && !self.loads_at_once(work) && work.pairs * work.units * work.unit_bytes < MAX_PREFETCH_BYTES
     }
 
     pub fn shared_bytes(&self, works: &[Work]) -> usize {
