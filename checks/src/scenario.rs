@@ -159,7 +159,8 @@ impl Gate {
 pub(crate) enum Note {
     /// The index of the oracle's setup that the sample is of.
     Setup,
-    /// The cost at each of its setups, if the leg tried them all. That of one that failed is infinite.
+    /// The cost at each of its setups, if the leg tried them all. That of one that failed is infinite, and one
+    /// that fell behind has the time at which it was stopped.
     Survey,
     /// Of Pronghorn's cache of experts, as a share of the experts used.
     Hits,

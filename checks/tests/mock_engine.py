@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Stands in for either engine in the tests. It logs its command lines and requests, and drafts as its flags say."""
 
+import contextlib
 import json
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -8,6 +9,7 @@ from pathlib import Path
 
 ARGUMENTS = sys.argv[1:]
 ROUNDS = 1000
+ENDLESS_TOKENS = 5
 ANSWERED: list[str] = []
 
 
@@ -32,8 +34,15 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body.encode())
 
+    def stream_for_ever(self) -> None:
+        self.send_response(200)
+        self.end_headers()
+        with contextlib.suppress(ConnectionError):
+            while True:
+                self.wfile.write(b"data: {}\n\n")
+
     def do_GET(self) -> None:
-        counts = {"cache_hits": 3, "cache_misses": 1, "fetched_bytes": 8_000_000}
+        counts = {"cache_hits": 3, "cache_misses": 1, "fetched_bytes": 10_000_000}
         self.reply(
             "".join(f"pronghorn:expert_{name}_total {count * len(ANSWERED)}\n" for name, count in counts.items())
         )
@@ -46,6 +55,10 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(body)
         if "messages" in request:
             self.reply(json.dumps({"usage": {"prompt_tokens": 10}}))
+            return
+        # This stands for a setup that is far slower than the others.
+        if flag("-fit") == "on" and request["n_predict"] == ENDLESS_TOKENS:
+            self.stream_for_ever()
             return
         last = {"stop": True, "tokens_predicted": request["n_predict"], "timings": timings()}
         self.reply(f"data: {{}}\n\ndata: {json.dumps(last)}\n\n")

@@ -13,7 +13,7 @@ use serde_json::Value;
 const SPEC_TEXT: &str = "```yaml
 {row: row, state: active, architecture: llama, device: cuda, artifact: {shape: small}, waves: [], gates: [
   {id: streams, axis: serving, denominator: other, after: [], threshold: 0.00001, context: [8], concurrency: [1, 2],
-   generate: 4, decisions: {workload: topics, topics: '1,3', card-gib: '12', host-gib: '32'}},
+   generate: 5, decisions: {workload: topics, topics: '1,3', card-gib: '12', host-gib: '32'}},
   {id: prompt, axis: ttft, denominator: other, after: [], threshold: 0.00001, context: [40], concurrency: [1],
    generate: 2, decisions: {topics: '1,3', card-gib: '12', host-gib: '32'}},
   {id: agents, axis: serving, denominator: other, after: [], threshold: 0.00001, context: [32], concurrency: [2],
@@ -69,6 +69,14 @@ fn both_engines_fill_the_same_small_card(lab: &Lab) {
     assert!(output.contains("1 of the oracle's setups failed"));
     assert_eq!(starts[0], "-cmoe --moe-cache-mib 1024");
     assert_eq!(starts[1..=4], setups.iter().map(|setup| fill(setup)).collect::<Vec<_>>());
+    let streams = project.records.iter().find(|record| record.gate.id == "streams").unwrap();
+    assert!(
+        streams
+            .legs
+            .iter()
+            .flat_map(|leg| &leg.measured.samples)
+            .all(|sample| sample.tokens == 10 * sample.cell.concurrency)
+    );
     let cells =
         project.records.iter().flat_map(|record| record.gate.cells().into_iter().map(move |cell| (record, cell)));
     let best: HashSet<_> =

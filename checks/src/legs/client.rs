@@ -32,12 +32,18 @@ pub struct Answer {
 pub struct Client {
     agent: ureq::Agent,
     url: String,
+    deadline: Option<Instant>,
 }
 
 impl Client {
     pub fn new(port: u16) -> Self {
         let agent = ureq::Agent::config_builder().proxy(None).timeout_global(Some(PATIENCE)).build().new_agent();
-        Self { agent, url: format!("http://127.0.0.1:{port}") }
+        Self { agent, url: format!("http://127.0.0.1:{port}"), deadline: None }
+    }
+
+    /// A client that leaves its answers unfinished once the `deadline` has passed.
+    pub fn until(&self, deadline: Option<Instant>) -> Self {
+        Self { agent: self.agent.clone(), url: self.url.clone(), deadline }
     }
 
     pub fn get(&self, route: &str) -> Result<String> {
@@ -82,6 +88,9 @@ impl Client {
             let now = Instant::now();
             waits.push((now - last).as_secs_f64());
             last = now;
+            if self.deadline.is_some_and(|deadline| now > deadline) {
+                return Ok(Answer { tokens: waits.len(), waits, drafts: Drafts::default() });
+            }
         }
         Err(anyhow!("an answer broke off"))
     }

@@ -101,7 +101,7 @@ fn run_pronghorn(program: &Program, workload: &Workload, rates: &[f64]) -> Resul
     Ok(with_counts(served))
 }
 
-fn with_counts(Served { observed: (mut decisions, samples), drafts }: Served) -> Observed {
+fn with_counts(Served { observed: (mut decisions, samples), drafts, .. }: Served) -> Observed {
     decisions.extend(drafts.into_iter().map(|(cell, drafts)| (Note::Accepted.key(cell), drafts.to_string())));
     (decisions, samples)
 }

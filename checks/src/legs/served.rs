@@ -31,6 +31,8 @@ pub struct Served {
     pub observed: Observed,
     /// Over each cell's timed answers.
     pub drafts: Vec<(Cell, Drafts)>,
+    /// The time of each round that is judged by its time alone.
+    pub times: Vec<(Round, Duration)>,
 }
 
 /// One that has given its first token.
@@ -73,13 +75,14 @@ impl Server {
         Some([hits?, misses?, bytes?])
     }
 
-    fn run(&self, round: Round, workload: &Workload) -> Result<Outcome> {
+    fn run(&self, round: Round, workload: &Workload, time_limit: Option<Duration>) -> Result<Outcome> {
         let failure = || self.process.failure();
         round.warm_up(workload)?.send(&self.client).with_context(failure)?;
         let requests = round.timed(workload)?;
         let before = self.expert_counts();
         let begun = Instant::now();
-        let answers = requests.send(&self.client).with_context(failure)?;
+        let client = self.client.until(time_limit.map(|limit| begun + limit));
+        let answers = requests.send(&client).with_context(failure)?;
         Ok(Outcome {
             seconds: begun.elapsed().as_secs_f64(),
             answers,
@@ -128,17 +131,35 @@ fn percentile(values: impl Iterator<Item = f64>, share: f64) -> Option<f64> {
     values.get((values.len() as f64 * share) as usize).copied()
 }
 
+/// Whether every gate that shares the round measures throughput, so that nothing but its whole time matters.
+fn is_judged_by_time(round: Round, workload: &Workload) -> bool {
+    let shares = |gate: &&Gate| {
+        (gate.load(), gate.generate) == (Some(round.load), round.generate) && gate.cells().contains(&round.cell)
+    };
+    workload.gates.iter().filter(shares).all(|gate| gate.axis == Axis::Serving)
+}
+
 pub fn leg(program: &Program, workload: &Workload) -> Result<Served> {
+    leg_against(program, workload, &[])
+}
+
+/// A round is stopped once it has taken longer than one of its `rivals`, which are the `times` of other legs.
+pub fn leg_against(program: &Program, workload: &Workload, rivals: &[(Round, Duration)]) -> Result<Served> {
     // A start is timed with its kernels cached, so one that had to compile them is made again.
     let timed = workload.gates.iter().any(|gate| gate.axis == Axis::Start);
-    if let Some(served) = attempt(program, workload, timed)? {
+    if let Some(served) = attempt(program, workload, rivals, timed)? {
         return Ok(served);
     }
-    attempt(program, workload, timed)?.context("the engine cannot keep its compiled kernels")
+    attempt(program, workload, rivals, timed)?.context("the engine cannot keep its compiled kernels")
 }
 
 /// None if the kernels had to be cached, and were not.
-fn attempt(program: &Program, workload: &Workload, must_be_cached: bool) -> Result<Option<Served>> {
+fn attempt(
+    program: &Program,
+    workload: &Workload,
+    rivals: &[(Round, Duration)],
+    must_be_cached: bool,
+) -> Result<Option<Served>> {
     let server = Server::start(program, workload)?;
     let output = server.process.output()?;
     let compiled = output.contains("compiling kernels");
@@ -161,7 +182,8 @@ fn attempt(program: &Program, workload: &Workload, must_be_cached: bool) -> Resu
             let round = Round { load, cell, generate: gate.generate };
             let known = outcomes.iter().position(|(earlier, _)| *earlier == round);
             if known.is_none() {
-                outcomes.push((round, server.run(round, workload)?));
+                let time_limit = rivals.iter().filter(|(other, _)| *other == round).map(|&(_, time)| time).min();
+                outcomes.push((round, server.run(round, workload, time_limit)?));
             }
             let (_, outcome) = &outcomes[known.unwrap_or(outcomes.len() - 1)];
             let waits = || outcome.answers.iter().map(|answer| &answer.waits);
@@ -182,5 +204,7 @@ fn attempt(program: &Program, workload: &Workload, must_be_cached: bool) -> Resu
         samples.push(of_gate);
     }
     let drafts = outcomes.iter().map(|(round, outcome)| (round.cell, outcome.drafts())).collect();
-    Ok(Some(Served { observed: (decisions, samples), drafts }))
+    let by_time = outcomes.iter().filter(|(round, _)| is_judged_by_time(*round, workload));
+    let times = by_time.map(|(round, outcome)| (*round, Duration::from_secs_f64(outcome.seconds))).collect();
+    Ok(Some(Served { observed: (decisions, samples), drafts, times }))
 }

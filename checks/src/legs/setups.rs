@@ -1,5 +1,5 @@
 //! A served leg of an oracle that has several setups. Its first leg tries them all, and later legs run only those that
-//! were the best for some cell.
+//! were the best for some cell. In the first leg, a setup's round is stopped once it cannot be the fastest.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -31,12 +31,18 @@ pub fn leg(program: &Program, workload: &Workload, earlier: Option<&Measured>) -
         sizes = vec![("{cache}", cache), ("{surplus}", surplus)];
     }
     let mut tried = BTreeMap::new();
+    let mut rivals = Vec::new();
     for &setup in &wanted {
         let flags =
             sizes.iter().fold(setups[setup].to_owned(), |flags, (word, mib)| flags.replace(word, &mib.to_string()));
         let program = Program { command: program.command.replace(SETUP, &flags), ..program.clone() };
-        match served::leg(&program, workload) {
-            Ok(served) => drop(tried.insert(setup, served.observed)),
+        match served::leg_against(&program, workload, &rivals) {
+            Ok(served) => {
+                if known.is_none() {
+                    rivals.extend(served.times);
+                }
+                tried.insert(setup, served.observed);
+            }
             // The first setup is known to work. Another may not, which must not lose what has been measured.
             Err(error) if known.is_none() && setup > 0 => eprintln!("the oracle failed with {flags}: {error:#}"),
             Err(error) => return Err(error),
