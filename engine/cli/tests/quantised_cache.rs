@@ -75,6 +75,15 @@ fn the_cpu_plans_a_quantised_cache_at_its_size() {
     assert_eq!([bytes(Q8_0), bytes(Q4_0)], [34, 18].map(|run_bytes| bytes(F16) / 64 * run_bytes));
 }
 
+#[test]
+fn index_keys_have_eight_bits_whenever_keys_are_quantised() {
+    let model = Fixture::open("qwen4exp").model;
+    let bytes =
+        |keys, values| pronghorn_cpu::plan_with_draft_block(&model, None, &LIMITS, CacheTypes::new(keys, values)).cache;
+    assert_eq!(bytes(Q8_0, Q8_0), bytes(F16, F16) / 64 * 34);
+    assert_eq!(bytes(Q4_0, Q8_0), bytes(Q8_0, Q4_0));
+}
+
 /// The backends round only a few values to different levels, so they differ by less than the cache loses.
 #[test]
 #[ignore = "needs a GPU"]

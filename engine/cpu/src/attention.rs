@@ -132,6 +132,7 @@ impl Pass<'_> {
         let rows = self.active_tokens().zip(queries.chunks_mut(indexer.heads * size));
         let selections = self.multiplier.pool.map(rows, |(token, query)| {
             query.chunks_mut(size).for_each(|head| token.rope.apply(head));
+            index_keys.rotate(query);
             let candidates = (token.position + 1) / block_tokens;
             let mut key = vec![0.0; size];
             let score = |block| {

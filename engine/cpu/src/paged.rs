@@ -157,9 +157,15 @@ impl Paged {
         [1, self.run_bytes()].map(|each| columns.start / CACHE_RUN * each..columns.end / CACHE_RUN * each)
     }
 
-    /// For f16 in blocks of one row.
+    /// For f16 or `q8_0` in blocks of one row.
     pub fn read(&self, isa: Isa, pages: &[u32], row: usize, out: &mut [f32]) {
-        widen(isa, self.halves.block_of(pages, row, &(0..self.halves.width)), out);
+        let halves = self.halves.block_of(pages, row, &(0..self.halves.width));
+        if self.cache_type.is_quantised() {
+            let codes = self.codes.block_of(pages, row, &(0..self.codes.width));
+            isa.dequantise_bytes(bytemuck::cast_slice(halves), codes, out);
+        } else {
+            widen(isa, halves, out);
+        }
     }
 
     /// For blocks of one row. Reads some columns of up to SIDE rows as `[strips of columns][SIDE rows]`.

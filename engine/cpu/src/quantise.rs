@@ -2,6 +2,7 @@
 //!
 //! A run of `q8_0` is 32 signed bytes. A run of `q4_0` is 16 bytes, whose low nibbles are its first 16 integers plus 8.
 
+use half::f16;
 use pronghorn_model::CACHE_RUN;
 
 use crate::isa::vectorised;
@@ -63,6 +64,17 @@ fn from_nibbles(code: u8) -> [f32; 2] {
 }
 
 vectorised! {
+    /// One row of `q8_0`, with a scale for each run.
+    pub fn dequantise_bytes(scales: &[f16], codes: &[u8], out: &mut [f32]) {
+        let runs = codes.as_chunks::<CACHE_RUN>().0.iter().zip(out.as_chunks_mut::<CACHE_RUN>().0);
+        for (scale, (codes, out)) in scales.iter().zip(runs) {
+            let scale = scale.to_f32();
+            for at in 0..CACHE_RUN {
+                out[at] = scale * from_byte(codes[at]);
+            }
+        }
+    }
+
     /// Each lane is a key. `scales` has a row for each run, `codes` for each byte, and `out` for each column.
     pub fn dequantise_columns(scales: &[Row], codes: &[[u8; SIDE]], out: &mut [Row]) {
         let run_bytes = codes.len() / scales.len();

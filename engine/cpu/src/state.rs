@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use pronghorn_model::{Attention, CacheType, CacheTypes, Indexer, Limits, MAX_DRAFT_DEPTH, Mixer, Model, PAGE_TOKENS};
+use pronghorn_model::{Attention, CacheTypes, Indexer, Limits, MAX_DRAFT_DEPTH, Mixer, Model, PAGE_TOKENS};
 
 use crate::MAX_DRAFT_TOKENS;
 use crate::kernels::tiles::SIDE;
@@ -49,7 +49,7 @@ fn page_shapes(attention: &Attention) -> [(usize, usize); 3] {
 }
 
 pub fn page_bytes(model: &Model, types: CacheTypes) -> usize {
-    let types = [types.keys, types.values, CacheType::F16];
+    let types = [types.keys, types.values, types.index_keys()];
     let parts = model.attention_layers().flat_map(|attention| types.into_iter().zip(page_shapes(attention)));
     parts.map(|(cache_type, (rows, width))| cache_type.bytes(rows * width)).sum()
 }
@@ -85,10 +85,12 @@ impl State {
                 let [keys, values, index_keys] = page_shapes(attention);
                 let chosen_together = attention.indexer.as_ref().map_or(PAGE_TOKENS, |indexer| indexer.block_tokens);
                 let [key_rotation, value_rotation] = types.rotations(attention.head_size);
+                let index_rotation =
+                    attention.indexer.as_ref().map_or(1, |indexer| types.rotations(indexer.head_size)[0]);
                 Cache {
                     keys: Paged::of_type(types.keys, key_rotation, limits.pages, keys, chosen_together.min(SIDE)),
                     values: Paged::of_type(types.values, value_rotation, limits.pages, values, 1),
-                    index_keys: Paged::new(limits.pages, index_keys, 1),
+                    index_keys: Paged::of_type(types.index_keys(), index_rotation, limits.pages, index_keys, 1),
                 }
             }
             Mixer::DeltaNet(_) => Cache::default(),

@@ -6,9 +6,8 @@
 #pragma once
 #include "cache.cuh"
 
-constexpr int HEAD_RUNS = HEAD_SIZE / 32;
 // Where a value's scales start among those of its token and head.
-constexpr int VALUE_SCALES_AT = KEY_BITS < 16 ? HEAD_RUNS : 0;
+constexpr int VALUE_SCALES_AT = KEY_BITS < 16 ? HEAD_SIZE / 32 : 0;
 // The largest value whose scale, times the largest integer of either size, is still an f16.
 constexpr float QUANTISED_MAX = 65024;
 
@@ -24,21 +23,22 @@ DEVICE float butterfly_across(float value, int lanes_apart) {
 }
 
 // A head that a warp has rotated in spans of SPAN. A lane has one value of each run.
-template <int SPAN>
+template <int SIZE, int SPAN>
 struct RotatedHead {
-    float values[HEAD_RUNS];
+    static constexpr int RUNS = SIZE / 32;
+    float values[RUNS];
 
     // `read(i)` gives the head's elements.
     template <class Read>
     DEVICE explicit RotatedHead(Read read) {
-        UNROLL for (int run = 0; run < HEAD_RUNS; run++) {
+        UNROLL for (int run = 0; run < RUNS; run++) {
             values[run] = read(32 * run + threadIdx.x % 32) * (1 / sqrtf(SPAN));
             UNROLL for (int apart = 1; apart < 32; apart *= 2) {
                 values[run] = butterfly_across(values[run], apart);
             }
         }
         UNROLL for (int apart = 1; apart < SPAN / 32; apart *= 2) {
-            UNROLL for (int run = 0; run < HEAD_RUNS; run++) {
+            UNROLL for (int run = 0; run < RUNS; run++) {
                 if (!(run & apart)) {
                     butterfly(values[run], values[run | apart]);
                 }
@@ -48,7 +48,7 @@ struct RotatedHead {
 
     DEVICE void store_halves(const Args& args, u16* out) const {
         ToHalves to_halves{args.saturations};
-        UNROLL for (int run = 0; run < HEAD_RUNS; run++) {
+        UNROLL for (int run = 0; run < RUNS; run++) {
             out[32 * run + threadIdx.x % 32] = to_halves(values[run], 0);
         }
     }
@@ -60,7 +60,7 @@ struct RotatedHead {
         const int lane = threadIdx.x % 32;
         const int field = lane / 8 % FIELDS;
         bool any_clipped = false;
-        UNROLL for (int run = 0; run < HEAD_RUNS; run++) {
+        UNROLL for (int run = 0; run < RUNS; run++) {
             // A rotated run is all NaN or has none, and its scale keeps that.
             const bool clipped = fabsf(values[run]) > QUANTISED_MAX;
             const float value = clipped ? copysignf(QUANTISED_MAX, values[run]) : values[run];

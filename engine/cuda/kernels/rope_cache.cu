@@ -36,14 +36,34 @@ DEVICE void normalise_and_rotate(const Args& args, Read read, const float* norm,
     }
 }
 
-// The same for a query or a key that then takes the Hadamard rotation of a quantised cache.
-template <class Read>
-DEVICE RotatedHead<KEY_ROTATION> for_quantised_keys(const Args& args, Read read, const float* norm, Position position) {
-    __shared__ u16 staged[THREADS / 32][HEAD_SIZE];
+// The same for a query or a key that then takes the Hadamard rotation of a quantised cache. Here every SIZE is a power
+// of two, so the rotation spans the whole head.
+template <int SIZE, class Read>
+DEVICE RotatedHead<SIZE, SIZE> for_quantised_keys(const Args& args, Read read, const float* norm, Position position) {
+    __shared__ u16 staged[THREADS / 32][SIZE];
     u16* head = staged[threadIdx.x / 32];
-    normalise_and_rotate<HEAD_SIZE>(args, read, norm, position, head);
+    normalise_and_rotate<SIZE>(args, read, norm, position, head);
     __syncwarp();
-    return RotatedHead<KEY_ROTATION>([&](int i) { return from_half(head[i]); });
+    return RotatedHead<SIZE, SIZE>([&](int i) { return from_half(head[i]); });
+}
+
+// For keys that are cached with BITS each.
+template <int SIZE, int BITS, class Read>
+DEVICE void store_query(const Args& args, Read read, const float* norm, Position position, u16* out) {
+    if constexpr (BITS < 16) {
+        for_quantised_keys<SIZE>(args, read, norm, position).store_halves(args, out);
+    } else {
+        normalise_and_rotate<SIZE>(args, read, norm, position, out);
+    }
+}
+
+template <int SIZE, int BITS, class Read>
+DEVICE void store_key(const Args& args, Read read, const float* norm, Position position, u16* out, u16* scales) {
+    if constexpr (BITS < 16) {
+        for_quantised_keys<SIZE>(args, read, norm, position).template store_quantised<BITS>(args, out, scales);
+    } else {
+        normalise_and_rotate<SIZE>(args, read, norm, position, out);
+    }
 }
 
 #if INDEXED
@@ -68,8 +88,9 @@ DEVICE void pool_index_key(const Args& args, const Token& token, int row) {
             }
             return sum / BLOCK_TOKENS;
         };
-        u16* out = index_key_at(args.cache, cache_row(step, token, start));
-        normalise_and_rotate<INDEX_SIZE>(args, mean, args.index_key_norm, position_at(step, token, start), out);
+        const u32 first_row = cache_row(step, token, start);
+        store_key<INDEX_SIZE, INDEX_BITS>(args, mean, args.index_key_norm, position_at(step, token, start),
+                                          index_key_at(args.cache, first_row), index_scales_at(args.cache, first_row));
     }
     if (start <= piece.position && (finishes || token.position == end - 1)) {
         const int first_open = (end - piece.provisional) / BLOCK_TOKENS * BLOCK_TOKENS;
@@ -99,23 +120,13 @@ KERNEL(rope_cache) {
     auto from = [&](int column) { return [=](int i) { return projections[column + i]; }; };
     if (head < HEADS) {
         u16* out = (u16*)args.queries + (row * HEADS + head) * HEAD_SIZE;
-        const auto read = from(head * HEAD_SIZE * (1 + GATED));
-        if constexpr (KEY_BITS < 16) {
-            for_quantised_keys(args, read, args.query_norm, position).store_halves(args, out);
-        } else {
-            normalise_and_rotate<HEAD_SIZE>(args, read, args.query_norm, position, out);
-        }
+        store_query<HEAD_SIZE, KEY_BITS>(args, from(head * HEAD_SIZE * (1 + GATED)), args.query_norm, position, out);
     } else if (const int key = head - HEADS; key < KV_HEADS) {
         u16* out = key_at(args.cache, row_in_cache, key);
-        const auto read = from(KEY_COLUMN + key * HEAD_SIZE);
-        if constexpr (KEY_BITS < 16) {
-            u16* scales = scales_at(args.cache, row_in_cache, key);
-            for_quantised_keys(args, read, args.key_norm, position).store_quantised<KEY_BITS>(args, out, scales);
-        } else {
-            normalise_and_rotate<HEAD_SIZE>(args, read, args.key_norm, position, out);
-        }
+        u16* scales = scales_at(args.cache, row_in_cache, key);
+        store_key<HEAD_SIZE, KEY_BITS>(args, from(KEY_COLUMN + key * HEAD_SIZE), args.key_norm, position, out, scales);
     } else if (const int value = key - KV_HEADS; value < KV_HEADS && VALUE_BITS < 16) {
-        const RotatedHead<VALUE_ROTATION> rotated(from(VALUE_COLUMN + value * HEAD_SIZE));
+        const RotatedHead<HEAD_SIZE, VALUE_ROTATION> rotated(from(VALUE_COLUMN + value * HEAD_SIZE));
         u16* scales = scales_at(args.cache, row_in_cache, value) + VALUE_SCALES_AT;
         rotated.store_quantised<VALUE_BITS>(args, value_at(args.cache, row_in_cache, value), scales);
     } else if (value < KV_HEADS) {
@@ -129,7 +140,7 @@ KERNEL(rope_cache) {
     } else if (const int index = value - KV_HEADS; index < INDEX_HEADS) {
         u16* out = (u16*)args.index_queries + (row * INDEX_HEADS + index) * INDEX_SIZE;
         const auto read = from(INDEX_QUERY_COLUMN + index * INDEX_SIZE);
-        normalise_and_rotate<INDEX_SIZE>(args, read, args.index_query_norm, position, out);
+        store_query<INDEX_SIZE, INDEX_BITS>(args, read, args.index_query_norm, position, out);
     } else if (index == INDEX_HEADS) {
         pool_index_key(args, token, row);
 #endif

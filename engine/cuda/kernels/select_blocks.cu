@@ -3,9 +3,24 @@
 // The blocks along y take the tokens in turn. Those along x share one token's scoring, and the last to finish
 // chooses; there are several only when each token has a y to itself.
 #include "cache.cuh"
+#include "formats/bits.cuh"
 #include "radix.cuh"
 
 static_assert(INDEX_HEADS <= 8, "the heads are the columns of one `mma`");
+
+// Of the index key for cache row `row`, the quarter-th eight elements of a run of 32, as f16.
+DEVICE uint4 load_index_key(const Args& args, u32 row, int run, int quarter) {
+    const uint4* vectors = (const uint4*)index_key_at(args.cache, row);
+    if constexpr (INDEX_BITS == 16) {
+        return vectors[4 * run + quarter];
+    } else {
+        // See quantised_cache.cuh for the order of the integers.
+        const uint4 words = vectors[2 * run + quarter / 2];
+        const u32 scale = both_low(index_scales_at(args.cache, row)[run]);
+        auto decode = [&](u32 word) { return mul2(to_halves<128>(word >> quarter % 2 * 8 & 0x00ff00ff), scale); };
+        return {decode(words.x), decode(words.y), decode(words.z), decode(words.w)};
+    }
+}
 
 DEVICE void score(const Args& args, const Token& token, int row, int candidates, u32* scores) {
     const int g = threadIdx.x % 32 / 4;
@@ -18,16 +33,13 @@ DEVICE void score(const Args& args, const Token& token, int row, int candidates,
     }
     for (int first = 16 * (blockIdx.x * WARPS + threadIdx.x / 32); first < candidates;
          first += 16 * gridDim.x * WARPS) {
-        auto key = [&](int block) {
-            return (const uint4*)index_key_at(args.cache,
-                                              cache_row(args.step, token, min(block, candidates - 1) * BLOCK_TOKENS));
-        };
-        const uint4* upper = key(first + g);
-        const uint4* lower = key(first + g + 8);
+        auto row_of = [&](int block) { return cache_row(args.step, token, min(block, candidates - 1) * BLOCK_TOKENS); };
+        const u32 upper = row_of(first + g);
+        const u32 lower = row_of(first + g + 8);
         float dots[4] = {};
         UNROLL for (int i = 0; i < VECTORS; i++) {
-            const uint4 a = upper[4 * i + t];
-            const uint4 b = lower[4 * i + t];
+            const uint4 a = load_index_key(args, upper, i, t);
+            const uint4 b = load_index_key(args, lower, i, t);
             mma(dots, a.x, b.x, a.y, b.y, query[i].x, query[i].y);
             mma(dots, a.z, b.z, a.w, b.w, query[i].z, query[i].w);
         }

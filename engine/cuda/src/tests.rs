@@ -113,13 +113,18 @@ fn every_format_compiles() {
 fn a_quantised_cache_compiles_and_is_planned_at_its_size() {
     let (model, card) = (fixture(), card(90));
     let quantised = CudaOptions { cache_types: CacheTypes::new(CacheType::Q8_0, CacheType::Q4_0), ..options() };
+    // With this many pages, no layer's cache is padded.
+    let limits = Limits { pages: 16, ..LIMITS };
     let [plain, quantised] =
-        [options(), quantised].map(|options| Blueprint::new(&model, &LIMITS, &card, &options).unwrap());
+        [options(), quantised].map(|options| Blueprint::new(&model, &limits, &card, &options).unwrap());
     // A head of 64 takes 64 + 32 bytes and a vector of scales, in place of 256.
-    let heads = LIMITS.pages * PAGE_TOKENS * model.attention_layers().map(|layer| layer.kv_heads).sum::<usize>();
-    assert_eq!(plain.layout.sizes[&Region::Cache] - quantised.layout.sizes[&Region::Cache], heads * (256 - 112));
+    let heads = limits.pages * PAGE_TOKENS * model.attention_layers().map(|layer| layer.kv_heads).sum::<usize>();
+    // Every four tokens have an index key of 32, which takes 34 bytes in place of 64.
+    let index_keys = limits.pages * PAGE_TOKENS / 4 * model.attention_layers().count();
+    let saved = heads * (256 - 112) + index_keys * (64 - 34);
+    assert_eq!(plain.layout.sizes[&Region::Cache] - quantised.layout.sizes[&Region::Cache], saved);
     let mut variants = one_of_each(&quantised);
-    variants.retain(|variant| matches!(variant.kernel, "attention" | "rope_cache"));
+    variants.retain(|variant| matches!(variant.kernel, "attention" | "rope_cache" | "select_blocks"));
     compile(&card, &variants);
 }
 

@@ -59,7 +59,6 @@ impl CacheType {
     }
 }
 
-/// An indexer's keys are f16 whatever these are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CacheTypes {
@@ -76,9 +75,17 @@ impl CacheTypes {
         self.keys.is_quantised() || self.values.is_quantised()
     }
 
+    /// The type of a sparse-attention indexer's keys. They choose what attention sees, so they never have under 8 bits.
+    /// If they are quantised, they are rotated as other keys are.
+    pub fn index_keys(self) -> CacheType {
+        if self.keys.is_quantised() { CacheType::Q8_0 } else { CacheType::F16 }
+    }
+
     /// Says why the model cannot have such a cache, if it cannot.
     pub fn check(self, model: &Model) -> Result<(), String> {
-        let mut sizes = model.attention_layers().map(|attention| attention.head_size);
+        let indexers = model.attention_layers().filter_map(|attention| attention.indexer.as_ref());
+        let index_sizes = indexers.filter(|_| self.keys.is_quantised()).map(|indexer| indexer.head_size);
+        let mut sizes = model.attention_layers().map(|attention| attention.head_size).chain(index_sizes);
         match sizes.find(|size| self.is_quantised() && !size.is_multiple_of(CACHE_RUN)) {
             Some(size) => Err(format!("a {self} cache needs heads of a multiple of {CACHE_RUN}, and these are {size}")),
             None => Ok(()),

@@ -28,6 +28,11 @@ fn cached_bytes(types: CacheTypes, head_size: usize) -> usize {
     head_size * (types.keys.bits() + types.values.bits()) / 8 + scale_bytes(types, head_size)
 }
 
+/// Of one page's index keys, with their scales.
+fn index_bytes(types: CacheTypes, indexer: &Indexer) -> usize {
+    types.index_keys().bytes(PAGE_TOKENS / indexer.block_tokens * indexer.head_size).next_multiple_of(VECTOR_BYTES)
+}
+
 /// What the kernels of one layer share.
 struct Layer<'a> {
     attention: &'a Attention,
@@ -45,14 +50,15 @@ impl Layer<'_> {
         let Attention { heads, kv_heads, head_size, gated, ref indexer, .. } = *self.attention;
         let sizes = |indexer: &Indexer| (indexer.heads, indexer.head_size, indexer.block_tokens, indexer.budget);
         let (index_heads, index_size, block_tokens, budget) = indexer.as_ref().map_or((0, 0, 1, 0), sizes);
-        let [key_rotation, value_rotation] = self.cache_types.rotations(head_size);
+        let [_, value_rotation] = self.cache_types.rotations(head_size);
         Launch::new(kernel, blocks, threads)
             .constants([("HEADS", heads), ("KV_HEADS", kv_heads), ("HEAD_SIZE", head_size), ("GATED", gated.into())])
             .constants([("INDEX_HEADS", index_heads), ("INDEX_SIZE", index_size), ("BLOCK_TOKENS", block_tokens)])
             .constants([("BUDGET", budget), ("STRIDE", self.projected.stride)])
             .constants([("KEY_BITS", self.cache_types.keys.bits()), ("VALUE_BITS", self.cache_types.values.bits())])
-            .constants([("KEY_ROTATION", key_rotation), ("VALUE_ROTATION", value_rotation)])
+            .constants([("VALUE_ROTATION", value_rotation)])
             .constants([("SCALE_BYTES", scale_bytes(self.cache_types, head_size))])
+            .constants([("INDEX_BITS", self.cache_types.index_keys().bits())])
             .argument("projections", self.projected.values)
             .argument("cache", self.cache)
             .argument("queries", self.queries)
@@ -87,9 +93,8 @@ impl Builder<'_> {
         let indexer = attention.indexer.as_ref();
         let mut matrices = vec![&attention.query, &attention.key, &attention.value];
         matrices.extend(indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]));
-        let index_keys = indexer.map_or(0, |indexer| PAGE_TOKENS / indexer.block_tokens * indexer.head_size);
-        let page_bytes =
-            PAGE_TOKENS * kv_heads * cached_bytes(self.cache_types, head_size) + size_of::<Half>() * index_keys;
+        let index_bytes = indexer.map_or(0, |indexer| index_bytes(self.cache_types, indexer));
+        let page_bytes = PAGE_TOKENS * kv_heads * cached_bytes(self.cache_types, head_size) + index_bytes;
         let cache = self.layout.cache(index, self.limits.pages * page_bytes);
         let prefetch = Some(Prefetch { what: "PAGES", start: cache, size: page_bytes });
         let projections = Matmul { prefetch, ..Matmul::of(&matrices, input) };
