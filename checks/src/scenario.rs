@@ -117,7 +117,7 @@ impl Gate {
     /// What Pronghorn's command gets for the scenario. Lookup drafts are off, as they are in the oracle.
     pub(crate) fn our_scenario_flags(&self) -> String {
         let flags = [
-            self.card_gib().map(|gib| format!(" --card-memory {gib}G -fitt {CARD_MARGIN_MIB}")),
+            self.card_gib().map(|gib| format!(" --card-memory {gib}G -fitt {CARD_MARGIN_MIB} --metrics")),
             self.host_gib().map(|gib| format!(" --host-memory {gib}G")),
             (self.load() == Some(Load::Images)).then(|| " --mmproj {mmproj}".into()),
             self.options().contains(&DETERMINISTIC).then(|| " --deterministic".into()),

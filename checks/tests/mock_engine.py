@@ -42,6 +42,9 @@ class Handler(BaseHTTPRequestHandler):
                 self.wfile.write(b"data: {}\n\n")
 
     def do_GET(self) -> None:
+        if self.path == "/metrics" and "--metrics" not in ARGUMENTS:
+            self.send_error(501)
+            return
         counts = {"cache_hits": 3, "cache_misses": 1, "fetched_bytes": 10_000_000}
         self.reply(
             "".join(f"pronghorn:expert_{name}_total {count * len(ANSWERED)}\n" for name, count in counts.items())

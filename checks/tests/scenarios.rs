@@ -57,7 +57,7 @@ fn both_engines_fill_the_same_small_card(lab: &Lab) {
         "{output}"
     );
     assert!(lab.0.path().join("target/twins/small--topics=1,3.gguf").exists());
-    let ours = "--card-memory 12G -fitt 150 --host-memory 32G --spec-type none";
+    let ours = "--card-memory 12G -fitt 150 --metrics --host-memory 32G --spec-type none";
     assert_eq!(lab.take_starts("ours", "--card-memory"), [ours; 2]);
 
     // With a cache of 1 GiB it took 6, so 7 fill the card but for the margin.
@@ -129,6 +129,7 @@ fn records_that_break_the_method_are_found(lab: &Lab) {
         ("agents", "/legs/2/measured/decisions/setup-agents-32x2", "3", "best of all its setups"),
         ("streams", "/legs/0/measured/decisions/card-bytes-streams-8x1", "13e9", "within 12 GiB of the card"),
         ("prompt", "/legs/3/measured/decisions/resident-bytes-prompt-40x1", "35e9", "within 32 GiB of the host"),
+        ("streams", "/legs/0/measured/decisions/hits-streams-8x2", "", "lacks the expert cache's counts"),
         ("prompt", "/ours/command", "pronghorn serve", "not the one that the gate gives"),
         ("cached", "/oracle/command", "pronghorn serve", "without the gate's options"),
     ] {

@@ -11,10 +11,10 @@ use crate::change::Change;
 use crate::document::Finding;
 use crate::drafting::best_depth;
 use crate::legs::{base_command, our_command, plain_command};
-use crate::pairs::{Arm, Outcome};
+use crate::pairs::{Arm, Leg, Outcome};
 use crate::project::Project;
 use crate::ratio::Verdict;
-use crate::record::{Record, SCHEMA, SMOKE, watched};
+use crate::record::{Measured, Record, SCHEMA, SMOKE, watched};
 use crate::scenario::{Note, OF_THE_HARNESS, best_setup};
 use crate::spec::{Axis, Gate, Spec};
 
@@ -97,6 +97,15 @@ fn against_itself(audit: &mut Auditor<Record>, record: &Record, command: &str, h
     audit.require(is_same, "\"command\"", format!("its denominator is not the same binary {how}"), AGAIN);
 }
 
+fn has_expert_counts(audit: &mut Auditor<Record>, gate: &Gate, record: &Record) {
+    let has_counts = |leg: &Leg<Measured>, cell| {
+        [Note::Hits, Note::FetchedBytes].into_iter().all(|note| leg.measured.note(note, gate, cell).is_some())
+    };
+    let mut ours = record.legs.iter().filter(|leg| leg.arm == Arm::Subject);
+    let all_have = ours.all(|leg| record.gate.cells().into_iter().all(|cell| has_counts(leg, cell)));
+    audit.require(gate.card_gib().is_none() || all_have, "\"legs\"", "a leg lacks the expert cache's counts", AGAIN);
+}
+
 /// Pronghorn must have kept within the memory that the gate allows.
 fn within_memory(audit: &mut Auditor<Record>, gate: &Gate, record: &Record) {
     for (note, gib, place) in
@@ -133,6 +142,7 @@ fn against_spec(audit: &mut Auditor<Record>, project: &Project, spec: &Spec, gat
         let is_the_gates = record.ours.command == our_command(&record.gate, record.device);
         audit.require(is_the_gates, "\"ours\"", "Pronghorn's command is not the one that the gate gives", AGAIN);
         within_memory(audit, gate, record);
+        has_expert_counts(audit, gate, record);
     }
     let same_limits = gate.axis != Axis::Accuracy || record.accuracy == project.config.accuracy;
     audit.require(same_limits, "\"same_top\"", "it was judged by other accuracy limits", AGAIN);

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::client::{Answer, Client};
 use super::{Workload, mix};
 use crate::scenario::Load;
-use crate::spec::Cell;
+use crate::spec::{Cell, Gate};
 
 /// Each client's requests, by number. The timed ones follow.
 const WARM_UP_REQUESTS: Range<u64> = 0..1;
@@ -57,6 +57,11 @@ enum Request {
 }
 
 impl Round {
+    /// None if the gate names a workload that there is not.
+    pub fn of(gate: &Gate, cell: Cell) -> Option<Self> {
+        Some(Self { load: gate.load()?, cell, generate: gate.generate })
+    }
+
     pub fn warm_up(self, workload: &Workload) -> Result<Requests> {
         let generate = if workload.is_drafting() { DRAFTING_WARM_UP_TOKENS } else { WARM_UP_TOKENS };
         let load = if self.load == Load::Agents { Load::Plain } else { self.load };

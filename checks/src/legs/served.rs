@@ -133,9 +133,7 @@ fn percentile(values: impl Iterator<Item = f64>, share: f64) -> Option<f64> {
 
 /// Whether every gate that shares the round measures throughput, so that nothing but its whole time matters.
 fn is_judged_by_time(round: Round, workload: &Workload) -> bool {
-    let shares = |gate: &&Gate| {
-        (gate.load(), gate.generate) == (Some(round.load), round.generate) && gate.cells().contains(&round.cell)
-    };
+    let shares = |gate: &&Gate| gate.cells().into_iter().any(|cell| Round::of(gate, cell) == Some(round));
     workload.gates.iter().filter(shares).all(|gate| gate.axis == Axis::Serving)
 }
 
@@ -176,10 +174,9 @@ fn attempt(
     let mut outcomes: Vec<(Round, Outcome)> = Vec::new();
     let mut samples = Vec::new();
     for gate in &workload.gates {
-        let load = gate.load().with_context(|| format!("{} has an unknown workload", gate.id))?;
         let mut of_gate = Vec::new();
         for cell in gate.cells() {
-            let round = Round { load, cell, generate: gate.generate };
+            let round = Round::of(gate, cell).with_context(|| format!("{} has an unknown workload", gate.id))?;
             let known = outcomes.iter().position(|(earlier, _)| *earlier == round);
             if known.is_none() {
                 let time_limit = rivals.iter().filter(|(other, _)| *other == round).map(|&(_, time)| time).min();

@@ -1,10 +1,11 @@
 //! A served leg of an oracle that has several setups. Its first leg tries them all, and later legs run only those that
-//! were the best for some cell. In the first leg, a setup's round is stopped once it cannot be the fastest.
+//! were the best for some cell. A round that is not known to count is stopped once it has fallen behind.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 
+use super::loads::Round;
 use super::served::{self, Server};
 use super::{Observed, Program, Workload};
 use crate::probe::Machine;
@@ -31,16 +32,17 @@ pub fn leg(program: &Program, workload: &Workload, earlier: Option<&Measured>) -
         sizes = vec![("{cache}", cache), ("{surplus}", surplus)];
     }
     let mut tried = BTreeMap::new();
-    let mut rivals = Vec::new();
+    let mut times = Vec::new();
     for &setup in &wanted {
         let flags =
             sizes.iter().fold(setups[setup].to_owned(), |flags, (word, mib)| flags.replace(word, &mib.to_string()));
         let program = Program { command: program.command.replace(SETUP, &flags), ..program.clone() };
+        let cells_won = cells().zip(known.iter().flatten()).filter(|&(_, &best)| best == setup);
+        let counting: Vec<_> = cells_won.filter_map(|((gate, cell), _)| Round::of(gate, cell)).collect();
+        let rivals: Vec<_> = times.iter().filter(|(round, _)| !counting.contains(round)).copied().collect();
         match served::leg_against(&program, workload, &rivals) {
             Ok(served) => {
-                if known.is_none() {
-                    rivals.extend(served.times);
-                }
+                times.extend(served.times);
                 tried.insert(setup, served.observed);
             }
             // The first setup is known to work. Another may not, which must not lose what has been measured.
