@@ -60,9 +60,10 @@ fn experts(model: &Model) -> usize {
 type Change = fn(&mut CudaOptions, usize);
 
 /// Each is given the number of experts.
-const PLACEMENTS: [(&str, Change); 8] = [
+const PLACEMENTS: [(&str, Change); 9] = [
     ("the smallest cache", |options, _| options.expert_cache = cache(0, 0, false)),
     ("half a cache", |options, experts| options.expert_cache = cache(experts / 2, 0, true)),
+    ("slots in the scratch memory", |options, experts| options.expert_cache = cache(experts * 7 / 8, 0, true)),
     ("fixed experts and the table on disk", |options, experts| {
         options.expert_cache = cache(experts / 2, experts / 4, true);
         options.table_on_disk = true;
@@ -117,13 +118,13 @@ fn flash_next_gives_the_same_bits_wherever_its_weights_are() {
 #[test]
 #[ignore = "needs a GPU"]
 fn qwen36_gives_the_same_bits_on_the_kernels_of_most_cards() {
-    check(&cut("qwen3.6-35b-a3b"), LARGE_LIMITS, &LARGE_STEPS, true, &PLACEMENTS[..6]);
+    check(&cut("qwen3.6-35b-a3b"), LARGE_LIMITS, &LARGE_STEPS, true, &PLACEMENTS[..7]);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn portable_kernels_give_the_same_bits_wherever_the_weights_are() {
-    check(&Fixture::open("qwen4exp").model, LIMITS, &SMALL_STEPS, true, &PLACEMENTS[..5]);
+    check(&Fixture::open("qwen4exp").model, LIMITS, &SMALL_STEPS, true, &PLACEMENTS[..6]);
 }
 
 #[test]

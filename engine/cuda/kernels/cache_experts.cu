@@ -74,8 +74,7 @@ KERNEL(cache_experts) {
     const int place = threadIdx.x;
     const bool exists = place < EXPERTS;
     const int own_slots = args.own_slots.number();
-    // The other ways of fetching use the staging buffers, in which the borrowed slots lie.
-    const int slots = own_slots + (FETCH == DIRECT ? args.borrowed_slots.number() : 0);
+    const int slots = own_slots + args.borrowed_slots.number();
     const float tokens = step->tokens.count;
     const float weight = fminf(1, MAX_STEP_TOKENS / tokens);
     const float decay = fast_exp2(-tokens * weight / (step->pieces.count * HALF_LIFE_TOKENS));

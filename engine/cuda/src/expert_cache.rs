@@ -2,8 +2,7 @@
 //!
 //! An expert is its packed gate, up and down matrices, one after another. The host has every expert that is not fixed on
 //! the card. On the card each layer has slots of its own, and all layers share one or two staging buffers, each with room
-//! for the experts that a layer's own slots lack. Only large steps need those buffers, so in small steps the trunk's
-//! layers borrow them as further slots.
+//! for the experts that a layer's own slots lack. Layers also borrow slots: see program/borrowed_slots.rs.
 
 use std::collections::BTreeMap;
 
@@ -59,9 +58,6 @@ pub struct CachedLayer {
     pub fixed: usize,
     /// In `Region::ExpertSlots`.
     pub slots_at: usize,
-    pub borrowed_slots: usize,
-    /// In `Region::Staging`.
-    pub borrowed_at: usize,
 }
 
 /// The gate, up and down matrices, each with the order of its rows on the card.
@@ -82,8 +78,6 @@ impl CachedLayer {
             own_slots,
             fixed: cache.fixed.min(own_slots),
             slots_at,
-            borrowed_slots: 0,
-            borrowed_at: 0,
         }
     }
 
@@ -126,27 +120,7 @@ impl CacheLayout {
                 layout.layers.insert(index, cached);
             }
         }
-        layout.lend_staging(model.layers.len());
         layout
-    }
-
-    /// A layer forgets its borrowed slots when it runs in a large step. The draft block's layer does not run in every
-    /// such step, so it gets none.
-    fn lend_staging(&mut self, trunk_layers: usize) {
-        let staging_bytes = self.staging_bytes();
-        let mut borrowers = self.layers.range(..trunk_layers).count();
-        let mut lent = 0;
-        for (_, layer) in self.layers.range_mut(..trunk_layers) {
-            layer.borrowed_slots = layer.absent().min((staging_bytes - lent) / borrowers / layer.bytes);
-            layer.borrowed_at = lent;
-            lent += layer.borrowed_slots * layer.bytes;
-            borrowers -= 1;
-        }
-    }
-
-    /// For when small steps need the staging buffers too.
-    pub fn lend_nothing(&mut self) {
-        self.layers.values_mut().for_each(|layer| layer.borrowed_slots = 0);
     }
 
     pub fn slot_bytes(&self) -> usize {

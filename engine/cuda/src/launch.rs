@@ -208,10 +208,19 @@ impl Launch {
         self.variant.fields.iter().any(|field| field.0 == name)
     }
 
+    fn index_of(&self, name: &str) -> usize {
+        let earlier = self.variant.fields.iter().take_while(|field| field.0 != name);
+        earlier.map(|field| field.1.unwrap_or(1)).sum()
+    }
+
+    #[cfg(test)]
+    pub fn argument_named(&self, name: &str) -> Argument {
+        self.arguments[self.index_of(name)]
+    }
+
     /// Gives an argument that the launch already has another value.
     pub fn set_argument(&mut self, name: &str, value: impl Into<Argument>) {
-        let earlier = self.variant.fields.iter().take_while(|field| field.0 != name);
-        let index: usize = earlier.map(|field| field.1.unwrap_or(1)).sum();
+        let index = self.index_of(name);
         self.arguments[index] = value.into();
     }
 

@@ -91,6 +91,8 @@ pub struct Unpinned {
 #[derive(Default)]
 pub struct Layout {
     pub sizes: BTreeMap<Region, usize>,
+    /// What the program that is being written has reserved.
+    pub reserved: BTreeMap<Region, usize>,
     /// Each with its region and its offset there.
     pub uploads: Vec<(Region, usize, Upload)>,
     weights: HashMap<Source, Argument>,
@@ -113,10 +115,7 @@ impl Layout {
             ..Self::default()
         };
         if let Some(sizes) = options.expert_cache {
-            let mut cache = CacheLayout::new(sizes, model, options.draft_block.as_deref());
-            if !unpinned.layers.is_empty() {
-                cache.lend_nothing();
-            }
+            let cache = CacheLayout::new(sizes, model, options.draft_block.as_deref());
             layout.reserve(Region::ExpertSlots, cache.slot_bytes());
             layout.reserve(Region::Staging, cache.staging_bytes());
             for (&index, layer) in &cache.layers {
@@ -195,8 +194,10 @@ impl Layout {
 
     /// A region of at least this size.
     pub fn reserve(&mut self, region: Region, bytes: usize) -> Argument {
-        let size = self.sizes.entry(region).or_default();
-        *size = bytes.next_multiple_of(ALIGNMENT).max(*size);
+        for sizes in [&mut self.sizes, &mut self.reserved] {
+            let size = sizes.entry(region).or_default();
+            *size = bytes.next_multiple_of(ALIGNMENT).max(*size);
+        }
         region.into()
     }
 

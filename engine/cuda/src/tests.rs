@@ -22,7 +22,7 @@ fn options() -> CudaOptions {
     CudaOptions { draft_tokens: 3, ..CudaOptions::default() }
 }
 
-fn card(capability: usize) -> Card {
+pub fn card(capability: usize) -> Card {
     let shared_bytes = if capability == 90 { 227 << 10 } else { Card::PORTABLE_SHARED_BYTES };
     Card {
         name: String::new(),

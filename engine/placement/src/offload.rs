@@ -23,6 +23,9 @@ struct Attempt {
     moves_layers: bool,
 }
 
+/// For a model that has an expert cache, which borrows most of the scratch memory of large steps while steps are small.
+const LARGEST_STEPS: Attempt = Attempt { batch_tokens: 8192, streaming: true, moves_layers: false };
+
 /// From the fastest to the smallest.
 const ATTEMPTS: [Attempt; 4] = [
     Attempt { batch_tokens: 4096, streaming: true, moves_layers: false },
@@ -49,7 +52,17 @@ impl Planner<'_> {
         let [faster @ .., smallest] = ATTEMPTS;
         let is_useful = |choice: &Choice| self.has_useful_context(&choice.limits);
         let found = faster.into_iter().find_map(|attempt| self.attempt(attempt).ok().filter(is_useful));
-        found.map_or_else(|| self.attempt(smallest), Ok)
+        let choice = found.map_or_else(|| self.attempt(smallest), Ok)?;
+        Ok(self.with_largest_steps(&choice).unwrap_or(choice))
+    }
+
+    /// None if that would cost context, or card memory that the user wants left free.
+    fn with_largest_steps(&self, choice: &Choice) -> Option<Choice> {
+        if choice.options.expert_cache.is_none() || self.demand.preferences.expert_bytes.is_some() {
+            return None;
+        }
+        let room = |limits: &Limits| (limits.slots, limits.pages, limits.context);
+        self.attempt(LARGEST_STEPS).ok().filter(|larger| room(&larger.limits) == room(&choice.limits))
     }
 
     /// Of one sequence, with as few weights on the card as the host allows.

@@ -45,7 +45,7 @@ fn experts_leave_the_card_only_if_they_must_and_the_cache_fills_it() {
 
     let cached = plan(&model, 4000, 8000, |_| {}).unwrap();
     assert!(says(&cached, "expert cache") && !says(&cached, "never leave"));
-    assert_eq!((cached.limits.slots, cached.limits.context, cached.limits.batch_tokens), (4, 32_768, 4096));
+    assert_eq!((cached.limits.slots, cached.limits.context, cached.limits.batch_tokens), (4, 32_768, 8192));
     // One more slot in each layer would take 15 MiB.
     assert!(cached.plan.total() > (4000 - 15) * MIB);
 

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 
 use pronghorn_model::{Attention, Blocks, CacheTypes, DeltaNet, Entry, Experts, Limits, Matrix, Mlp, Model, Ngram};
 
+use super::experts::CacheLaunch;
 use super::matmul::{Activations, Shapes};
 use super::residual::PendingResult;
 use super::{Background, Blueprint, HostGather, Program, ProgramKind};
@@ -43,6 +44,7 @@ pub struct Builder<'a, M = Model> {
     pub descriptor: Argument,
     pub background: Vec<Background>,
     pub gathers: Vec<HostGather>,
+    pub cache_launches: Vec<CacheLaunch>,
     /// For each layer of experts so far, the number of launches at its end.
     pub expert_layer_ends: Vec<usize>,
     /// Whether the matrices of the block that is being written stay on the host.
@@ -91,6 +93,7 @@ impl<'a, M> Builder<'a, M> {
             descriptor: Region::Step.into(),
             background: Vec::new(),
             gathers: Vec::new(),
+            cache_launches: Vec::new(),
             expert_layer_ends: Vec::new(),
             is_on_host: false,
             takes_images: blueprint.takes_images,
@@ -212,6 +215,8 @@ impl<'a, M> Builder<'a, M> {
             launches: self.launches,
             background: self.background,
             gathers: self.gathers,
+            cache_launches: self.cache_launches,
+            reserved: std::mem::take(&mut self.layout.reserved),
             pending_parts: self.pending.map_or(0, |pending| pending.parts),
             first_stamp: self.first_stamp,
         }

@@ -19,7 +19,7 @@ const BOUNCE_BYTES: usize = 128 << 20;
 
 /// How missed experts reach the card, as in kernels/cache_experts.cu.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fetch {
+pub enum Fetch {
     /// The matmuls read them from the host, beside the hits, and fill the cache as they go.
     Direct,
     /// A kernel copies them before the matmuls.
@@ -28,6 +28,14 @@ enum Fetch {
     Streamed,
     /// As `OnDemand`, but the host must first copy them into pinned memory.
     ThroughBounce,
+}
+
+/// A launch of kernels/cache_experts.cu.
+pub struct CacheLaunch {
+    /// Among its program's launches.
+    pub index: usize,
+    pub layer: usize,
+    pub fetch: Fetch,
 }
 
 /// How a matmul finds cached experts.
@@ -87,8 +95,9 @@ impl Builder<'_> {
             .constants([("EXPERTS", layer.experts()), ("FETCH", fetch as usize)])
             .argument("counters", routing.counters)
             .argument("slots", Argument::Address(Region::ExpertSlots, layer.slots_at))
-            .argument("borrowed", Argument::Address(Region::Staging, layer.borrowed_at))
-            .argument("borrowed_slots", layer.borrowed_slots)
+            // These two are set when all programs have been written.
+            .argument("borrowed", Argument::NULL)
+            .argument("borrowed_slots", Argument::NULL)
             .argument("locations", locations)
             .argument("copies", self.layout.scratch(scratch::COPIES, layer.experts()))
             .argument("copy_count", self.layout.scratch(scratch::COPY_COUNT, 1))
@@ -96,6 +105,7 @@ impl Builder<'_> {
             .argument("bounce", bounce)
             .argument("bounce_experts", bounce_experts)
             .argument("totals", self.layout.scratch(scratch::EXPERT_COUNTS, 1));
+        self.cache_launches.push(CacheLaunch { index: self.launch_count(), layer: index, fetch });
         self.push(if routes { launch.absorb(&route) } else { launch });
 
         match fetch {

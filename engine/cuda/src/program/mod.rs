@@ -4,6 +4,7 @@
 //! descriptor. The head is a program of its own, as a step's outputs are unrelated in number to its tokens.
 
 mod attention;
+mod borrowed_slots;
 mod builder;
 mod delta_net;
 mod draft;
@@ -17,7 +18,7 @@ mod route;
 mod support;
 mod vision;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use pronghorn_model::{CacheTypes, Limits, MAX_DRAFT_DEPTH, Model, forward};
@@ -28,6 +29,7 @@ use crate::launch::{Argument, Launch, Region, Variant};
 use crate::layout::{Layout, Unpinned};
 use crate::{Card, CudaOptions, Result, STEPS_IN_FLIGHT, upload};
 use builder::Builder;
+use experts::CacheLaunch;
 pub use head::head_input;
 use matmul::{MIN_JOB_TOKENS, Shapes};
 pub use vision::PIXELS_OFFSET;
@@ -99,6 +101,9 @@ pub struct Program {
     pub launches: Vec<Launch>,
     pub background: Vec<Background>,
     pub gathers: Vec<HostGather>,
+    cache_launches: Vec<CacheLaunch>,
+    /// The bytes that it uses of each region, from the start.
+    reserved: BTreeMap<Region, usize>,
     /// Of the last block's result.
     pub pending_parts: usize,
     /// The index of its first launch's time stamp.
@@ -204,6 +209,8 @@ impl Blueprint {
             let program = builder.finish();
             blueprint.programs.push(program);
         }
+
+        blueprint.lend_idle_memory(model.layers.len());
 
         let samples = blueprint.samples_per_step(limits);
         let layout = &mut blueprint.layout;
