@@ -1,5 +1,6 @@
 // Decides, once a layer's tokens are routed, which experts the cache admits and where the matmuls find each one.
 // There is one block, and a thread has one of the layer's places. If it ROUTES, it first does the work of route.cu.
+// Locations are listed by expert, or for a step of one token BY_RANK.
 //
 // The missed expert with the best score replaces the resident with the worst, the second best the second worst, and so
 // on while that is a gain. An expert that this step uses is never replaced.
@@ -48,7 +49,8 @@ DEVICE int rank_of(const float* scores, int count, int index) {
 // Arranges for the expert that was missed at `place` to arrive. `slot` is null if the cache does not admit it.
 DEVICE Location fetch(const Args& args, int expert, int place, u8* slot, Counts& counts) {
     if constexpr (FETCH == DIRECT) {
-        return {host_address(args, expert), slot};
+        const u8* weights = host_address(args, expert);
+        return {weights, slot ? slot : (u8*)weights};
     }
     u8* to = slot ? slot : staging_address(args, place);
     if (FETCH == STREAMED && !slot) {
@@ -91,7 +93,10 @@ KERNEL(cache_experts) {
     begin_brief(args.stamp);
 
     Place mine = exists ? ((const Place*)args.places)[place] : Place{};
-#if ROUTES
+#if BY_RANK
+    __shared__ u8 ranks[EXPERTS];
+    route_by_rank(args, step->tokens.count, counters, ranks);
+#elif ROUTES
     route_all_tokens(args, step->tokens.count, counters);
 #endif
     const int uses = exists ? counters[1 + mine.expert] : 0;
@@ -133,7 +138,11 @@ KERNEL(cache_experts) {
     }
     if (uses > 0) {
         const Location location = is_hit ? Location{slot, nullptr} : fetch(args, mine.expert, place, slot, counts);
+#if BY_RANK
+        ((Location*)args.locations)[ranks[mine.expert]] = location;
+#else
         ((Location*)args.locations)[mine.expert] = location;
+#endif
     }
     __syncthreads();
 

@@ -12,7 +12,8 @@ struct Place {
 // Where a matmul finds an expert: its gate, up and down matrices, one after another.
 struct alignas(16) Location {
     const u8* weights;
-    u8* slot;  // If not null, the weights are on the host, and the matmul must also store them here.
+    // If not null, the weights are on the host. The matmul must then also store them here, unless this is where they are.
+    u8* slot;
 };
 
 struct Transfer {

@@ -2,8 +2,9 @@
 //
 // Usually kernels/route.cu has listed the groups. A step of one token has a group for each of its experts, so if it
 // CHOOSES_EXPERTS, every block takes the top of the router's logits itself, which is quicker than a launch between.
+// If its experts are cached, they come BY_RANK from kernels/cache_experts.cu, so that one trip to memory finds them.
 #pragma once
-#include "common.cuh"
+#include "expert_cache.cuh"
 
 struct Group {
     // In the whole step. A block beyond them has no work, and the other fields mean nothing to it.
@@ -14,6 +15,8 @@ struct Group {
     int tokens;
     // Of token `threadIdx.x % TOKENS`.
     u32 output_row;
+    // Null unless the experts are CACHED.
+    Location location;
 };
 
 #if CHOOSES_EXPERTS
@@ -37,6 +40,12 @@ DEVICE Group find_group(const Args& args, int group, bool stores_weights) {
     __syncthreads();
     return {tokens * ROUTER_USED, expert, 0, 1, (u32)group};
 }
+#elif BY_RANK
+DEVICE Group find_group(const Args& args, int group, bool) {
+    const int count = *(const int*)args.tokens * ROWS_PER_TOKEN;
+    const u32 expert = ((const int2*)args.groups)[group].x;
+    return {count, expert, 0, 1, (u32)group, ((const Location*)args.locations)[group]};
+}
 #else
 DEVICE Group find_group(const Args& args, int group, bool) {
     // counters[0] is the number of groups, and counters[1 + e] the number of expert e's tokens.
@@ -49,6 +58,8 @@ DEVICE Group find_group(const Args& args, int group, bool) {
     const u32 expert = listed.x;
     const u32 first = listed.y;
     const u32* members = (const u32*)args.members + expert * args.member_stride.number() + first;
-    return {count, expert, first, min(TOKENS, counters[1 + expert] - (int)first), members[threadIdx.x % TOKENS]};
+    const int tokens = min(TOKENS, counters[1 + expert] - (int)first);
+    const Location location = CACHED ? ((const Location*)args.locations)[expert] : Location{};
+    return {count, expert, first, tokens, members[threadIdx.x % TOKENS], location};
 }
 #endif

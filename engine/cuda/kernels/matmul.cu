@@ -7,7 +7,6 @@
 // hits. If FILLS_CACHE, each warp then stores what it has read in the expert's new slot.
 #include "prefetch.cuh"
 #include "accumulate.cuh"
-#include "expert_cache.cuh"
 #include "expert_group.cuh"
 #if COMPUTES_LOW_RANK
 #include "low_rank.cuh"
@@ -112,7 +111,9 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     const u32 own_rounds = pair < pairs ? (end_unit - first_unit + K_WARPS - 1 - k_warp) / K_WARPS : 0;
     auto stage_of = [&](u32 round) { return stages + round % STAGES * STAGE_BYTES; };
 
-    Prefetch next_kernel = Prefetch::of_step(args);
+    // Without an early start, this lookup would keep the first weights waiting, so it comes after they are asked for.
+    Prefetch next_kernel = HOPPER ? Prefetch::of_step(args) : Prefetch();
+    bool is_on_host = false;
     u32 first = 0;
     int tokens = 0;
     const u8* first_tile = nullptr;
@@ -138,7 +139,7 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
 #endif
     };
     // Small loads queue behind a thread's own large ones, unless those are bulk copies.
-    constexpr int EARLY = WAITS_FIRST && !HOPPER ? 1 : IN_FLIGHT;
+    constexpr int EARLY = HOPPER ? IN_FLIGHT : 1;
     // With many tokens some blocks have no group, and most start long after the router has ended.
     constexpr bool TABLES_FIRST = !ROUTED || TOKENS <= 8;
     // Finds the block's tokens, if it has any, and starts loading its weights.
@@ -157,17 +158,18 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
             first = group.first;
             tokens = group.tokens;
             output_row = group.output_row;
-            next_kernel = Prefetch::of_expert(args, expert, group.count, row_block, row_blocks);
-            if constexpr (CACHED) {
-                const Location location = ((const Location*)args.locations)[expert];
-                base = (u64)location.weights;
-                to_slot = FILLS_CACHE && location.slot && first == 0 ? (u64)location.slot - base : 0;
+            base = (u64)group.location.weights;
+            is_on_host = group.location.slot;
+            to_slot = FILLS_CACHE && is_on_host && first == 0 ? (u64)group.location.slot - base : 0;
+            if (!is_on_host) {
+                next_kernel = Prefetch::of_expert(args, base, CACHED ? 0 : expert, group.count, row_block, row_blocks);
             }
         } else {
             first = block % args.token_groups.number() * TOKENS;
             output_row = unrouted_output_row(first + threadIdx.x, part);
             tokens = min(TOKENS, *(const int*)args.tokens - (int)first);
-            if (tokens <= 0) {
+            // Few blocks of a small step lack tokens, so without an early start it pays not to wait for the count.
+            if ((HOPPER || !ONCE) && tokens <= 0) {
                 return;
             }
         }
@@ -255,6 +257,12 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
             load_weights(round);
         }
         load_activations(round);
+    }
+    if constexpr (!HOPPER && !ROUTED) {
+        next_kernel = Prefetch::of_step(args);
+    }
+    if (is_on_host) {
+        Prefetch::during_miss(args, row_block, row_blocks).request();
     }
 #if COMPUTES_LOW_RANK
     static_assert(PARTS == 1 && STEP_TOKENS <= TOKENS);

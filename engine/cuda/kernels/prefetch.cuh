@@ -48,13 +48,13 @@ struct Prefetch {
 #endif
     }
 
-    // For one of the `workers` of each of the `groups`.
-    static DEVICE Prefetch of_expert(const Args& args, u32 expert, u32 groups, u32 worker, u32 workers) {
+    // For one of the `workers` of each of the `groups`. `args.prefetch` counts from `base`.
+    static DEVICE Prefetch of_expert(const Args& args, u64 base, u32 expert, u32 groups, u32 worker, u32 workers) {
 #if PREFETCH_NEXT == EXPERT
         const u32 size = args.prefetch_size.number();
         const u32 share = size / workers & ~127;
         const u32 bytes = threadIdx.x < PREFETCH_THREADS ? min(share, PREFETCH_BYTES / (groups * workers) & ~127) : 0;
-        return {(const u8*)args.prefetch + (u64)expert * size + worker * bytes, bytes};
+        return {(const u8*)(base + args.prefetch.bits) + (u64)expert * size + worker * bytes, bytes};
 #else
         return {};
 #endif
@@ -65,6 +65,17 @@ struct Prefetch {
         const u32 size = args.next_weight_bytes.number();
         const u32 offset = min(portion() * PORTION_BYTES, size);
         return {(const u8*)args.next_weights + offset, min(PORTION_BYTES, size - offset)};
+#else
+        return {};
+#endif
+    }
+
+    // While an expert crosses the link there is time for far more of them. Each of its `workers` asks for a share.
+    static DEVICE Prefetch during_miss(const Args& args, u32 worker, u32 workers) {
+#if PREFETCH_WEIGHTS
+        constexpr u32 WARPS = THREADS / 32;
+        const u32 share = args.miss_weight_bytes.number() / (workers * WARPS) & ~(LINE_BYTES - 1);
+        return {(const u8*)args.next_weights + (worker * WARPS + threadIdx.x / 32) * share, share};
 #else
         return {};
 #endif

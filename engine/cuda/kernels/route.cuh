@@ -43,3 +43,19 @@ DEVICE void route_all_tokens(const Args& args, int tokens, Counters& counters) {
         ((int*)args.counters)[i] = counters[i];
     }
 }
+
+// For at most one token, whose r-th best expert is group r. `ranks` gets the r of each of its experts.
+DEVICE void route_by_rank(const Args& args, int tokens, Counters& counters, u8* ranks) {
+    __shared__ Shortlist shortlist;
+    if (threadIdx.x < 32 && tokens > 0) {
+        const float gate_logit = shared_gate_logit(args, 0);
+        const Candidate own = top_experts(args, 0, shortlist);
+        store_expert_weights(args, 0, own, gate_logit);
+        if (threadIdx.x < ROUTER_USED) {
+            counters[1 + own.expert()] = 1;
+            ranks[own.expert()] = threadIdx.x;
+            ((int2*)args.groups)[threadIdx.x] = {(int)own.expert(), 0};
+        }
+    }
+    __syncthreads();
+}

@@ -46,6 +46,8 @@ pub struct CachedExperts {
     /// Where the gate, up and down matrices start in an expert.
     pub offsets: [usize; 3],
     pub fills_cache: bool,
+    /// Whether the step has one token, whose experts' locations are listed in the order of their ranks.
+    pub by_rank: bool,
 }
 
 pub fn copy_weights(items: &str, blocks: usize) -> Launch {
@@ -60,6 +62,7 @@ impl Builder<'_> {
         let warps = layer.experts().div_ceil(32);
         // The cache's one block has a warp for each token.
         let routes = fetch == Fetch::Direct && self.rows <= warps;
+        let by_rank = routes && self.rows == 1;
         if !routes {
             self.push(route.clone());
         }
@@ -92,6 +95,7 @@ impl Builder<'_> {
         let locations = self.layout.scratch(scratch::EXPERT_LOCATIONS, layer.experts());
         let launch = with_layer(Launch::new("cache_experts", [1, 1], 32 * warps))
             .switch("ROUTES", routes)
+            .switch("BY_RANK", by_rank)
             .constants([("EXPERTS", layer.experts()), ("FETCH", fetch as usize)])
             .argument("counters", routing.counters)
             .argument("slots", Argument::Address(Region::ExpertSlots, layer.slots_at))
@@ -119,7 +123,7 @@ impl Builder<'_> {
                 }
             }
         }
-        CachedExperts { locations, offsets: layer.offsets, fills_cache: fetch == Fetch::Direct }
+        CachedExperts { locations, offsets: layer.offsets, fills_cache: fetch == Fetch::Direct, by_rank }
     }
 
     fn choose_fetch(&self, layer: usize, routing: &Routing) -> Fetch {

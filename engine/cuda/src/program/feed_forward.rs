@@ -3,6 +3,7 @@
 use pronghorn_model::{Experts, Mlp};
 
 use super::builder::{Builder, Role};
+use super::experts::CachedExperts;
 use super::matmul::{
     Absorbed, Activations, CODEBOOK_GROUP_TOKENS, Epilogue, MAX_GROUP_TOKENS, MIN_JOB_TOKENS, Matmul, Operand,
     Prefetch, Routing, block_tokens,
@@ -69,18 +70,26 @@ impl Builder<'_> {
         }
     }
 
+    /// What the gate and up matmul prefetches of the same experts' down matrices.
+    fn down_prefetch(&mut self, routing: &Routing, Mlp { down, .. }: &Mlp) -> Option<Prefetch> {
+        let start = match routing.cached {
+            None if self.is_on_host => return None,
+            None => self.layout.tiles(down, Order::Natural, false),
+            // With Hopper's early start it gains nothing.
+            Some(_) if self.card.hopper => return None,
+            Some(CachedExperts { offsets: [_, _, down], .. }) => down.into(),
+        };
+        let size = Order::Natural.packed_bytes(down.any_format(), down.rows(), down.columns());
+        Some(Prefetch { what: "EXPERT", start, size })
+    }
+
     /// If there is a routing, it applies to the last MLP.
     pub fn add_mlps(&mut self, mlps: &[&Mlp], routing: Option<Routing>, absorbs: Option<Absorbed>, input: Activations) {
         let operands = |matrices: fn(&Mlp) -> Operand| {
             let routed = |index| routing.is_some() && index + 1 == mlps.len();
             mlps.iter().enumerate().map(|(index, mlp)| Operand { routed: routed(index), ..matrices(mlp) }).collect()
         };
-        let is_on_card = !self.is_on_host && routing.is_some_and(|routing| routing.cached.is_none());
-        let prefetch = mlps.last().filter(|_| is_on_card).map(|Mlp { down, .. }| Prefetch {
-            what: "EXPERT",
-            start: self.layout.tiles(down, Order::Natural, false),
-            size: Order::Natural.packed_bytes(down.any_format(), down.rows(), down.columns()),
-        });
+        let prefetch = routing.zip(mlps.last()).and_then(|(routing, routed)| self.down_prefetch(&routing, routed));
         let gate_and_up = operands(|mlp| Operand { second: Some(&mlp.up), ..Operand::plain(&mlp.gate) });
         let gate_and_up = Matmul { routing, prefetch, absorbs, ..Matmul::new(Epilogue::SwiGlu, gate_and_up, input) };
         let hidden_stride = padded(mlps.iter().map(|mlp| mlp.gate.rows()).max().unwrap_or(0));

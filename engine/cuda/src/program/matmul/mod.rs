@@ -263,6 +263,7 @@ impl<M> Builder<'_, M> {
             .constants([("SEGMENTS", operands.len()), ("WIDTH", self.width)])
             .constants([("CACHED", cached.is_some().into())])
             .constants([("FILLS_CACHE", cached.is_some_and(|cached| cached.fills_cache).into())])
+            .switch("BY_RANK", cached.is_some_and(|cached| cached.by_rank))
             .define("EPILOGUE", name)
             .define("KINDS", distinct.join(", "))
             .array("kind", kinds.iter().map(|kind| distinct.partition_point(|other| other < kind)))

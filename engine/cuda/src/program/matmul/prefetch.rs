@@ -7,9 +7,12 @@ use crate::program::builder::Builder;
 
 /// The most that a matmul prefetches for the next kernel, and of the next matmul's weights.
 const MAX_NEXT_KERNEL_BYTES: usize = 12 << 20;
+const MAX_CACHED_EXPERT_BYTES: usize = 6 << 20;
 const MAX_NEXT_WEIGHT_BYTES: usize = 4 << 20;
 /// Each prefetch takes at most this part of the L2 cache, since a line that is evicted unread is loaded twice.
 const L2_DIVISOR: usize = 4;
+/// While a missed expert crosses the link, little else passes through the cache.
+const MISS_L2_DIVISOR: usize = 2;
 
 /// What the next kernel will read.
 #[derive(Clone, Copy)]
@@ -24,10 +27,12 @@ impl<M> Builder<'_, M> {
     /// Adds what kernels/prefetch.cuh needs. The next matmul's weights are filled in when it is written.
     pub(super) fn with_prefetches(&self, launch: Launch, matmul: &Matmul) -> Launch {
         let is_decoding = !matches!(self.kind, ProgramKind::Mixed | ProgramKind::Head);
+        let is_cached = matmul.routing.is_some_and(|routing| routing.cached.is_some());
+        let most_bytes = if is_cached { MAX_CACHED_EXPERT_BYTES } else { MAX_NEXT_KERNEL_BYTES };
         let launch = match matmul.prefetch.filter(|_| is_decoding) {
             Some(Prefetch { what, start, size }) => launch
                 .define("PREFETCH_NEXT", what)
-                .constants([("PREFETCH_BYTES", self.prefetch_limit(MAX_NEXT_KERNEL_BYTES))])
+                .constants([("PREFETCH_BYTES", self.prefetch_limit(most_bytes))])
                 .argument("prefetch", start)
                 .argument("prefetch_size", size),
             None => launch.define("PREFETCH_NEXT", "NOTHING"),
@@ -37,7 +42,8 @@ impl<M> Builder<'_, M> {
             true => launch
                 .switch("PREFETCH_WEIGHTS", true)
                 .argument("next_weights", Argument::NULL)
-                .argument("next_weight_bytes", Argument::NULL),
+                .argument("next_weight_bytes", Argument::NULL)
+                .argument("miss_weight_bytes", Argument::NULL),
             false => launch,
         }
     }
@@ -51,6 +57,9 @@ impl<M> Builder<'_, M> {
             let bytes = bytes.min(self.prefetch_limit(MAX_NEXT_WEIGHT_BYTES));
             self.launch_mut(last).set_argument("next_weights", weights);
             self.launch_mut(last).set_argument("next_weight_bytes", bytes);
+            // A matmul's matrices lie one after another.
+            let bytes_on_a_miss = matmul.traffic().fixed.min(self.card.l2_bytes / MISS_L2_DIVISOR);
+            self.launch_mut(last).set_argument("miss_weight_bytes", bytes_on_a_miss);
         }
         self.prefetcher = launch.has_argument("next_weights").then(|| self.launch_count());
     }

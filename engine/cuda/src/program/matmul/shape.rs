@@ -46,6 +46,9 @@ const MAX_SPREAD_TOKENS: usize = 4;
 pub const CODEBOOK_GROUP_TOKENS: usize = 4;
 /// With this many warps for each multiprocessor, experts stream best with as many blocks at once as fit.
 const STREAMING_WARPS: usize = 8;
+/// Dense matrices gain from small blocks if their units are narrow, as those of Q8_0 are, and they have this many pairs.
+const NARROW_UNIT_COLUMNS: usize = 128;
+const MIN_SMALL_BLOCK_PAIRS: usize = 32;
 
 /// The constants of the same names in kernels/matmul.cu.
 #[derive(Clone, Copy, Debug)]
@@ -196,13 +199,15 @@ impl Problem {
         let plentiful = warps >= PLENTY_OF_WARPS * card.multiprocessors;
         let max_parts = if plentiful { 1 } else { self.most_parts() };
         let known = self.known_best(warps, main, card);
+        // Small blocks pay only if several share a multiprocessor.
+        let fewest_known_resident = if self.prefers_small_blocks(card) { 2 } else { 1 };
         let is_streaming = self.has_small_groups() && warps >= STREAMING_WARPS * card.multiprocessors;
         let mut best: Option<(f64, Shape)> = None;
         for (row_warps, k_warps) in (1..=8).flat_map(|rows| (1..=16 / rows).map(move |k| (rows, k))) {
             for (parts, resident) in (1..=max_parts).flat_map(|parts| (1..=8).map(move |resident| (parts, resident))) {
                 let Some(shape) = self.shape(row_warps, k_warps, parts, resident, card) else { continue };
                 if k_warps <= main.units.div_ceil(parts) && shape.stages(main) >= fewest_stages {
-                    let cycles = match known == Some((row_warps, k_warps)) {
+                    let cycles = match known == Some((row_warps, k_warps)) && resident >= fewest_known_resident {
                         true if is_streaming => 1.0 / resident as f64,
                         is_known => self.cycles(&shape, main, card) * if is_known { KNOWN_BEST_FACTOR } else { 1.0 },
                     };
@@ -219,6 +224,9 @@ impl Problem {
 
     /// The row and column warps, where measurements overrule the model.
     fn known_best(&self, warps: usize, main: &Work, card: &Card) -> Option<(usize, usize)> {
+        if let Some(known) = self.known_small_blocks(warps, main, card) {
+            return Some(known);
+        }
         match (self.has_small_groups(), warps / card.multiprocessors) {
             // Half the card's warps, so that the down matmul can load its weights beside the one before it. For one row,
             // fewer rounds gain more than that.
@@ -232,6 +240,25 @@ impl Problem {
             (true, STREAMING_WARPS..) => Some((4, 1)),
             (_, PLENTY_OF_WARPS..) => Some((if self.tokens <= 8 { 4 } else { 8 }, 1)),
             _ => None,
+        }
+    }
+
+    /// Without an early start, small blocks of a few rounds each multiply some weights while others are still arriving.
+    fn prefers_small_blocks(&self, card: &Card) -> bool {
+        self.has_one_row && !card.hopper
+    }
+
+    fn known_small_blocks(&self, warps: usize, main: &Work, card: &Card) -> Option<(usize, usize)> {
+        let warps_each = warps / card.multiprocessors;
+        if !self.prefers_small_blocks(card) {
+            None
+        } else if self.routed {
+            // Of two column warps that share three units, one would idle half the time.
+            let k_warps = if matches!(main.units, 1 | 3) { 1 } else { 2 };
+            (warps_each < STREAMING_WARPS).then_some((2, k_warps))
+        } else {
+            let gains = main.unit_columns == NARROW_UNIT_COLUMNS && warps >= MIN_SMALL_BLOCK_PAIRS;
+            (gains && warps_each < PLENTY_OF_WARPS).then_some((1, main.units.min(4)))
         }
     }
 
