@@ -107,12 +107,12 @@ impl Blueprint {
 #[cfg(test)]
 mod tests {
     use pronghorn_gguf::Gguf;
-    use pronghorn_model::{Limits, Model};
+    use pronghorn_model::{Backend, Batch, Limits, Model, Output, Sequence};
     use pronghorn_synth::Shape;
 
     use super::*;
     use crate::launch::Launch;
-    use crate::{CudaOptions, ExpertCache};
+    use crate::{CudaBackend, CudaOptions, ExpertCache, Gpu};
 
     const LIMITS: Limits = Limits { slots: 4, pages: 512, batch_tokens: 8192, batch_outputs: 16, context: 8192 };
 
@@ -157,6 +157,55 @@ mod tests {
             let scratch = layout.sizes.iter().filter(|(region, _)| matches!(region, Region::Scratch(_)));
             let scratch: usize = scratch.map(|(_, bytes)| bytes).sum();
             assert!(3 * lent[0] > 2 * scratch, "{name} lends {} of {scratch} bytes", lent[0]);
+        }
+    }
+
+    /// The bits of the logits after steps of these lengths. All the lending buffers hold `filler` before each step.
+    fn logits_over(filler: u8, fixture: &str, portable: bool, steps: &[usize]) -> Vec<u32> {
+        const SMALL: Limits = Limits { slots: 1, pages: 8, batch_tokens: 512, batch_outputs: 1, context: 512 };
+        let model = Model::load(&Gguf::open(format!("../cli/tests/fixtures/{fixture}.gguf")).unwrap()).unwrap();
+        let mut gpu = Gpu::open().unwrap();
+        if portable {
+            gpu.make_portable();
+        }
+        let limits = Limits { batch_tokens: steps[0].next_power_of_two(), ..SMALL };
+        let mut backend = CudaBackend::with_options(gpu, model.into(), limits, CudaOptions::default()).unwrap();
+        let pages: Vec<u32> = (0..8).collect();
+        let mut position = 0;
+        let mut logits = Vec::new();
+        for &count in steps {
+            for region in LENDING_BUFFERS.map(Region::Scratch) {
+                if let Some(&bytes) = backend.blueprint.layout.sizes.get(&region) {
+                    backend.gpu.write(backend.memory.address(region), &vec![filler; bytes]).unwrap();
+                }
+            }
+            let tokens: Vec<u32> = (position..position + count).map(|index| index as u32 * 37 % 290).collect();
+            let sequences = vec![Sequence { tokens: &tokens, position, slot: 0, pages: &pages }];
+            backend.step(&Batch { sequences, outputs: vec![Output::greedy(0, count - 1)] }).unwrap();
+            logits.extend(backend.logits(0).unwrap().into_iter().map(f32::to_bits));
+            position += count;
+        }
+        assert_eq!(backend.saturations(), 0);
+        logits
+    }
+
+    /// Bytes of 0xff are NaN in f16 and in f32.
+    fn check_leftovers(fixture: &str, portable: bool, steps: &[usize]) {
+        let [clean, poisoned] = [0, 0xff].map(|filler| logits_over(filler, fixture, portable, steps));
+        assert!(clean == poisoned, "{fixture}");
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn portable_kernels_ignore_what_the_lending_buffers_held() {
+        check_leftovers("qwen4exp", true, &[70, 1, 9]);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn native_kernels_ignore_what_the_lending_buffers_held() {
+        for fixture in ["qwen3moe", "qwen35moe", "qwen4exp"] {
+            check_leftovers(fixture, false, &[301, 1, 133, 9, 37]);
         }
     }
 }
