@@ -1,4 +1,4 @@
-# Every threshold of the checks. docs/gates.md says what each means.
+# The settings that all gates share, which docs/gates.md explains. Each gate's own threshold is in its spec.
 pairs: {cuda: 2, cpu: 9, score: 6}
 accuracy: {same_top: 0.90, kl: 0.20, warning_kl: 0.15, draws: 3, positions: 128, top_tokens: 64}
 quiet:

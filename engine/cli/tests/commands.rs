@@ -110,6 +110,22 @@ fn the_instruction_set_is_the_best_or_the_one_forced_and_a_missing_one_is_an_err
 }
 
 #[test]
+fn inspect_and_logits_take_the_flags_for_yarn() {
+    const YARN: &str = "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx";
+    let plan = pronghorn(&format!("inspect qwen3-30b-a3b --card 80G --host 64G {YARN} 32768"), &[], "").unwrap();
+    assert!(plan.contains("largest context: 131072 tokens"), "{plan}");
+
+    let folder = tempfile::tempdir().unwrap();
+    let [tokens, out] = ["tokens", "out"].map(|name| folder.path().join(name).display().to_string());
+    fs::write(&tokens, "5 9 200 31").unwrap();
+    let [plain, stretched] = ["logits".into(), format!("logits {YARN} 64")].map(|line: String| {
+        pronghorn(&line, &["--tokens", &tokens, "--out", &out, "-m", &common::path("qwen3")], "").unwrap();
+        fs::read(&out).unwrap()
+    });
+    assert!(plain.len() == stretched.len() && plain != stretched);
+}
+
+#[test]
 fn a_synthetic_model_can_be_inspected_tokenized_and_measured() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let path = [file.path().to_str().unwrap()];

@@ -16,6 +16,7 @@ use crate::device::{DEFAULT_SNAPSHOT_BYTES, DeviceFlags, DeviceKind, Workload, p
 use crate::drafts::DEFAULT_DRAFT_DEPTH;
 use crate::flags::{Loaded, ModelFlags, count};
 use crate::hub::{self, Wishes};
+use crate::rope::RopeFlags;
 use crate::terminal::printable;
 
 #[derive(Args)]
@@ -24,6 +25,8 @@ pub struct Inspect {
     file: Option<PathBuf>,
     #[command(flatten)]
     model: ModelFlags,
+    #[command(flatten)]
+    rope: RopeFlags,
     #[command(flatten)]
     device: DeviceFlags,
     /// Plan for this many tokens in all [as many as fit]
@@ -102,7 +105,9 @@ impl Inspect {
     }
 
     pub fn run(mut self) -> Result<()> {
-        let loaded = Loaded::new(self.open()?)?;
+        let mut file = self.open()?;
+        self.rope.apply(file.metadata_mut())?;
+        let loaded = Loaded::new(file)?;
         let (model, mut out) = (&loaded.model, io::stdout());
         let name = loaded.file.metadata().optional::<String>("general.name")?;
         writeln!(out, "model: {} ({})", printable(name.as_deref().unwrap_or("unnamed")), model.architecture)?;

@@ -9,12 +9,15 @@ use pronghorn_gguf::Random;
 use pronghorn_model::{Backend, Batch, Output, PAGE_TOKENS, Sequence};
 
 use crate::device::{DeviceFlags, Workload};
-use crate::flags::{ModelFlags, count};
+use crate::flags::{Loaded, ModelFlags, count};
+use crate::rope::RopeFlags;
 
 #[derive(Args)]
 pub struct Logits {
     #[command(flatten)]
     model: ModelFlags,
+    #[command(flatten)]
+    rope: RopeFlags,
     #[command(flatten)]
     device: DeviceFlags,
     /// Token ids, separated by whitespace; a `;` starts another list, whose logits follow
@@ -43,7 +46,9 @@ impl Logits {
             !self.device.deterministic,
             "--deterministic is for run and serve; logits cuts its steps as --chunk says"
         );
-        let model = self.model.load()?.model;
+        let mut file = self.model.open()?;
+        self.rope.apply(file.metadata_mut())?;
+        let model = Loaded::new(file)?.model;
         let lists = self.read_lists(model.vocabulary)?;
         let longest = lists.iter().map(Vec::len).max().unwrap_or(1);
         let (slots, context) =
