@@ -17,6 +17,8 @@ enum Fetch { DIRECT, ON_DEMAND, STREAMED, THROUGH_BOUNCE };
 constexpr float HALF_LIFE_TOKENS = 64;
 // A step counts as at most this many tokens, so that one prompt does not drive out every other stream's experts.
 constexpr float MAX_STEP_TOKENS = 64;
+// A prompt that has the step to itself may count for more, as it foretells the experts of its answer.
+constexpr float MAX_LONE_STEP_TOKENS = 256;
 constexpr float EMPTY_SLOT_SCORE = -1;
 constexpr float PROTECTED_SCORE = 1e30f;
 
@@ -78,7 +80,7 @@ KERNEL(cache_experts) {
     const int own_slots = args.own_slots.number();
     const int slots = own_slots + args.borrowed_slots.number();
     const float tokens = step->tokens.count;
-    const float weight = fminf(1, MAX_STEP_TOKENS / tokens);
+    const float weight = fminf(1, (step->pieces.count > 1 ? MAX_STEP_TOKENS : MAX_LONE_STEP_TOKENS) / tokens);
     const float decay = fast_exp2(-tokens * weight / (step->pieces.count * HALF_LIFE_TOKENS));
     if (place == 0) {
         counts = {};

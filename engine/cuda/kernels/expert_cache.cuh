@@ -12,8 +12,7 @@ struct Place {
 // Where a matmul finds an expert: its gate, up and down matrices, one after another.
 struct alignas(16) Location {
     const u8* weights;
-    // If not null, the weights are on the host. The matmul must then also store them here, unless this is where they
-    // are.
+    // Null unless the weights are on the host. If it differs from `weights`, the matmul must also store them here.
     u8* slot;
 };
 
