@@ -169,9 +169,10 @@ test("the engine's view shows the memory plan, and draws the ladder", async (t) 
 
   await press(page, "Measure");
   await page.getByText("Each request wrote 64 tokens after a short prompt.", { exact: true }).waitFor();
+  // A redraw detaches the bars, so they are found and measured in one step.
   const heights = await page
-    .locator("#ladder-chart .bar")
-    .evaluateAll((bars) => bars.map((bar) => bar.getBBox().height));
+    .locator("#ladder-chart")
+    .evaluate((chart) => [...chart.querySelectorAll(".bar")].map((bar) => bar.getBBox().height));
   assert.ok(heights.length === 4 && heights.every((height) => height > 0), String(heights));
   assert.equal((await status(server)).predicted_tokens, (1 + 4 + 16 + 32) * (64 + 2));
   const metrics = await (await fetch(`${server.url}/metrics`)).text();
