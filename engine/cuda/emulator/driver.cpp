@@ -28,6 +28,9 @@ constexpr size_t PAGE = 4096;
 constexpr size_t STACK = 64 << 10;
 constexpr size_t MEMORY = 8ull << 30;
 constexpr size_t SHARED = 227 << 10;
+constexpr int ILLEGAL_STATE = 401;
+constexpr int CAPTURE_UNSUPPORTED = 900;
+constexpr int CAPTURE_INVALIDATED = 901;
 
 struct Function {
     void (*entry)(Block*, const void*);
@@ -56,6 +59,10 @@ std::map<void*, std::pair<void*, size_t>> mappings;
 std::map<void*, size_t> registered;
 using Graph = std::vector<std::function<void()>>;
 thread_local Graph* recording;
+// For each graph that is being recorded, whether its capture has been invalidated.
+std::map<Graph*, bool> captures;
+// Captures have a lock of their own, so that they do not wait for other threads' kernels.
+std::mutex captures_lock;
 Block block;
 Fiber fibers[1024];
 const Launch* current;
@@ -79,6 +86,19 @@ int release(void* pointer) {
     std::lock_guard lock(card);
     const auto mapping = mappings.extract(pointer);
     return mapping ? munmap(mapping.mapped().first, mapping.mapped().second) : 1;
+}
+
+// For the calls that a thread may not make during a capture of its own.
+int invalidate_own_capture() {
+    std::lock_guard lock(captures_lock);
+    captures[recording] = true;
+    return CAPTURE_UNSUPPORTED;
+}
+
+int add_node(std::function<void()> node) {
+    std::lock_guard lock(captures_lock);
+    recording->push_back(node);
+    return captures[recording] ? CAPTURE_INVALIDATED : 0;
 }
 
 template <auto STATE>
@@ -168,7 +188,6 @@ NOTHING(cuInit);
 NOTHING(cuDeviceGet);
 NOTHING(cuDevicePrimaryCtxRetain);
 NOTHING(cuCtxSetCurrent);
-NOTHING(cuCtxSynchronize);
 NOTHING(cuEventCreate);
 NOTHING(cuEventDestroy_v2);
 NOTHING(cuEventRecord);
@@ -181,7 +200,15 @@ NOTHING(cuFuncGetAttribute);
 NOTHING(cuFuncSetAttribute);
 NOTHING(cuGraphDestroy);
 NOTHING(cuGraphUpload);
-NOTHING(cuModuleUnload);
+
+// This invalidates every thread's capture, whatever its mode.
+int cuCtxSynchronize() {
+    std::lock_guard lock(captures_lock);
+    for (auto& [_, invalidated] : captures) {
+        invalidated = true;
+    }
+    return captures.empty() ? 0 : CAPTURE_UNSUPPORTED;
+}
 
 int cuDriverGetVersion(int* version) {
     *version = setting("EMULATED_DRIVER", 13000);
@@ -209,6 +236,9 @@ int cuDeviceGetAttribute(int* value, int attribute) {
 }
 
 int cuMemAlloc_v2(void** pointer, size_t bytes) {
+    if (recording) {
+        return invalidate_own_capture();
+    }
     *pointer = allocate(bytes);
     return 0;
 }
@@ -217,6 +247,9 @@ int cuMemHostAlloc(void** pointer, size_t bytes) {
 }
 int cuMemHostRegister_v2(void* pointer, size_t bytes) {
     constexpr int OUT_OF_MEMORY = 2;
+    if (recording) {
+        return invalidate_own_capture();
+    }
     std::lock_guard lock(card);
     size_t total = bytes;
     for (const auto& [_, more] : registered) {
@@ -229,6 +262,9 @@ int cuMemHostRegister_v2(void* pointer, size_t bytes) {
     return 0;
 }
 int cuMemHostUnregister(void* pointer) {
+    if (recording) {
+        return invalidate_own_capture();
+    }
     std::lock_guard lock(card);
     return !registered.erase(pointer);
 }
@@ -237,10 +273,10 @@ int cuMemHostGetDevicePointer_v2(void** address, void* pointer) {
     return 0;
 }
 int cuMemFree_v2(void* pointer) {
-    return release(pointer);
+    return recording ? invalidate_own_capture() : release(pointer);
 }
 int cuMemFreeHost(void* pointer) {
-    return release(pointer);
+    return cuMemFree_v2(pointer);
 }
 int cuMemsetD8Async(void* to, uint8_t value, size_t bytes) {
     memset(to, value, bytes);
@@ -269,6 +305,10 @@ int cuModuleLoadData(void** module, const size_t* image) {
     return !*module;
 }
 
+int cuModuleUnload() {
+    return recording ? invalidate_own_capture() : 0;
+}
+
 int cuModuleGetFunction(Function** function, void* module, const char* name) {
     *function =
         new Function{(void (*)(Block*, const void*))dlsym(module, name), *(size_t*)dlsym(module, "argument_bytes")};
@@ -281,23 +321,32 @@ int cuLaunchKernelEx(const Config* config, const Function* function, const char*
         return 1;
     }
     const Launch launch = {*function, *config, {parameters[0], function->argument_bytes}};
-    recording ? recording->push_back([launch] { run(launch); }) : run(launch);
+    if (recording) {
+        return add_node([launch] { run(launch); });
+    }
+    run(launch);
     return 0;
 }
 
 int cuLaunchHostFunc(void*, void (*function)(void*), void* data) {
-    recording->push_back([=] { function(data); });
-    return 0;
+    return add_node([=] { function(data); });
 }
 
 int cuStreamBeginCapture_v2() {
+    if (recording) {
+        return ILLEGAL_STATE;
+    }
+    std::lock_guard lock(captures_lock);
     recording = new Graph;
+    captures[recording] = false;
     return 0;
 }
 int cuStreamEndCapture(void*, void** graph) {
-    *graph = recording;
+    std::lock_guard lock(captures_lock);
+    const bool invalidated = captures.extract(recording).mapped();
+    *graph = invalidated ? nullptr : recording;
     recording = nullptr;
-    return 0;
+    return invalidated ? CAPTURE_INVALIDATED : 0;
 }
 int cuGraphInstantiateWithFlags(void** executable, void* graph) {
     *executable = graph;

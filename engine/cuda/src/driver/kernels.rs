@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
 
+use super::capture::{Capture, Resource};
 use super::{Gather, Gpu, Stream, call};
 use crate::Result;
 use crate::launch::Geometry;
@@ -86,11 +87,11 @@ impl Gpu {
 
     /// Records what `work` launches, without running it.
     pub(crate) fn record(&self, work: impl FnOnce(&mut Recording) -> Result<()>) -> Result<Graph> {
-        let (mut graph, mut executable) = (null_mut(), null_mut());
-        call!(cuStreamBeginCapture_v2(self.stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
         let mut recording = Recording { gpu: self, gathers: Vec::new() };
-        let outcome = work(&mut recording);
-        outcome.and(call!(cuStreamEndCapture(self.stream, &mut graph)))?;
+        let capture = Capture::begin(self.stream)?;
+        work(&mut recording)?;
+        let graph = capture.into_graph()?;
+        let mut executable = null_mut();
         let made = call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0));
         let made = made.map(|()| Graph { executable, _gathers: recording.gathers });
         call!(cuGraphDestroy(graph))?;
@@ -104,7 +105,7 @@ impl Gpu {
 
 impl Drop for Function {
     fn drop(&mut self) {
-        call!(cuModuleUnload(self.module)).ok();
+        Resource::Module(self.module).release();
     }
 }
 

@@ -6,6 +6,7 @@ use cudarc::driver::sys;
 use memmap2::{Advice, MmapMut};
 use rayon::prelude::*;
 
+use super::capture::Resource;
 use super::{Gpu, Pageable, call};
 use crate::{Error, Result};
 
@@ -25,6 +26,8 @@ pub struct HostMemory {
     mapping: Option<MmapMut>,
     /// Set once it is pinned.
     address: Option<u64>,
+    /// Set once the mapping is registered.
+    context: Option<Context>,
 }
 
 // SAFETY: the memory belongs to this value alone, and the driver may be called from any thread.
@@ -33,6 +36,7 @@ unsafe impl Send for HostMemory {}
 unsafe impl Sync for HostMemory {}
 
 /// Lets any thread pin memory for the card.
+#[derive(Clone, Copy)]
 pub struct Context(pub(super) sys::CUcontext);
 
 // SAFETY: a context may be current in several threads, and the primary context is never released.
@@ -46,6 +50,7 @@ impl Context {
         memory.bytes().par_chunks_mut(HUGE_PAGE_BYTES).for_each(touch);
         call!(cuCtxSetCurrent(self.0))?;
         call!(cuMemHostRegister_v2(memory.pointer.cast(), memory.length.max(1), sys::CU_MEMHOSTREGISTER_DEVICEMAP))?;
+        memory.context = Some(*self);
         // Under WSL2 the card has an address of its own for registered memory.
         let address = memory.address.insert(0);
         call!(cuMemHostGetDevicePointer_v2(address, memory.pointer.cast(), 0))
@@ -68,7 +73,7 @@ impl Gpu {
     pub(crate) fn pin(&self, length: usize) -> Result<HostMemory> {
         let mut pointer = null_mut();
         call!(cuMemHostAlloc(&mut pointer, length.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
-        Ok(HostMemory { pointer: pointer.cast(), length, mapping: None, address: Some(pointer as u64) })
+        Ok(HostMemory { pointer: pointer.cast(), length, mapping: None, address: Some(pointer as u64), context: None })
     }
 
     pub(crate) fn clear(&self, address: u64, bytes: usize) -> Result<()> {
@@ -108,7 +113,7 @@ impl HostMemory {
     pub fn pageable(length: usize) -> Result<Self> {
         let mut mapping = MmapMut::map_anon(length.max(1)).map_err(|cause| Error::HostMemory { length, cause })?;
         mapping.advise(Advice::HugePage).ok();
-        Ok(Self { pointer: mapping.as_mut_ptr(), length, mapping: Some(mapping), address: None })
+        Ok(Self { pointer: mapping.as_mut_ptr(), length, mapping: Some(mapping), address: None, context: None })
     }
 
     /// For kernels. It is null if the memory is not pinned.
@@ -143,18 +148,16 @@ impl Pageable for HostMemory {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        call!(cuMemFree_v2(self.address)).ok();
+        Resource::CardMemory(self.address).release();
     }
 }
 
 impl Drop for HostMemory {
     fn drop(&mut self) {
-        if self.mapping.is_none() {
-            call!(cuMemFreeHost(self.pointer.cast())).ok();
-        } else if self.address.is_some() {
-            // A copy may still be queued.
-            call!(cuCtxSynchronize()).ok();
-            call!(cuMemHostUnregister(self.pointer.cast())).ok();
+        match (self.mapping.take(), self.context) {
+            (None, _) => Resource::HostMemory(self.pointer).release(),
+            (Some(mapping), Some(context)) => Resource::RegisteredMemory(context, mapping).release(),
+            (Some(_), None) => {}
         }
     }
 }

@@ -3,6 +3,7 @@
 //! Everything stays on the thread that opened the card, and on one stream unless it names another. Device addresses are
 //! plain numbers: a wrong one makes the card fault, which is reported as an error.
 
+mod capture;
 mod event;
 mod gather;
 mod kernels;
