@@ -88,13 +88,14 @@ impl Project {
         folders.flat_map(|folder| list(&self.root, &folder, ".json")).map(|path| Document::json(&self.root, path))
     }
 
-    /// A record is void once the pin, the artifact or the workload has changed.
+    /// A record is void once the pin, the artifact, the workload, the cache type or the kernels have changed.
     pub fn counts_for(&self, record: &Record, spec: &Spec, gate: &Gate) -> bool {
         let (then, now) = (&record.gate, spec.resolve(gate));
         let has_the_pin = || self.oracle(&now.denominator).is_some_and(|oracle| oracle.pin == record.oracle.commit);
         (&record.row, record.device, &then.id, then.axis) == (&spec.row, spec.device, &now.id, now.axis)
             && (then.generate, &then.artifact, &then.denominator) == (now.generate, &now.artifact, &now.denominator)
             && OF_THE_HARNESS.iter().all(|&id| then.decisions.get(id) == now.decisions.get(id))
+            && (then.cache_flags(), then.is_portable()) == (now.cache_flags(), now.is_portable())
             && (now.is_against_plain() || now.is_against_base() || has_the_pin())
     }
 

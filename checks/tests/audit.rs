@@ -240,6 +240,22 @@ fn each_fault_in_a_record_is_found() {
 }
 
 #[test]
+fn a_record_counts_only_for_the_cache_type_and_the_kernels_that_it_ran() {
+    let choices = [json!({}), json!({"cache-type": "q8_0"}), json!({"cache-type": "q4_0"}), json!({"kernels": "portable"})];
+    let folder = Folder::good();
+    for then in &choices {
+        let mut record = record("fast", "decode");
+        record["gate"]["decisions"] = then.clone();
+        folder.write(SPEED, &format!("{record:#}"));
+        for now in &choices {
+            folder.write(SPEC, &SPEC_TEXT.replace("threshold: 2", &format!("threshold: 2, decisions: {now}")));
+            let verdict = report::json(&folder.project())[1]["verdict"].take();
+            assert_eq!(verdict, if then == now { "pass" } else { "not measured" }, "{then}, and now {now}");
+        }
+    }
+}
+
+#[test]
 fn a_first_start_is_judged_by_its_seconds_though_the_oracle_is_quicker() {
     let (folder, mut record) = (Folder::good(), record("fast", "first-start"));
     for (leg, seconds) in [(0, 4.4), (3, 9.6)] {
