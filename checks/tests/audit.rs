@@ -241,7 +241,8 @@ fn each_fault_in_a_record_is_found() {
 
 #[test]
 fn a_record_counts_only_for_the_cache_type_and_the_kernels_that_it_ran() {
-    let choices = [json!({}), json!({"cache-type": "q8_0"}), json!({"cache-type": "q4_0"}), json!({"kernels": "portable"})];
+    let choices =
+        [json!({}), json!({"cache-type": "q8_0"}), json!({"cache-type": "q4_0"}), json!({"kernels": "portable"})];
     let folder = Folder::good();
     for then in &choices {
         let mut record = record("fast", "decode");

@@ -1,14 +1,16 @@
-//! Whole models in the formats that need `Gguf::open_any_format`, and with `.scale` tensors.
+//! Whole models and image encoders in the formats that need `Gguf::open_any_format`, and with `.scale` tensors.
 
 mod common;
 
 use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
 
 use common::{CPU_TOLERANCE, Fixture, GPU_TOLERANCE, LIMITS, relative_error};
-use pronghorn_cpu::{CpuBackend, CpuOptions};
-use pronghorn_cuda::{CudaBackend, CudaOptions, ExpertCache};
-use pronghorn_gguf::{AnyFormat, Format, Gguf, Metadata, TensorEntry};
-use pronghorn_model::{Backend, Batch, Limits, Model, Output, Sequence};
+use pronghorn_cpu::{CpuBackend, CpuEncoder, CpuOptions};
+use pronghorn_cuda::{CudaBackend, CudaEncoder, CudaOptions, ExpertCache};
+use pronghorn_gguf::{AnyFormat, AnyTensorEntry, Format, Gguf, Metadata, Random, Tensor, TensorEntry};
+use pronghorn_model::{Backend, Batch, Encoder, Limits, Model, Output, Pixels, Sequence, Vision};
 use pronghorn_synth::{Recipe, Shape};
 use tempfile::NamedTempFile;
 
@@ -17,6 +19,10 @@ const ROUNDED_TOLERANCE: f32 = 0.04;
 
 /// A name, dimensions and values.
 type Floats = (String, Vec<usize>, Vec<f32>);
+
+fn later_formats() -> impl Iterator<Item = AnyFormat> {
+    AnyFormat::ALL.iter().copied().filter(|format| format.fixed().is_none())
+}
 
 fn decoded(file: &Gguf) -> Vec<Floats> {
     file.tensors().iter().map(|tensor| (tensor.name().into(), tensor.dims().into(), tensor.decode())).collect()
@@ -48,7 +54,7 @@ fn last_logits(model: Model, exact: bool) -> Vec<f32> {
 
 #[test]
 fn a_model_gives_the_logits_of_its_weights_dequantised() {
-    for &format in AnyFormat::ALL.iter().filter(|format| format.fixed().is_none()) {
+    for format in later_formats() {
         let (mut shape, path) = (Shape::small_dense(), NamedTempFile::new().unwrap());
         shape.set_any_format(format);
         shape.write(path.path(), Recipe { seed: 1, sensitive: true }).unwrap();
@@ -125,5 +131,84 @@ fn a_scale_that_would_not_be_applied_is_refused() {
         let path = write_floats(file.metadata(), &[decoded(&file), vec![(name.into(), vec![1], vec![2.0])]].concat());
         let error = Model::load(&Gguf::open_any_format(path).unwrap()).err().unwrap();
         assert!(error.to_string().contains(name), "{error}");
+    }
+}
+
+/// The fixture's encoder, widened so that its rows are whole blocks. Its matrices are random, and each has a scale.
+fn write_encoder(format: AnyFormat) -> NamedTempFile {
+    const WIDTH: usize = 256;
+    const HIDDEN: usize = 512;
+    const WIDENED: [(usize, usize); 4] = [(144, WIDTH), (3 * 144, 3 * WIDTH), (4 * 144, 4 * WIDTH), (176, HIDDEN)];
+    /// The matrices are stored this much too large.
+    const GAIN: f32 = 64.0;
+    let fixture = Gguf::open(common::path("vision.mmproj")).unwrap();
+    let mut metadata = fixture.metadata().clone();
+    metadata.insert("clip.vision.embedding_length", WIDTH as u32);
+    metadata.insert("clip.vision.feed_forward_length", HIDDEN as u32);
+    let widen = |&size: &usize| WIDENED.iter().find(|(old, _)| *old == size).map_or(size, |&(_, new)| new);
+    let entries = |tensor: &Tensor| {
+        let name = tensor.name();
+        let dims: Vec<_> = tensor.dims().iter().map(widen).collect();
+        if dims.len() != 2 || name.contains("position") {
+            return vec![AnyTensorEntry { name: name.into(), dims, format: AnyFormat::F32 }];
+        }
+        let scale = AnyTensorEntry { name: name.replace(".weight", ".scale"), dims: vec![1], format: AnyFormat::F32 };
+        vec![AnyTensorEntry { name: name.into(), dims, format }, scale]
+    };
+    let entries: Vec<_> = fixture.tensors().iter().flat_map(entries).collect();
+    let fill = |index: usize, first_row: usize, bytes: &mut [u8]| {
+        let entry = &entries[index];
+        let random = &mut Random::new((index + entries.len() * first_row) as u64);
+        if entry.name.ends_with(".scale") {
+            entry.format.fill_floats(bytes, || GAIN.recip());
+        } else if entry.format == format {
+            format.fill_random(bytes, GAIN / (entry.dims[0] as f32).sqrt(), random);
+        } else {
+            entry.format.fill_floats(bytes, || random.uniform(-1.0, 1.0));
+        }
+    };
+    let file = NamedTempFile::new().unwrap();
+    pronghorn_gguf::write_any_format(file.path(), &metadata, &entries, fill).unwrap();
+    file
+}
+
+fn check_encoders(tolerance: f32, start: impl Fn(Arc<Vision>) -> Box<dyn Encoder>) {
+    const SIDE: usize = 64;
+    let pixels = Pixels::new(SIDE, SIDE, (0..3 * SIDE * SIDE).map(|index| (index * index % 251) as u8).collect());
+    let vision = |path: &NamedTempFile| Arc::new(Vision::load(&Gguf::open_any_format(path).unwrap()).unwrap());
+    for format in later_formats() {
+        let path = write_encoder(format);
+        let file = Gguf::open_any_format(&path).unwrap();
+        let floats = vision(&write_floats(file.metadata(), &decoded(&file)));
+        let expected = CpuEncoder::new(floats, CpuOptions::default()).unwrap().encode(&pixels).unwrap();
+        let error = relative_error(&start(vision(&path)).encode(&pixels).unwrap(), &expected);
+        eprintln!("{format}: {error:.5}");
+        assert!(error < tolerance, "{format}: {error}");
+    }
+}
+
+#[test]
+fn an_encoder_gives_the_embeddings_of_its_weights_dequantised() {
+    check_encoders(ROUNDED_TOLERANCE, |vision| Box::new(CpuEncoder::new(vision, CpuOptions::default()).unwrap()));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_gpu_encodes_images_in_every_later_format() {
+    const MAX_TOKENS: usize = 64;
+    for portable in [false, true] {
+        let card = pronghorn_placement::open_gpu(portable).unwrap().card().clone();
+        check_encoders(GPU_TOLERANCE, |vision| Box::new(CudaEncoder::new(&card, vision, MAX_TOKENS).unwrap()));
+    }
+}
+
+#[test]
+fn the_binary_takes_an_mmproj_in_every_later_format() {
+    for format in later_formats() {
+        let mmproj = write_encoder(format);
+        let mut inspect = Command::new(env!("CARGO_BIN_EXE_pronghorn"));
+        inspect.args(["inspect", &common::path("vision-qwen35moe"), "--card", "24G", "--host", "64G", "--mmproj"]);
+        let output = inspect.arg(mmproj.path()).output().unwrap();
+        assert!(output.status.success(), "{format}: {}", String::from_utf8_lossy(&output.stderr));
     }
 }

@@ -72,7 +72,7 @@ impl Inspect {
             return images::search_hub(repository, Wishes::default());
         };
         let folder = tempfile::tempdir()?;
-        Ok(hub::fetch_mmproj_header(name, folder.path())?.map(Gguf::open).transpose()?)
+        Ok(hub::fetch_mmproj_header(name, folder.path())?.map(Gguf::open_any_format).transpose()?)
     }
 
     /// What `serve` would do with no more flags.

@@ -52,7 +52,7 @@ pub struct ImagePlan {
 /// `repository` is where the model came from, if from the hub.
 pub fn search_hub(repository: Option<&str>, wishes: Wishes) -> Result<Option<Gguf>> {
     let path = repository.map(|name| hub::fetch_mmproj(name, wishes)).transpose()?.flatten();
-    Ok(path.map(Gguf::open).transpose()?)
+    Ok(path.map(Gguf::open_any_format).transpose()?)
 }
 
 fn load(file: &Gguf, loaded: &Loaded) -> Result<Vision> {
@@ -77,7 +77,7 @@ impl ImageFlags {
             return Ok(None);
         }
         if let Some(path) = &self.mmproj {
-            return load(&Gguf::open(path)?, loaded).with_context(|| path.display().to_string()).map(Some);
+            return load(&Gguf::open_any_format(path)?, loaded).with_context(|| path.display().to_string()).map(Some);
         }
         // Only the hybrids take images.
         if !loaded.model.is_recurrent() {
