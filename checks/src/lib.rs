@@ -13,6 +13,7 @@ pub mod legs;
 pub mod oracle;
 pub mod pairs;
 pub mod probe;
+pub mod profile;
 pub mod project;
 pub mod quiet;
 pub mod ratio;

@@ -26,6 +26,19 @@ def timings() -> dict[str, int]:
     return {"draft_n": ROUNDS * len(rates), "draft_n_accepted": round(ROUNDS * sum(rates))} if rates else {}
 
 
+def profile(sequences: int) -> list[dict[str, object]]:
+    steps = int(flag("--profile-steps", "0"))
+    # A name, and its calls, microseconds and floor in one step.
+    launches = [("attention in", 4, 100 * sequences, 40 * sequences), ("head", 1, 900, 800), ("norm", 9, 5, 0)]
+    launches += [("sample", 1, 7, 1)] + [("merge", 4, 60, 2)] * (sequences > 1)
+    scale = steps / 1e6
+    return [
+        {"name": name, "calls": calls * steps, "seconds": time * scale, "least_seconds": floor * scale}
+        for name, calls, time, floor in launches
+        if steps
+    ]
+
+
 class Handler(BaseHTTPRequestHandler):
     def reply(self, body: str) -> None:
         self.send_response(200)
@@ -71,6 +84,9 @@ def main() -> None:
     if "--version" in ARGUMENTS:
         print("pronghorn commit=abc engine=def clean=true")
         return
+    if "--help" in ARGUMENTS:
+        print("--profile" if Path(f"{sys.argv[0]}.old").exists() else "--profile --profile-steps")
+        return
     with Path(f"{sys.argv[0]}.starts").open("a") as log:
         print(*ARGUMENTS, file=log)
     if flag("--moe-cache-cpu-share") == "0.95":
@@ -79,7 +95,9 @@ def main() -> None:
         Path(ARGUMENTS[-1]).touch()
     elif "bench" in ARGUMENTS:
         seconds = 1.0 if flag("--spec-type") == "none" else 1.25
-        print(json.dumps({"pp": 8, "tg": 64, "pl": 1, "t_pp": seconds, "t_tg": 1.0}))
+        for sequences in map(int, flag("-npl", "1").split(",")):
+            row = {"pp": 8, "tg": 64, "pl": sequences, "t_pp": seconds, "t_tg": 1.0}
+            print(json.dumps(row | {"profile": profile(sequences)}))
     else:
         ThreadingHTTPServer(("127.0.0.1", int(flag("--port"))), Handler).serve_forever()
 

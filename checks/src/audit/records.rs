@@ -12,6 +12,7 @@ use crate::document::Finding;
 use crate::drafting::best_depth;
 use crate::legs::{base_command, our_command, plain_command};
 use crate::pairs::{Arm, Leg, Outcome};
+use crate::profile;
 use crate::project::Project;
 use crate::ratio::Verdict;
 use crate::record::{Measured, Record, SCHEMA, SMOKE, watched};
@@ -134,12 +135,13 @@ fn against_spec(audit: &mut Auditor<Record>, project: &Project, spec: &Spec, gat
     } else {
         against_oracle(audit, project, spec, gate, record);
     }
+    let timed_command = profile::without_flags(&record.ours.command);
     if gate.is_drafting() {
-        let is_default = record.ours.command == our_command(&record.gate, record.device);
+        let is_default = timed_command == our_command(&record.gate, record.device);
         audit.require(is_default, "\"ours\"", "Pronghorn did not draft by default at the gate's rates", AGAIN);
     }
     if gate.is_scenario() {
-        let is_the_gates = record.ours.command == our_command(&record.gate, record.device);
+        let is_the_gates = timed_command == our_command(&record.gate, record.device);
         audit.require(is_the_gates, "\"ours\"", "Pronghorn's command is not the one that the gate gives", AGAIN);
         within_memory(audit, gate, record);
         has_expert_counts(audit, gate, record);

@@ -5,8 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use super::{Observed, Program, Workload, decisions, list};
-use crate::record::Sample;
+use super::{Program, Workload, decisions, list};
+use crate::profile::Stage;
+use crate::record::{Inputs, Measured, Sample};
 use crate::spec::{Axis, Cell, Device, Gate};
 
 /// On a GPU llama.cpp is cold until a pass of this many tokens has run.
@@ -21,9 +22,12 @@ struct Row {
     t_pp: f64,
     t_tg: f64,
     least_t_tg: Option<f64>,
+    #[serde(default)]
+    profile: Vec<Stage>,
 }
 
-pub fn leg(program: &Program, workload: &Workload) -> Result<Observed> {
+/// One result for each of the workload's gates.
+pub fn leg(program: &Program, workload: &Workload, inputs: &Inputs) -> Result<Vec<Measured>> {
     // The first row is a warm-up. It is added to whichever list multiplies the work least.
     let mut contexts = workload.sizes(|gate| &gate.context);
     let mut concurrencies = workload.sizes(|gate| &gate.concurrency);
@@ -51,18 +55,31 @@ pub fn leg(program: &Program, workload: &Workload) -> Result<Observed> {
 
     let rows: Vec<Row> =
         output.lines().filter_map(|line| serde_json::from_str(&line[line.find('{')?..]).ok()).collect();
-    let sample = |gate: &Gate, cell: Cell| {
-        let row = rows.iter().rfind(|row| (row.pp, row.pl) == (cell.context, cell.concurrency));
-        let row = row.with_context(|| format!("{} gave no row for {cell:?}", program.binary.display()))?;
-        Ok(match gate.axis {
-            Axis::Prefill => Sample { cell, tokens: row.pl * row.pp, cost: row.t_pp, least_cost: None },
+    let measure = |gate: &Gate| {
+        let mut measured = Measured { inputs: inputs.clone(), decisions: decisions(&output), samples: Vec::new() };
+        for cell in gate.cells() {
+            let row = rows.iter().rfind(|row| (row.pp, row.pl) == (cell.context, cell.concurrency));
+            let row = row.with_context(|| format!("{} gave no row for {cell:?}", program.binary.display()))?;
+            measured.samples.push(row.sample(gate.axis, cell, resident)?);
+            if gate.axis == Axis::Decode {
+                measured.decisions.extend(row.profile.iter().filter_map(|stage| stage.note(gate, cell)));
+            }
+        }
+        Ok(measured)
+    };
+    workload.gates.iter().map(measure).collect()
+}
+
+impl Row {
+    /// `resident` is the peak of the process that printed it.
+    fn sample(&self, axis: Axis, cell: Cell, resident: Option<f64>) -> Result<Sample> {
+        Ok(match axis {
+            Axis::Prefill => Sample { cell, tokens: self.pl * self.pp, cost: self.t_pp, least_cost: None },
             Axis::Resident => {
                 let cost = resident.context("the engine's resident memory could not be read")?;
-                Sample { cell, tokens: row.pl * row.tg, cost, least_cost: None }
+                Sample { cell, tokens: self.pl * self.tg, cost, least_cost: None }
             }
-            _ => Sample { cell, tokens: row.pl * row.tg, cost: row.t_tg, least_cost: row.least_t_tg },
+            _ => Sample { cell, tokens: self.pl * self.tg, cost: self.t_tg, least_cost: self.least_t_tg },
         })
-    };
-    let samples = workload.gates.iter().map(|gate| gate.cells().into_iter().map(|cell| sample(gate, cell)).collect());
-    Ok((decisions(&output), samples.collect::<Result<_>>()?))
+    }
 }

@@ -235,7 +235,7 @@ impl Program {
     fn measure_after(&self, workload: &Workload, earlier: Option<&Measured>) -> Result<Vec<Measured>> {
         let inputs = workload.inputs()?;
         let (decisions, samples) = match Tool::of(workload.gates[0].axis) {
-            Tool::Bench => bench::leg(self, workload)?,
+            Tool::Bench => return bench::leg(self, workload, &inputs),
             _ if workload.is_drafting() => drafting::leg(self, workload, earlier)?,
             _ if self.command.contains(SETUP) => setups::leg(self, workload, earlier)?,
             _ => served::leg(self, workload)?.observed,

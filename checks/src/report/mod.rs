@@ -1,6 +1,7 @@
 //! What is published from the specs and the records. A page has its tables between two markers, and they are never typed.
 
 mod chart;
+mod profile;
 mod tables;
 
 use serde_json::{Value, json};
@@ -26,6 +27,7 @@ fn word(verdict: Option<Verdict>) -> String {
 
 /// One concurrency of a row's decode ladder, in tokens a second.
 struct Point<'a> {
+    context: usize,
     concurrency: usize,
     ours: f64,
     oracle: f64,
@@ -40,6 +42,7 @@ impl<'a> Point<'a> {
         let result = record.result(gate, cell)?;
         let limit = |sample: &Sample| Some(sample.tokens as f64 / sample.least_cost?);
         Some(Self {
+            context: cell.context,
             concurrency: cell.concurrency,
             ours: median_rate(&record.legs, Arm::Subject, cell)?,
             oracle: median_rate(&record.legs, Arm::Reference, cell)?,

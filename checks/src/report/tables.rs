@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Point, ladders, word};
+use super::{Point, ladders, profile, word};
 use crate::drafting::best_depth;
 use crate::pairs::Arm;
 use crate::project::Project;
@@ -11,7 +11,7 @@ use crate::record::{Record, Weights, median, median_rate};
 use crate::scenario::{Note, best_setup, failed_setups};
 use crate::spec::{Axis, Cell, Device, Gate, Spec};
 
-fn thousands(number: f64) -> String {
+pub(super) fn thousands(number: f64) -> String {
     match number.round() as u64 {
         ..100 => format!("{number:.1}"),
         whole @ ..1000 => whole.to_string(),
@@ -168,6 +168,7 @@ pub fn results(project: &Project) -> String {
             if !unmeasured.is_empty() {
                 sections += &format!("\nNot yet measured in every cell: {}.\n", unmeasured.join(", "));
             }
+            sections += &profile::table(project, spec);
         }
     }
     summary + &sections

@@ -147,4 +147,15 @@ fn a_synthetic_model_can_be_inspected_tokenized_and_measured() {
     assert!(
         last["pl"] == 2 && last["speed_tg"].as_f64() > Some(0.0) && last["profile"][0]["bytes"].as_f64() > Some(0.0)
     );
+
+    let decode_calls = |flags: &str| {
+        let row = pronghorn(&format!("bench -npp 3 -ntg 6 -npl 2 {flags} --output-format jsonl -m"), &path, "")?;
+        let row: serde_json::Value = serde_json::from_str(&row).unwrap();
+        let decoding = row["profile"].as_array().unwrap().iter().filter(|stage| stage["phase"] == "decode");
+        Ok::<u64, String>(decoding.map(|stage| stage["calls"].as_u64().unwrap()).sum())
+    };
+    let calls_in_six_steps = decode_calls("--profile").unwrap();
+    assert!(calls_in_six_steps > 0);
+    assert_eq!(3 * decode_calls("--profile-steps 2").unwrap(), calls_in_six_steps);
+    assert!(decode_calls("--profile-steps 7").unwrap_err().contains("cannot be more than -ntg"));
 }

@@ -61,6 +61,21 @@ fn a_table_that_the_host_cannot_hold_stays_on_disk_or_is_refused_with_both_sizes
 
 #[test]
 #[ignore = "needs g++"]
+fn a_profile_has_the_floors_that_the_cards_bandwidth_gives() {
+    const BYTES_A_SECOND: f64 = 64e9;
+    const FLAGS: &str = "bench -npp 3 -ntg 3 -npl 1 --profile-steps 2 --output-format jsonl --device cuda -m";
+    let mut bench = emulated("CAPABILITY=86");
+    let text =
+        output(bench.arg(env!("CARGO_BIN_EXE_pronghorn")).args(FLAGS.split(' ')).arg(common::path("llama"))).unwrap();
+    let row: serde_json::Value = serde_json::from_str(text.lines().next().unwrap()).unwrap();
+    let stages = row["profile"].as_array().unwrap();
+    let total = |field: &str| stages.iter().map(|stage| stage[field].as_f64().unwrap()).sum::<f64>();
+    assert!((total("least_seconds") * BYTES_A_SECOND / total("bytes") - 1.0).abs() < 1e-9, "{text}");
+    assert_eq!(stages.last().unwrap()["calls"], 2, "{text}");
+}
+
+#[test]
+#[ignore = "needs g++"]
 fn only_hoppers_own_kernels_need_cuda_12_3() {
     let model = common::path("llama");
     assert!(inspect("DRIVER=12020", &model).unwrap().contains("using the portable kernels"));

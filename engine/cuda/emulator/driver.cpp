@@ -1,5 +1,5 @@
-// The CUDA driver's interface for a pretend card of 8 GiB and 12 multiprocessors. Kernels run one at a time, block by
-// block. Allocations and shared memory end at a page that faults.
+// The CUDA driver's interface for a pretend card of 8 GiB, 12 multiprocessors and 64 GB/s. Kernels run one at a time,
+// block by block. Allocations and shared memory end at a page that faults.
 //
 // To stand for another machine, set EMULATED_DRIVER (such as 12020), EMULATED_CAPABILITY (such as 120),
 // EMULATED_FREE_MIB, EMULATED_INTEGRATED (1), or EMULATED_PINNED_KIB, beyond which no more memory can be registered.
@@ -226,11 +226,14 @@ int cuMemGetInfo_v2(size_t* free, size_t* total) {
 
 int cuDeviceGetAttribute(int* value, int attribute) {
     enum { MULTIPROCESSORS = 16, INTEGRATED = 18, L2_BYTES = 38, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97 };
+    enum { MEMORY_KILOHERTZ = 36, MEMORY_BUS_BITS = 37 };
     const int capability = setting("EMULATED_CAPABILITY", 90);
     std::map<int, int> values = {
         {MULTIPROCESSORS, 12},    {INTEGRATED, setting("EMULATED_INTEGRATED", 0)},      {MAJOR, capability / 10},
         {MINOR, capability % 10}, {SHARED_BYTES, capability == 90 ? SHARED : 99 << 10}, {L2_BYTES, 4 << 20},
     };
+    values[MEMORY_KILOHERTZ] = 1'000'000;
+    values[MEMORY_BUS_BITS] = 256;
     *value = values[attribute];
     return 0;
 }

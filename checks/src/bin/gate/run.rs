@@ -1,5 +1,7 @@
 //! `gate run` and `gate smoke`
 
+use std::process::Command;
+
 use anyhow::{Result, ensure};
 use clap::Args;
 use pronghorn_checks::legs::{self, Comparison};
@@ -8,11 +10,11 @@ use pronghorn_checks::project::Project;
 use pronghorn_checks::quiet::Readings;
 use pronghorn_checks::ratio::Verdict;
 use pronghorn_checks::record::{Record, SMOKE, watched};
-use pronghorn_checks::report;
 use pronghorn_checks::spec::{Axis, Gate};
+use pronghorn_checks::{profile, report};
 
 use crate::measure::{self, Selection, find_spec, is_same_setup, prepare, save, timestamp};
-use crate::setup::Setup;
+use crate::setup::{Setup, output};
 use crate::{FAIL, INCONCLUSIVE};
 
 #[derive(Args)]
@@ -52,6 +54,17 @@ fn resume(project: &Project, records: &mut [Record], comparisons: &mut [Comparis
         record.nonce = old.nonce;
     }
     comparisons.iter_mut().for_each(|comparison| comparison.workload.nonce = records[0].nonce);
+}
+
+/// Only where there is decoding on a GPU to profile, and the binary is new enough to do so.
+fn ask_for_profile(records: &mut [Record], comparison: &mut Comparison) -> Result<()> {
+    let Comparison { subject, workload, .. } = comparison;
+    let Some(flags) = profile::flags(&workload.gates, workload.device) else { return Ok(()) };
+    if output(Command::new(&subject.binary).args(["bench", "--help"]))?.contains(profile::FLAG) {
+        subject.command += &flags;
+        records.iter_mut().for_each(|record| record.ours.command += &flags);
+    }
+    Ok(())
 }
 
 impl Run {
@@ -118,7 +131,8 @@ impl Run {
         let mut records = Vec::new();
         let mut comparisons = Vec::new();
         for gates in groups {
-            let (more, comparison) = prepare(&self.setup, project, spec, gates)?;
+            let (mut more, mut comparison) = prepare(&self.setup, project, spec, gates)?;
+            ask_for_profile(&mut more, &mut comparison)?;
             records.extend(more);
             comparisons.push(comparison);
         }

@@ -4,7 +4,7 @@
 use std::io::{self, Write};
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use pronghorn_gguf::Random;
 use pronghorn_model::{Backend, Batch, Input, KernelTime, Output, PAGE_TOKENS, Piece, Proposal, Sequence, Step};
@@ -41,6 +41,9 @@ pub struct Bench {
     /// Add each kernel's time, bytes and share of the memory's bandwidth
     #[arg(long)]
     profile: bool,
+    /// Profile only decoding, and leave the timings undisturbed: repeat each row's last N steps once it has been timed
+    #[arg(long, value_name = "N", value_parser = count(1 << 22), conflicts_with = "profile")]
+    profile_steps: Option<usize>,
     #[command(flatten)]
     drafts: DraftFlags,
 }
@@ -77,6 +80,11 @@ struct Stage {
     calls: usize,
     seconds: f64,
     bytes: f64,
+    /// The time in which the device's memory could move those, where its bandwidth is known.
+    least_seconds: Option<f64>,
+    /// The time of all that was profiled with it.
+    #[serde(skip)]
+    phase_seconds: f64,
 }
 
 struct Driver {
@@ -91,6 +99,8 @@ struct Driver {
 
 impl Bench {
     pub fn run(self) -> Result<()> {
+        let is_long_enough = |&tg: &usize| self.profile_steps.is_none_or(|steps| steps <= tg);
+        ensure!(self.ntg.iter().all(is_long_enough), "--profile-steps cannot be more than -ntg");
         let loaded = self.model.load()?;
         let model = loaded.model.clone();
         let most = |list: &[usize]| list.iter().copied().max().unwrap_or(1);
@@ -126,23 +136,31 @@ impl Bench {
         for (pp, tg, pl) in cells.flat_map(|(pp, tg)| self.npl.iter().map(move |&pl| (pp, tg, pl))) {
             driver.give_head_start(head_start)?;
             let mut profile = Vec::new();
-            let mut timed = |phase, work: &dyn Fn(&mut Driver) -> Result<()>| -> Result<f64> {
-                if self.profile {
+            let mut timed = |phase, is_profiled, work: &dyn Fn(&mut Driver) -> Result<()>| -> Result<f64> {
+                if is_profiled {
                     driver.backend.start_profile();
                 }
                 let start = Instant::now();
                 work(&mut driver)?;
                 // The last step's draft block may still be running.
                 driver.backend.take_drafts()?;
-                let seconds = start.elapsed().as_secs_f64();
-                let stage = |KernelTime { name, calls, seconds, bytes }| Stage { phase, name, calls, seconds, bytes };
-                profile.extend(driver.backend.finish_profile().into_iter().map(stage));
-                Ok(seconds)
+                let phase_seconds = start.elapsed().as_secs_f64();
+                for KernelTime { name, calls, seconds, bytes } in driver.backend.finish_profile() {
+                    let least_seconds = bandwidth.map(|bandwidth| bytes / bandwidth);
+                    profile.push(Stage { phase, name, calls, seconds, bytes, least_seconds, phase_seconds });
+                }
+                Ok(phase_seconds)
             };
-            let t_pp = timed("prefill", &|driver| driver.feed(pl, 0, pp))?;
-            let t_tg = timed("decode", &|driver| {
-                (pp..pp + tg).try_for_each(|position| driver.decode(pl, position, self.guesses))
-            })?;
+            let decode_from = |driver: &mut Driver, first: usize| {
+                (first..pp + tg).try_for_each(|position| driver.decode(pl, position, self.guesses))
+            };
+            let t_pp = timed("prefill", self.profile, &|driver| driver.feed(pl, 0, pp))?;
+            let t_tg = timed("decode", self.profile, &|driver| decode_from(driver, pp))?;
+            if let Some(steps) = self.profile_steps {
+                // New positions would need more pages, and so another memory plan than the one that is to be timed.
+                // Repeating old ones spoils the sequences, which are not used again, but the work is the same.
+                timed("decode", true, &|driver| decode_from(driver, pp + tg - steps))?;
+            }
             let moved = model.decode_bytes_with_cache(pl, pp + tg / 2 + head_start / pl, cache_types) * tg as f64;
             let row = Row {
                 pp,
@@ -240,8 +258,8 @@ impl Row {
             out,
             "| {pp:6} | {tg:5} | {pl:4} | {speed_pp:9.1} | {speed_tg:9.1} | {rate:7.1} | {plan:8.2} | {host:8.2} |"
         )?;
-        for Stage { phase, name, calls, seconds, bytes } in &self.profile {
-            let share = 100.0 * seconds / if *phase == "decode" { self.t_tg } else { self.t_pp };
+        for Stage { phase, name, calls, seconds, bytes, phase_seconds, .. } in &self.profile {
+            let share = 100.0 * seconds / phase_seconds;
             let (time, size) = (1e6 * seconds / *calls as f64, bytes / 1e6 / *calls as f64);
             let limit = bandwidth
                 .map(|limit| format!(" {:5.1}% of the limit", 100.0 * bytes / seconds / limit))
