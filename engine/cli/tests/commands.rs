@@ -110,6 +110,12 @@ fn the_instruction_set_is_the_best_or_the_one_forced_and_a_missing_one_is_an_err
 }
 
 #[test]
+fn inspect_plans_for_the_dense_shape() {
+    let plan = pronghorn("inspect qwen3-8b --card 24G --host 64G", &[], "").unwrap();
+    assert!(plan.contains("36 attention") && plan.contains("largest context: 40960 tokens"), "{plan}");
+}
+
+#[test]
 fn inspect_and_logits_take_the_flags_for_yarn() {
     const YARN: &str = "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx";
     let plan = pronghorn(&format!("inspect qwen3-30b-a3b --card 80G --host 64G {YARN} 32768"), &[], "").unwrap();

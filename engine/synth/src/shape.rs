@@ -10,11 +10,13 @@ use serde_json::Value as Json;
 use crate::topics::Topics;
 use crate::vocabulary::Vocabulary;
 
+/// The MoE models' names and manifests. Its length is part of its public type, so [`Shape::names`] lists more.
 pub const BUILT_IN: [(&str, &str); 3] = [
     ("qwen3-30b-a3b", include_str!("../shapes/qwen3-30b-a3b.json")),
     ("qwen3.6-35b-a3b", include_str!("../shapes/qwen3.6-35b-a3b.json")),
     ("qwen3.8-flash-next", include_str!("../shapes/qwen3.8-flash-next.json")),
 ];
+const MORE_BUILT_IN: &[(&str, &str)] = &[("qwen3-8b", include_str!("../shapes/qwen3-8b.json"))];
 const MAX_LAYERS: usize = 4096;
 
 #[derive(Deserialize)]
@@ -41,14 +43,22 @@ pub struct Shape {
     pub(crate) topics: Option<Topics>,
 }
 
+fn built_in() -> impl Iterator<Item = (&'static str, &'static str)> {
+    BUILT_IN.into_iter().chain(MORE_BUILT_IN.iter().copied())
+}
+
 impl Shape {
+    /// Of all the built-in shapes.
+    pub fn names() -> Vec<&'static str> {
+        built_in().map(|(name, _)| name).collect()
+    }
+
     /// `source` is a built-in name or the path of a manifest.
     pub fn open(source: &str) -> Result<Self> {
-        let text = match BUILT_IN.iter().find(|(name, _)| *name == source) {
-            Some((_, text)) => (*text).to_owned(),
-            None => std::fs::read_to_string(source).with_context(|| {
-                format!("{source} is neither a manifest nor one of {}", BUILT_IN.map(|(name, _)| name).join(", "))
-            })?,
+        let text = match built_in().find(|(name, _)| *name == source) {
+            Some((_, text)) => text.to_owned(),
+            None => std::fs::read_to_string(source)
+                .with_context(|| format!("{source} is neither a manifest nor one of {}", Self::names().join(", ")))?,
         };
         Self::parse(text.trim_start_matches('\u{feff}')).with_context(|| format!("in manifest {source}"))
     }
@@ -216,6 +226,27 @@ mod tests {
         for (name, text) in BUILT_IN {
             let published = serde_json::from_str::<Json>(text).unwrap()["tensor_bytes"].as_u64();
             assert_eq!(Some(Shape::open(name).unwrap().bytes() as u64), published, "{name}");
+        }
+    }
+
+    #[test]
+    fn the_dense_shape_has_its_models_parameters_in_the_formats_of_q4_k_m() {
+        const PARAMETERS: usize = 8_190_735_360;
+        const LAYERS: usize = 36;
+        // llama-quantize's rule.
+        let has_more_bits =
+            |layer: usize| !(LAYERS / 8..7 * LAYERS / 8).contains(&layer) || (layer - LAYERS / 8) % 3 == 2;
+        let tensors = Shape::open("qwen3-8b").unwrap().tensors;
+        assert_eq!(tensors.iter().map(|tensor| tensor.dims.iter().product::<usize>()).sum::<usize>(), PARAMETERS);
+        for tensor in &tensors {
+            let is_favoured = ["attn_v", "ffn_down"].iter().any(|name| tensor.name.contains(name));
+            let format = match layer(tensor) {
+                _ if tensor.dims.len() == 1 => AnyFormat::F32,
+                None if tensor.name == "output.weight" => AnyFormat::Q6_K,
+                Some(layer) if is_favoured && has_more_bits(layer) => AnyFormat::Q6_K,
+                _ => AnyFormat::Q4_K,
+            };
+            assert_eq!(tensor.format, format, "{}", tensor.name);
         }
     }
 }

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use pronghorn_gguf::Gguf;
 use pronghorn_model::{DraftBlock, FeedForward, Size};
-use pronghorn_synth::{BUILT_IN, Shape};
+use pronghorn_synth::Shape;
 
 use super::serve::images::{self, ImageFlags};
 use crate::device::{DEFAULT_SNAPSHOT_BYTES, DeviceFlags, DeviceKind, Workload, parse_size};
@@ -21,7 +21,7 @@ use crate::terminal::printable;
 
 #[derive(Args)]
 pub struct Inspect {
-    /// A GGUF file, as for -m, or the shape of a published one: qwen3-30b-a3b, qwen3.6-35b-a3b or qwen3.8-flash-next
+    /// A GGUF file, as for -m, or the shape of a published one: qwen3-8b, qwen3-30b-a3b, qwen3.6-35b-a3b or qwen3.8-flash-next
     file: Option<PathBuf>,
     #[command(flatten)]
     model: ModelFlags,
@@ -48,7 +48,7 @@ pub struct Inspect {
 impl Inspect {
     /// A shape, or a header from the hub, becomes a sparse file that is deleted as soon as it is mapped.
     fn open(&self) -> Result<Gguf> {
-        let is_shape = |file: &Path| !file.exists() && BUILT_IN.iter().any(|(name, _)| file == Path::new(name));
+        let is_shape = |file: &Path| !file.exists() && Shape::names().iter().any(|name| file == Path::new(name));
         match (&self.file, &self.model) {
             (Some(file), _) if is_shape(file) => {
                 let folder = tempfile::tempdir()?;

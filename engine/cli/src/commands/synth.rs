@@ -10,7 +10,7 @@ use pronghorn_synth::{Recipe, Shape};
 
 #[derive(Args)]
 pub struct Synth {
-    /// qwen3-30b-a3b, qwen3.6-35b-a3b, qwen3.8-flash-next, or a manifest file
+    /// qwen3-8b, qwen3-30b-a3b, qwen3.6-35b-a3b, qwen3.8-flash-next, or a manifest file
     shape: String,
     out: PathBuf,
     /// Keep the first N layers
