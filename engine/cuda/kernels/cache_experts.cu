@@ -21,6 +21,8 @@ constexpr float MAX_STEP_TOKENS = 64;
 constexpr float MAX_LONE_STEP_TOKENS = 256;
 constexpr float EMPTY_SLOT_SCORE = -1;
 constexpr float PROTECTED_SCORE = 1e30f;
+constexpr u32 NO_KEY = ~0u;
+constexpr u32 MAX_THREADS = 1024;
 
 struct Counts {
     int hits;
@@ -37,15 +39,24 @@ DEVICE u8* slot_address(const Args& args, int place) {
     return (u8*)args.borrowed + (place - own_slots) * args.bytes.bits;
 }
 
-// How many of the `scores` come before the one at `index`, from the lowest up. Among equals the earlier comes first.
-DEVICE int rank_of(const float* scores, int count, int index) {
-    const float score = scores[index];
-    int rank = 0;
-#pragma unroll 8
-    for (int other = 0; other < count; other++) {
-        rank += scores[other] < score || (scores[other] == score && other < index);
+// An integer that sorts nearly as the score does. Its low bits are the place, so no two keys are equal.
+DEVICE u32 key_of(float score, int place) {
+    constexpr u32 PLACE_MASK = MAX_THREADS - 1;
+    return ordered(score) & ~PLACE_MASK | place;
+}
+
+// How many of the first `count` keys are below `key`. Those that follow them must be NO_KEY.
+DEVICE int rank_of(const u32* keys, int count, u32 key) {
+    uint4 below = {};
+#pragma unroll 4
+    for (int first = 0; first < count; first += 4) {
+        const uint4 others = *(const uint4*)(keys + first);
+        below.x += others.x < key;
+        below.y += others.y < key;
+        below.z += others.z < key;
+        below.w += others.w < key;
     }
-    return rank;
+    return below.x + below.y + below.z + below.w;
 }
 
 // Arranges for the expert that was missed at `place` to arrive. `slot` is null if the cache does not admit it.
@@ -71,7 +82,8 @@ DEVICE Location fetch(const Args& args, int expert, int place, u8* slot, Counts&
 KERNEL(cache_experts) {
     __shared__ Place places[EXPERTS];
     __shared__ float slot_scores[EXPERTS];
-    __shared__ float candidate_scores[EXPERTS];  // Negated, so that the best has rank 0.
+    __shared__ __align__(16) u32 slot_keys[THREADS];
+    __shared__ __align__(16) u32 candidate_keys[THREADS];  // Of negated scores, so that the best has rank 0.
     __shared__ int victims[EXPERTS];  // Places, by rank.
     __shared__ Counts counts;
     const Step* step = args.step;
@@ -85,6 +97,7 @@ KERNEL(cache_experts) {
     if (place == 0) {
         counts = {};
     }
+    candidate_keys[place] = NO_KEY;
 #if ROUTES
     __shared__ Counters counters;
     clear_counters(counters);
@@ -107,30 +120,30 @@ KERNEL(cache_experts) {
     const bool is_candidate = uses > 0 && !is_slot;
     mine.score = mine.score * decay + uses * weight;
     mine.is_loaded = is_slot && (mine.is_loaded || uses > 0);
+    const bool is_protected = uses > 0 || place < args.fixed.number();
+    const float slot_score = is_protected ? PROTECTED_SCORE : mine.is_loaded ? mine.score : EMPTY_SLOT_SCORE;
+    slot_keys[place] = is_slot ? key_of(slot_score, place) : NO_KEY;
     if (exists) {
-        const bool is_protected = uses > 0 || place < args.fixed.number();
         places[place] = mine;
-        slot_scores[place] = is_protected ? PROTECTED_SCORE : mine.is_loaded ? mine.score : EMPTY_SLOT_SCORE;
+        slot_scores[place] = slot_score;
     }
     if (uses > 0) {
         atomicAdd(is_hit ? &counts.hits : &counts.misses, 1);
     }
-    int candidate = 0;
     if (is_candidate) {
-        candidate = atomicAdd(&counts.candidates, 1);
-        candidate_scores[candidate] = -mine.score;
+        candidate_keys[atomicAdd(&counts.candidates, 1)] = key_of(-mine.score, place);
     }
     __syncthreads();
 
     const int candidates = counts.candidates;
     if (candidates > 0 && is_slot) {
-        victims[rank_of(slot_scores, slots, place)] = place;
+        victims[rank_of(slot_keys, slots, slot_keys[place])] = place;
     }
     __syncthreads();
 
     u8* slot = is_slot ? slot_address(args, place) : nullptr;
     if (is_candidate) {
-        const int rank = rank_of(candidate_scores, candidates, candidate);
+        const int rank = rank_of(candidate_keys, candidates, key_of(-mine.score, place));
         if (rank < slots && slot_scores[victims[rank]] < mine.score) {
             const int victim = victims[rank];
             places[place] = {places[victim].expert, places[victim].score, false};
