@@ -8,7 +8,7 @@ use std::sync::Arc;
 use pronghorn_cpu::{CpuBackend, CpuOptions};
 use pronghorn_cuda::{CudaBackend, CudaOptions};
 use pronghorn_gguf::{Gguf, Random};
-use pronghorn_model::{Backend, DraftBlock, Draw, Limits, MAX_TOP_LOGPROBS, Model};
+use pronghorn_model::{Backend, Batch, DraftBlock, Draw, Limits, MAX_TOP_LOGPROBS, Model, Output, Sequence};
 use pronghorn_runtime::{Drafting, Event, Request, Sampler, Scheduler, Settings};
 
 const LIMITS: Limits = Limits { slots: 5, pages: 9, batch_tokens: 80, batch_outputs: 20, context: 448 };
@@ -131,6 +131,40 @@ fn the_cpu_needs_no_option() {
 fn two_hundred_requests_on_the_gpu() {
     for portable in [false, true] {
         ARCHITECTURES.iter().for_each(|name| check(name, &requests(200, 40), &on_gpu(portable)));
+    }
+}
+
+/// The fixtures' matrices are too narrow to be split among warps. At published widths they are split, and batches of
+/// these sizes take different kernels.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_token_gets_the_same_bits_in_any_batch_at_published_widths() {
+    const BATCHES: [usize; 3] = [1, 3, 12];
+    const SLOTS: usize = 16;
+    let limits = Limits { slots: SLOTS, pages: SLOTS, batch_tokens: 64, batch_outputs: SLOTS, context: 64 };
+    let pages: Vec<u32> = (0..SLOTS as u32).collect();
+    for name in ["qwen3-30b-a3b", "qwen3.6-35b-a3b", "qwen3.8-flash-next"] {
+        let model = Arc::new(common::cut(name));
+        for portable in [false, true] {
+            let mut backend = on_gpu(portable)(model.clone(), None, limits);
+            let mut first_slot = 0;
+            let [alone, few, many] = BATCHES.map(|sequences| {
+                let slots = first_slot..first_slot + sequences;
+                first_slot += sequences;
+                let tokens: Vec<u32> = (5..).take(sequences).collect();
+                for position in 0..2 {
+                    let mut batch = Batch::default();
+                    for (index, slot) in slots.clone().enumerate() {
+                        let (tokens, pages) = (&tokens[index..=index], &pages[slot..=slot]);
+                        batch.sequences.push(Sequence { tokens, position, slot, pages });
+                        batch.outputs.push(Output::greedy(index, 0));
+                    }
+                    backend.step(&batch).unwrap();
+                }
+                backend.logits(0).unwrap().into_iter().map(f32::to_bits).collect::<Vec<_>>()
+            });
+            assert!(alone == few && alone == many, "{name}, portable: {portable}");
+        }
     }
 }
 

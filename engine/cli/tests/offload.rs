@@ -4,11 +4,11 @@ mod common;
 
 use std::sync::Arc;
 
-use common::{Fixture, LIMITS};
+use common::{Fixture, LIMITS, cut};
 use pronghorn_cuda::{CudaBackend, CudaOptions, ExpertCache, TablePlace};
-use pronghorn_gguf::{Gguf, Random};
+use pronghorn_gguf::{AnyFormat, Random};
 use pronghorn_model::{Backend, Batch, FeedForward, Limits, Model, Output, Sequence};
-use pronghorn_synth::{Recipe, Shape};
+use pronghorn_synth::Shape;
 
 /// The tokens that a step adds to all sequences together. These reach each way of fetching, and each after the others.
 const SMALL_STEPS: [usize; 16] = [70, 1, 1, 1, 8, 1, 1, 20, 1, 1, 1, 70, 1, 9, 1, 1];
@@ -98,17 +98,6 @@ fn check(model: &Model, limits: Limits, steps: &[usize], portable: bool, placeme
     }
 }
 
-/// Four layers of a published shape, whose kernels are those of the full-size file.
-fn cut(name: &str) -> Model {
-    let mut shape = Shape::open(name).unwrap();
-    shape.keep_layers(4).unwrap();
-    shape.set_vocabulary(2048).unwrap();
-    shape.set_ngram_rows(10_000).unwrap();
-    let file = tempfile::NamedTempFile::new().unwrap();
-    shape.write(file.path(), Recipe { seed: 1, sensitive: true }).unwrap();
-    Model::load(&Gguf::open(file.path()).unwrap()).unwrap()
-}
-
 #[test]
 #[ignore = "needs a GPU"]
 fn flash_next_gives_the_same_bits_wherever_its_weights_are() {
@@ -119,6 +108,26 @@ fn flash_next_gives_the_same_bits_wherever_its_weights_are() {
 #[ignore = "needs a GPU"]
 fn qwen36_gives_the_same_bits_on_the_kernels_of_most_cards() {
     check(&cut("qwen3.6-35b-a3b"), LARGE_LIMITS, &LARGE_STEPS, true, &PLACEMENTS[..7]);
+}
+
+/// A matmul of few tokens stores a missed expert from its registers, and later steps read what it stored.
+#[test]
+#[ignore = "needs a GPU"]
+fn experts_of_every_format_are_cached_whole() {
+    const FEW_TOKENS: Limits = Limits { slots: 1, pages: 1, batch_tokens: 1, batch_outputs: 1, context: 64 };
+    for &format in AnyFormat::ALL {
+        let mut shape = Shape::open("qwen3-30b-a3b").unwrap();
+        shape.keep_layers(1).unwrap();
+        shape.set_experts(10).unwrap();
+        shape.set_vocabulary(512).unwrap();
+        shape.set_any_format(format);
+        let model = common::synthesize(&shape);
+        let expected = logits(&mut start(&model, FEW_TOKENS, true, |_| {}), 1, &[1; 4]);
+        let mut backend = start(&model, FEW_TOKENS, true, |options| options.expert_cache = cache(0, 0, true));
+        assert!(logits(&mut backend, 1, &[1; 4]) == expected, "{format}");
+        let counts = backend.expert_counts().unwrap();
+        assert!(counts.hits > 0 && counts.misses > 0, "{format}");
+    }
 }
 
 #[test]

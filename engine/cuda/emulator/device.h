@@ -68,6 +68,10 @@ constexpr auto max(A a, B b) {
 #define fast_exp2 exp2f
 #define __sinf sinf
 #define __cosf cosf
+#define KERNEL_WITH_REGISTERS(name, most) KERNEL(name)
+#define opaque(address) (address)
+#define __ldcs __ldcg
+#define __ldg __ldcg
 #define __popc __builtin_popcount
 inline float __fdividef(float a, float b) {
     return a / b;

@@ -1,14 +1,31 @@
-// The inner loops of kernels/matmul.cu: one warp multiplies a unit of two tiles, from shared memory.
+// The inner loops of the matmuls that use `mma`: one warp multiplies 128 columns of two tiles by activations that are
+// in shared memory.
 #pragma once
 #include "epilogue.cuh"
 #include "tile.cuh"
 
 constexpr int OCTETS = divide_up(TOKENS, 8);
+// Of 128 columns of one token.
+constexpr int HALF_INPUT_BYTES = 128 * sizeof(u16);
 
 template <class A, class B>
 constexpr bool SAME = false;
 template <class A>
 constexpr bool SAME<A, A> = true;
+
+// A block's dynamic shared memory starts with its formats' tables.
+template <class A, class B>
+constexpr int SECOND_TABLE_AT = SAME<A, B> ? 0 : A::TABLE;
+template <class A, class B>
+constexpr int TABLES_BYTES = SECOND_TABLE_AT<A, B> + B::TABLE;
+
+// Starts copying them.
+template <class A, class B>
+DEVICE void load_tables(const Args& args, int segment) {
+    constexpr int SECOND_AT = SECOND_TABLE_AT<A, B>;
+    copy_together<SECOND_AT, THREADS>(dynamic_shared(), args.tables[2 * segment], threadIdx.x);
+    copy_together<B::TABLE, THREADS>(dynamic_shared() + SECOND_AT, args.tables[2 * segment + 1], threadIdx.x);
+}
 
 // Where the 16-byte `vector` of a token's activations lies in its row of a stage. Vectors move only within their 128
 // bytes, which keeps the copies whole, and so that the same vector of eight tokens is in different banks.
@@ -21,40 +38,32 @@ DEVICE u32 eighth_offset(int eighth, u32 token) {
     return eighth / 2 * 128 + vector_offset(eighth % 2 * 4 + threadIdx.x % 32 / 8, token);
 }
 
-// Adds the terms of COLUMNS columns. `activations` points at them in the block's first token.
-template <class A, class B, int COLUMNS, int ROW_BYTES>
-DEVICE void accumulate(Sums<OCTETS>& sums, const u8* tiles, const u8* tables, const u8* activations, int tokens) {
-    const int row = threadIdx.x % 32 / 4 * 2;
-    const u8* second_tile = tiles + TILE_BYTES<A, COLUMNS>;
-    const u8* second_table = tables + (SAME<A, B> ? 0 : A::TABLE);
-    activations += threadIdx.x % 8 % TOKENS * ROW_BYTES;
-    // With few tokens, one copy of the loop's body measures faster than two.
-    constexpr int COPIES = TOKENS <= 16 ? 1 : 2;
-#pragma unroll COPIES
-    for (int half = 0; half < COLUMNS / 128; half++) {
-        const int run = 4 * half + threadIdx.x % 4;
-        const Run<A> first[2] = {Run<A>::load(tiles, row, run), Run<A>::load(tiles, row + 1, run)};
-        const Run<B> second[2] = {Run<B>::load(second_tile, row, run), Run<B>::load(second_tile, row + 1, run)};
-        UNROLL for (int eighth = 0; eighth < 4; eighth++) {
-            const u32 offset = eighth_offset(eighth, threadIdx.x % 8 % TOKENS);
-            u32 w[2][2][4];
-            UNROLL for (int r = 0; r < 2; r++) {
-                first[r].decode(eighth, tables, w[0][r]);
-                second[r].decode(eighth, second_table, w[1][r]);
+// Multiplies eight decoded weights of each run by eight tokens. `x` is what `load_matrices` gave for them.
+template <int OCTETS>
+DEVICE void multiply_octet(Sums<OCTETS>& sums, int octet, const u32 (&w)[2][2][4], uint4 x) {
+    UNROLL for (int t = 0; t < 2; t++) {
+        mma(sums[t][octet], w[t][0][0], w[t][1][0], w[t][0][1], w[t][1][1], x.x, x.y);
+    }
+    UNROLL for (int t = 0; t < 2; t++) {
+        mma(sums[t][octet], w[t][0][2], w[t][1][2], w[t][0][3], w[t][1][3], x.z, x.w);
+    }
+}
+
+// `activations` points at the same 128 columns in the block's first token.
+template <int ROW_BYTES, class A, class B>
+DEVICE void accumulate(Sums<OCTETS>& sums, const Runs<A, B>& runs, const u8* tables, const u8* activations,
+                       int tokens) {
+    const u32 token = threadIdx.x % 8 % TOKENS;
+    UNROLL for (int eighth = 0; eighth < 4; eighth++) {
+        const u8* row = activations + token * ROW_BYTES + eighth_offset(eighth, token);
+        u32 w[2][2][4];
+        runs.decode(eighth, tables, tables + SECOND_TABLE_AT<A, B>, w);
+        UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+            // Checked seldom, since every branch keeps the compiler from overlapping loads and `mma`s.
+            if (octet > 0 && octet % 4 == 0 && 8 * octet >= tokens) {
+                break;
             }
-            UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-                // Checked seldom, since every branch keeps the compiler from overlapping loads and `mma`s.
-                if (octet > 0 && octet % 4 == 0 && 8 * octet >= tokens) {
-                    break;
-                }
-                const uint4 x = load_matrices<false>(activations + octet * 8 * ROW_BYTES + half * 256 + offset);
-                UNROLL for (int t = 0; t < 2; t++) {
-                    mma(sums[t][octet], w[t][0][0], w[t][1][0], w[t][0][1], w[t][1][1], x.x, x.y);
-                }
-                UNROLL for (int t = 0; t < 2; t++) {
-                    mma(sums[t][octet], w[t][0][2], w[t][1][2], w[t][0][3], w[t][1][3], x.z, x.w);
-                }
-            }
+            multiply_octet<OCTETS>(sums, octet, w, load_matrices<false>(row + octet * 8 * ROW_BYTES));
         }
     }
 }
@@ -65,44 +74,37 @@ DEVICE void accumulate(Sums<OCTETS>& sums, const u8* tiles, const u8* tables, co
 constexpr int MAX_TOKENS_BY_RUN = 2;
 
 // Column 2t + j of the result is run t of token j. `sums` holds only this lane's runs, until `add_runs`.
-template <class F, int COLUMNS, int ROW_BYTES>
-DEVICE void accumulate_by_run(Sums<OCTETS>& sums, const u8* tiles, const u8* table, const u8* activations) {
+template <int ROW_BYTES, class F>
+DEVICE void accumulate_by_run(Sums<OCTETS>& sums, const Runs<F, F>& runs, const u8* table, const u8* activations) {
     const u32 lane = threadIdx.x % 32;
-    const int row = lane / 4 * 2;
     const u32 token = lane % MAX_TOKENS_BY_RUN % TOKENS;
     const bool is_own_run = lane % 4 == lane / 4 / MAX_TOKENS_BY_RUN;
     // The activations make up for how much too large the codes of each pair are.
     auto factor = [&](int pair) { return is_own_run ? F16_ONES - F::CODE_SHIFT * pair * F16_OCTAVES : 0; };
     auto code_of_one = [](int pair) { return 0x10001u << F::CODE_SHIFT * pair; };
-    activations += token * ROW_BYTES;
-    UNROLL for (int half = 0; half < COLUMNS / 128; half++) {
-        Run<F> runs[2][2];
+    auto run = [&](int i) -> const Run<F>& { return i < 2 ? runs.first[i % 2] : runs.second[i % 2]; };
+    float of_codes[2][4] = {};
+    float of_ones[4] = {};
+    UNROLL for (int eighth = 0; eighth < 4; eighth++) {
+        const uint4 loaded = load_matrices<false>(activations + token * ROW_BYTES + eighth_offset(eighth, token));
+        const u32 x[4] = {mul2(loaded.x, factor(0)), mul2(loaded.y, factor(1)), mul2(loaded.z, factor(2)),
+                          mul2(loaded.w, factor(3))};
+        u32 w[2][2][4];
         UNROLL for (int i = 0; i < 4; i++) {
-            runs[i / 2][i % 2] = Run<F>::load(tiles + i / 2 * TILE_BYTES<F, COLUMNS>, row + i % 2, 4 * half + lane % 4);
+            F::codes(run(i).body, eighth, table, w[i / 2][i % 2]);
         }
-        float of_codes[2][4] = {};
-        float of_ones[4] = {};
-        UNROLL for (int eighth = 0; eighth < 4; eighth++) {
-            const uint4 loaded = load_matrices<false>(activations + half * 256 + eighth_offset(eighth, token));
-            const u32 x[4] = {mul2(loaded.x, factor(0)), mul2(loaded.y, factor(1)), mul2(loaded.z, factor(2)),
-                              mul2(loaded.w, factor(3))};
-            u32 w[2][2][4];
-            UNROLL for (int i = 0; i < 4; i++) {
-                F::codes(runs[i / 2][i % 2].body, eighth, table, w[i / 2][i % 2]);
+        UNROLL for (int i = 0; i < 4; i += 2) {
+            UNROLL for (int t = 0; t < 2; t++) {
+                mma(of_codes[t], w[t][0][i], w[t][1][i], w[t][0][i + 1], w[t][1][i + 1], x[i], x[i + 1]);
             }
-            UNROLL for (int i = 0; i < 4; i += 2) {
-                UNROLL for (int t = 0; t < 2; t++) {
-                    mma(of_codes[t], w[t][0][i], w[t][1][i], w[t][0][i + 1], w[t][1][i + 1], x[i], x[i + 1]);
-                }
-                mma(of_ones, code_of_one(i), code_of_one(i), code_of_one(i + 1), code_of_one(i + 1), x[i], x[i + 1]);
-            }
+            mma(of_ones, code_of_one(i), code_of_one(i), code_of_one(i + 1), code_of_one(i + 1), x[i], x[i + 1]);
         }
-        UNROLL for (int i = 0; i < 4; i++) {
-            const Scaling scaling = F::scaling(runs[i / 2][i % 2].head, runs[i / 2][i % 2].body);
-            UNROLL for (int j = 0; j < MAX_TOKENS_BY_RUN; j++) {
-                float& sum = sums[i / 2][0][i % 2 * 2 + j];
-                sum = fmaf(scaling.scale, fmaf(scaling.offset, of_ones[j], of_codes[i / 2][i % 2 * 2 + j]), sum);
-            }
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        const Scaling scaling = F::scaling(run(i).head, run(i).body);
+        UNROLL for (int j = 0; j < MAX_TOKENS_BY_RUN; j++) {
+            float& sum = sums[i / 2][0][i % 2 * 2 + j];
+            sum = fmaf(scaling.scale, fmaf(scaling.offset, of_ones[j], of_codes[i / 2][i % 2 * 2 + j]), sum);
         }
     }
 }

@@ -11,7 +11,7 @@ KERNEL(add_norm) {
     const int stream = blockIdx.x % STREAMS;
     const int count = HEAD ? step->outputs.count : step->tokens.count;
     const int token = HEAD ? step->find(step->outputs, row).row : row;
-    const int parts = HEAD ? step->pending_parts : PARTS;
+    const int parts = HEAD ? step->pending_parts : RESULT_PARTS;
     auto quad_of = [](int i) { return min(i * THREADS + (int)threadIdx.x, QUADS - 1); };
     auto is_own = [](int i) { return QUADS % THREADS == 0 || i * THREADS + threadIdx.x < QUADS; };
     float4 weights[EACH];
@@ -54,6 +54,11 @@ KERNEL(add_norm) {
         if (is_own(i) && !HEAD && parts > 0) {
             residual[quad_of(i)] = x;
         }
+#if KEEPS_COPY
+        if (is_own(i)) {
+            ((float4*)args.residual_copy)[quad_of(i)] = x;
+        }
+#endif
     }
     const float factor = rsqrtf(block_reduce(squares, Sum()) / WIDTH + args.epsilon.real());
     ToHalves to_halves{args.saturations};

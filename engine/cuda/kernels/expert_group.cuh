@@ -1,4 +1,4 @@
-// How a block of kernels/matmul.cu finds its expert and its tokens.
+// How a block of a matmul finds its expert and its tokens.
 //
 // Usually kernels/route.cu has listed the groups. A step of one token has a group for each of its experts, so if it
 // CHOOSES_EXPERTS, every block takes the top of the router's logits itself, which is quicker than a launch between.

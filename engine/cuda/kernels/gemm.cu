@@ -13,7 +13,7 @@ constexpr int WEIGHTS_AT = 2 * PANEL_BYTES;
 // The loader is at most STAGES + 1 jobs ahead.
 constexpr int JOB_SLOTS = 8;
 static_assert(STAGES + 2 <= JOB_SLOTS);
-static_assert(!FILLS_CACHE, "only matmul.cu fills the expert cache");
+static_assert(!FILLS_CACHE, "only the matmuls of few tokens fill the expert cache");
 
 struct Job {
     int segment;

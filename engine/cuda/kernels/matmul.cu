@@ -1,16 +1,17 @@
 // Weights times activations on the tensor cores, with the weights as the 16-row operand, decoded in registers.
 //
-// One launch covers several matrices ("segments") that read the same buffer. In a block, K_WARPS share out the columns
-// of each pair of tiles, for up to TOKENS rows of activations. K_WARPS is MAIN_K_WARPS times the segment's SPREAD.
+// In a block, K_WARPS share out the columns of each pair of tiles, for up to TOKENS rows of activations. K_WARPS is
+// MAIN_K_WARPS times the segment's SPREAD. Weights and activations both pass through stages in shared memory.
 //
 // If the experts are CACHED, a missed one may be read straight from the host's memory while other blocks multiply the
 // hits. If FILLS_CACHE, each warp then stores what it has read in the expert's new slot.
 #include "prefetch.cuh"
 #include "accumulate.cuh"
 #include "expert_group.cuh"
-#if COMPUTES_LOW_RANK
-#include "low_rank.cuh"
-#endif
+#include "segments.cuh"
+
+// With few tokens, one copy of the inner loop's body measures faster than two.
+constexpr int LOOP_COPIES = TOKENS <= 16 ? 1 : 2;
 
 // Leaves the totals in the warps with `k_warp` 0.
 template <int K_WARPS>
@@ -68,7 +69,6 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     constexpr int COLUMNS = A::HEAD || B::HEAD ? 256 : 128;
     constexpr int A_BYTES = TILE_BYTES<A, COLUMNS>;
     constexpr int B_BYTES = TILE_BYTES<B, COLUMNS>;
-    constexpr int TABLE_BYTES = A::TABLE + (SAME<A, B> ? 0 : B::TABLE);
     constexpr int WEIGHT_BYTES = THREADS / 32 * (A_BYTES + B_BYTES);
     // A stage is the activations, and then each warp's weights.
     constexpr int ROW_VECTORS = K_WARPS * COLUMNS / 8;
@@ -89,11 +89,7 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     const u32 columns = args.columns[segment].number();
     const u32 units = (columns + COLUMNS - 1) / COLUMNS;
     u8* tables = dynamic_shared();
-    u8* stages = tables + TABLE_BYTES;
-    auto load_tables = [&] {
-        copy_together<A::TABLE, THREADS>(tables, args.tables[2 * segment], threadIdx.x);
-        copy_together<TABLE_BYTES - A::TABLE, THREADS>(tables + A::TABLE, args.tables[2 * segment + 1], threadIdx.x);
-    };
+    u8* stages = tables + TABLES_BYTES<A, B>;
 #if HOPPER
     if (lane < STAGES) {
         prepare_barrier(&common.barriers[warp][lane], 1);
@@ -179,7 +175,7 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
         const u8* second_matrix = (const u8*)(base + args.second[segment].bits);
         second_tile = EPILOGUE == SWIGLU ? second_matrix + unit * B_BYTES : first_tile + units * A_BYTES;
         if constexpr (!TABLES_FIRST) {
-            load_tables();
+            load_tables<A, B>(args, segment);
         }
         NO_UNROLL for (int round = 0; round < EARLY; round++) {
             load_weights(round);
@@ -203,13 +199,12 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
         __syncthreads();
     };
     if constexpr (TABLES_FIRST) {
-        load_tables();
+        load_tables<A, B>(args, segment);
     }
     if constexpr (!WAITS_FIRST) {
         start();
     }
 
-#if !COMPUTES_LOW_RANK
     // Every thread copies the same 16 bytes of each TOKEN_STEP-th token.
     constexpr int TOKEN_STEP = THREADS / ROW_VECTORS;
     constexpr int EACH = divide_up(TOKENS, TOKEN_STEP);
@@ -231,17 +226,6 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
         }
         commit_copies();
     };
-#else
-    // The whole input is computed at the start, so every round must have a stage of its own.
-    auto load_activations = [](u32) { commit_copies(); };
-    auto put_quad = [&](int token, int quad, uint2 values) {
-        const u32 index = input_pair(2 * quad);
-        const u32 vector = index / 4 % ROW_VECTORS;
-        u8* row = stages + index / 4 / ROW_VECTORS * STAGE_BYTES + token * ROW_BYTES + index % 4 * 4;
-        *(u32*)(row + vector_offset(vector, token)) = values.x;
-        *(u32*)(row + vector_offset(vector + 1, token)) = values.y;
-    };
-#endif
 
     begin(args.stamp);
     if constexpr (WAITS_FIRST) {
@@ -264,10 +248,6 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     if (is_on_host) {
         Prefetch::during_miss(args, row_block, row_blocks).request();
     }
-#if COMPUTES_LOW_RANK
-    static_assert(PARTS == 1 && STEP_TOKENS <= TOKENS);
-    compute_low_rank<STEP_TOKENS>(args, tokens, units * COLUMNS / 4, block == 0, put_quad);
-#endif
     // Chance decides which tokens are in an expert's later groups, so those must sum as its first does.
     const bool is_by_run = CAN_GO_BY_RUN && (TOKENS <= MAX_TOKENS_BY_RUN || tokens <= MAX_TOKENS_BY_RUN && first == 0);
     Sums<OCTETS> sums = {};
@@ -292,10 +272,18 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
                 store_tile<A_BYTES>((u8*)((u64)first_tile + to_slot) + round * (K_WARPS * A_BYTES), tiles);
                 store_tile<B_BYTES>((u8*)((u64)second_tile + to_slot) + round * (K_WARPS * B_BYTES), tiles + A_BYTES);
             }
+            Runs<A, B> runs;
             if (!is_by_run) {
-                accumulate<A, B, COLUMNS, ROW_BYTES>(sums, tiles, tables, activations, tokens);
+#pragma unroll LOOP_COPIES
+                for (int half = 0; half < COLUMNS / 128; half++) {
+                    runs.load(tiles, tiles + A_BYTES, half);
+                    accumulate<ROW_BYTES>(sums, runs, tables, activations + half * HALF_INPUT_BYTES, tokens);
+                }
             } else if constexpr (CAN_GO_BY_RUN) {
-                accumulate_by_run<A, COLUMNS, ROW_BYTES>(sums, tiles, tables, activations);
+                UNROLL for (int half = 0; half < COLUMNS / 128; half++) {
+                    runs.load(tiles, tiles + A_BYTES, half);
+                    accumulate_by_run<ROW_BYTES>(sums, runs, tables, activations + half * HALF_INPUT_BYTES);
+                }
             }
         }
         if constexpr (STAGES == 1) {
@@ -323,19 +311,7 @@ struct Kind {
     }
 };
 
-template <class... Kinds>
-DEVICE void dispatch(const Args& args) {
-    __shared__ Common common;
-    int segment = 0;
-    int index = 0;
-    UNROLL for (int next = 1; next < SEGMENTS; next++) {
-        segment += blockIdx.x >= args.first_block[next].number();
-    }
-    const int kind = args.kind[segment].number();
-    const int block = blockIdx.x - args.first_block[segment].number();
-    ((sizeof...(Kinds) == 1 || kind == index++ ? Kinds::run(args, segment, block, common) : void()), ...);
-}
-
 KERNEL(matmul) {
-    dispatch<KINDS>(args);
+    __shared__ Common common;
+    run_segment<KINDS>(args, common);
 }

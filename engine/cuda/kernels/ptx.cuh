@@ -9,10 +9,24 @@ typedef unsigned long long u64;
 #define DEVICE __device__ __forceinline__
 #define KERNEL(name) \
     extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) name(const __grid_constant__ Args args)
+// For a kernel that must leave some of a multiprocessor's registers to another. NVRTC can do that from 12.4 on.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
+#define KERNEL_WITH_REGISTERS(name, most) \
+    extern "C" __global__ void __maxnreg__(most) name(const __grid_constant__ Args args)
+#else
+#define KERNEL_WITH_REGISTERS(name, most) KERNEL(name)
+#endif
 
 DEVICE u8* dynamic_shared() {
     extern __shared__ __align__(128) u8 bytes[];
     return bytes;
+}
+
+// Keeps the compiler from taking an address apart, which can cost a register and an addition for each use of it.
+template <class T>
+DEVICE const T* opaque(const T* address) {
+    asm("" : "+l"(address));
+    return address;
 }
 
 // A u32 holds two f16, the first in its low half.

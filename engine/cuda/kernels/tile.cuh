@@ -25,6 +25,15 @@ constexpr int UNIT_COLUMNS = F::HEAD ? 256 : 128;
 template <class F, int COLUMNS = UNIT_COLUMNS<F>>
 constexpr int TILE_BYTES = 16 * F::HEAD + COLUMNS / 2 * F::BODY;
 
+// Of a tile's 128 columns, on average: a unit's head counts half in each of its halves.
+template <class F>
+constexpr int HALF_BYTES = TILE_BYTES<F, 256> / 2;
+
+// A kernel that reads its weights straight from global memory names the load that it wants, such as `__ldg`.
+#ifndef READ_WEIGHTS
+#define READ_WEIGHTS(pointer) *(pointer)
+#endif
+
 // 32 weights of one row.
 template <class F>
 struct Run {
@@ -62,6 +71,16 @@ struct Run {
         access_body<false>((u8*)unit + 16 * F::HEAD + row % 2 * 32 * F::BODY, threadIdx.x % 32);
     }
 
+    // The parts of a run that lie apart. `half` points at the bodies of 128 columns.
+    DEVICE void load_parts(const u8* unit, const u8* half, int row, int run) {
+        *this = {};
+        index = run;
+        if constexpr (F::HEAD > 0) {
+            access<false, F::HEAD>((u8*)unit + row * F::HEAD, head);
+        }
+        access_body<false>((u8*)half + row % 2 * 32 * F::BODY, threadIdx.x % 32);
+    }
+
     DEVICE void store(u8* unit, int row) {
         transfer<true>(unit, row);
     }
@@ -76,7 +95,7 @@ struct Run {
         if constexpr (BYTES == 16 && STORE) {
             *(uint4*)at = {words[0], words[1], words[2], words[3]};
         } else if constexpr (BYTES == 16) {
-            uint4 four = *(uint4*)at;
+            uint4 four = READ_WEIGHTS((uint4*)at);
             words[0] = four.x;
             words[1] = four.y;
             words[2] = four.z;
@@ -84,7 +103,7 @@ struct Run {
         } else if constexpr (BYTES == 8 && STORE) {
             *(uint2*)at = {words[0], words[1]};
         } else if constexpr (BYTES == 8) {
-            uint2 two = *(uint2*)at;
+            uint2 two = READ_WEIGHTS((uint2*)at);
             words[0] = two.x;
             words[1] = two.y;
         } else if constexpr (STORE) {
@@ -97,8 +116,10 @@ struct Run {
             if (BYTES == 1) {
                 *at = *words >> shift;
             }
+        } else if constexpr (BYTES == 4) {
+            *words = READ_WEIGHTS((u32*)at);
         } else {
-            *words |= BYTES == 4 ? *(u32*)at : BYTES == 2 ? *(u16*)at : *at << shift;
+            *words |= BYTES == 2 ? READ_WEIGHTS((u16*)at) : READ_WEIGHTS(at) << shift;
         }
     }
 
@@ -124,5 +145,62 @@ struct Run {
             }
         }
         access_body<STORE>(unit + 16 * F::HEAD + (index / 4 * 2 + row % 2) * 32 * F::BODY, row / 2 * 4 + index % 4);
+    }
+};
+
+// A lane's weights in 128 columns of a pair of tiles: a run in each of its two rows of each. `half` counts such columns
+// from the start of a unit.
+template <class A, class B>
+struct Runs {
+    Run<A> first[2];
+    Run<B> second[2];
+
+    DEVICE void load(const u8* first_tile, const u8* second_tile, u32 half) {
+        UNROLL for (int r = 0; r < 2; r++) {
+            first[r] = Run<A>::load(first_tile + unit_at<A>(half), row_of(r), run_of<A>(half));
+            second[r] = Run<B>::load(second_tile + unit_at<B>(half), row_of(r), run_of<B>(half));
+        }
+    }
+
+    // The same from global memory, where addresses are dear: each load is then a constant away from one of a few.
+    DEVICE void load_global(const u8* first_tile, const u8* second_tile, u32 half) {
+        load_rows(first, first_tile, half);
+        load_rows(second, second_tile, half);
+    }
+
+    DEVICE void store(u8* first_tile, u8* second_tile, u32 half) {
+        UNROLL for (int r = 0; r < 2; r++) {
+            first[r].store(first_tile + unit_at<A>(half), row_of(r));
+            second[r].store(second_tile + unit_at<B>(half), row_of(r));
+        }
+    }
+
+    // By tile, by row, and then four pairs of f16.
+    DEVICE void decode(int eighth, const u8* first_table, const u8* second_table, u32 (&out)[2][2][4]) const {
+        UNROLL for (int r = 0; r < 2; r++) {
+            first[r].decode(eighth, first_table, out[0][r]);
+            second[r].decode(eighth, second_table, out[1][r]);
+        }
+    }
+
+  private:
+    template <class F>
+    static DEVICE void load_rows(Run<F> (&rows)[2], const u8* tile, u32 half) {
+        const u8* unit = opaque(tile + unit_at<F>(half));
+        const u8* bodies = F::HEAD ? opaque(unit + half % 2 * 64 * F::BODY) + 16 * F::HEAD : unit;
+        UNROLL for (int r = 0; r < 2; r++) {
+            rows[r].load_parts(unit, bodies, row_of(r), run_of<F>(half));
+        }
+    }
+    static DEVICE int row_of(int r) {
+        return threadIdx.x % 32 / 4 * 2 + r;
+    }
+    template <class F>
+    static DEVICE u32 unit_at(u32 half) {
+        return (F::HEAD ? half & ~1 : half) * HALF_BYTES<F>;
+    }
+    template <class F>
+    static DEVICE int run_of(u32 half) {
+        return (F::HEAD ? half % 2 * 4 : 0) + threadIdx.x % 4;
     }
 };

@@ -41,6 +41,8 @@ buffers! {
     RESIDUAL: f32,
     /// The draft block's, which is filled before the head has read the trunk's.
     DRAFT_RESIDUAL: f32,
+    /// Of one token: see kernels/add_norm.cuh.
+    RESIDUAL_COPY: f32,
     /// `[token][width]`: the embeddings of those tokens that belong to images.
     IMAGE_ROWS: f32,
     /// `[token][stream]`: how much of a block's result each residual stream takes.

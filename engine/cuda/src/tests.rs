@@ -18,6 +18,8 @@ use crate::{Card, CudaBackend, CudaOptions, ExpertCache, Gpu, TablePlace, plan};
 
 const LIMITS: Limits = Limits { slots: 1, pages: 3, batch_tokens: 256, batch_outputs: 4, context: 192 };
 
+const MATMULS: [&str; 4] = ["matvec", "matmul", "gemm", "portable_gemm"];
+
 fn options() -> CudaOptions {
     CudaOptions { draft_tokens: 3, ..CudaOptions::default() }
 }
@@ -90,10 +92,11 @@ fn every_kernel_compiles_for_every_supported_architecture() {
         };
         let mut variants = one_of_each(&Blueprint::new(&fixture(), &LIMITS, &card, &options).unwrap());
         let of_encoder = one_of_each(&Blueprint::of_encoder(&vision, 64, &card).unwrap());
-        variants.extend(of_encoder.into_iter().filter(|variant| !matches!(variant.kernel, "matmul" | "gemm")));
+        variants.extend(of_encoder.into_iter().filter(|variant| !MATMULS.contains(&variant.kernel)));
         for kernel in FILES.iter().filter_map(|file| file.0.strip_suffix(".cu")) {
             let launched = variants.iter().any(|variant| variant.kernel == kernel);
-            assert_eq!(launched, card.hopper || !matches!(kernel, "gemm" | "prompt_attention"), "{kernel}");
+            let left_out: &[&str] = if card.hopper { &["portable_gemm"] } else { &["gemm", "prompt_attention"] };
+            assert_eq!(launched, !left_out.contains(&kernel), "{kernel}");
         }
         compile(&card, &variants);
     }
@@ -103,7 +106,7 @@ fn every_kernel_compiles_for_every_supported_architecture() {
 fn every_format_compiles() {
     let variants = AnyFormat::ALL.iter().flat_map(|&format| {
         let blueprint = Blueprint::new(&small_model(format), &LIMITS, &card(90), &options()).unwrap();
-        let matmul = blueprint.programs[0].launches.iter().find(|launch| launch.variant.kernel == "matmul").unwrap();
+        let matmul = blueprint.programs[0].launches.iter().find(|launch| launch.variant.kernel == "matvec").unwrap();
         [matmul.variant.clone(), crate::upload::pack(format, [0; 3], Order::Natural, 0, 0).variant]
     });
     compile(&card(90), &variants.collect::<Vec<_>>());
@@ -149,7 +152,11 @@ fn every_launch_fits_the_smallest_card() {
 fn sum_orders(program: &crate::program::Program) -> Vec<(&'static str, Vec<Option<usize>>)> {
     let orders = program.launches.iter().filter_map(|launch| {
         let constants: &[&str] = match launch.variant.kernel {
-            "matmul" | "gemm" => &["MAIN_K_WARPS", "PARTS"],
+            "matmul" | "gemm" | "portable_gemm" => &["MAIN_K_WARPS", "PARTS"],
+            "matvec" if launch.variant.constant("IN_FIXED_ORDER") == Some(1) => {
+                return Some(("matmul", ["K_WARPS", "PARTS"].map(|name| launch.variant.constant(name)).to_vec()));
+            }
+            "matvec" => &["K_WARPS", "PARTS"],
             "add_norm" => &["THREADS"],
             "attention" | "prompt_attention" => &["THREADS", "WARP_KEYS"],
             "merge_splits" => &["PAIRS"],

@@ -9,6 +9,7 @@ use std::path::Path;
 
 use pronghorn_gguf::{Gguf, Metadata, TensorEntry};
 use pronghorn_model::{Backend, Images, Input, Limits, Model, Output, PAGE_TOKENS, Piece, Step};
+use pronghorn_synth::{Recipe, Shape};
 
 pub const LIMITS: Limits = Limits { slots: 3, pages: 9, batch_tokens: 192, batch_outputs: 192, context: 192 };
 /// The error that keys and values in f16 leave, with room to spare.
@@ -21,6 +22,21 @@ pub const GPU_TOLERANCE: f32 = 0.01;
 
 pub fn path(name: &str) -> String {
     format!("tests/fixtures/{name}.gguf")
+}
+
+pub fn synthesize(shape: &Shape) -> Model {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    shape.write(file.path(), Recipe { seed: 1, sensitive: true }).unwrap();
+    Model::load(&Gguf::open_any_format(file.path()).unwrap()).unwrap()
+}
+
+/// Four layers of a published shape, whose kernels are those of the full-size file.
+pub fn cut(name: &str) -> Model {
+    let mut shape = Shape::open(name).unwrap();
+    shape.keep_layers(4).unwrap();
+    shape.set_vocabulary(2048).unwrap();
+    shape.set_ngram_rows(10_000).unwrap();
+    synthesize(&shape)
 }
 
 pub fn relative_error(got: &[f32], expected: &[f32]) -> f32 {

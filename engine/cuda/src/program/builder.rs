@@ -159,6 +159,11 @@ impl<'a, M> Builder<'a, M> {
         &mut self.launches[index]
     }
 
+    pub fn last_launch_of(&mut self, kernel: &str) -> &mut Launch {
+        let found = self.launches.iter_mut().rfind(|launch| launch.variant.kernel == kernel);
+        found.expect("the caller has written such a launch")
+    }
+
     /// Keeps the next launch from starting before the last has ended.
     pub fn finish_earlier_launches(&mut self) {
         self.next_starts_early = false;
@@ -226,13 +231,20 @@ impl<'a, M> Builder<'a, M> {
 type Written = Result<(), Infallible>;
 
 impl Builder<'_> {
-    /// Writes a block of a layer, given its input.
-    fn write_block(&mut self, layer: usize, entry: &Entry, write: impl FnOnce(&mut Self, Activations)) -> Written {
+    /// Writes launches whose matrices belong to this layer.
+    fn write_in_layer(&mut self, layer: usize, write: impl FnOnce(&mut Self)) -> Written {
         self.is_on_host = layer < self.host_layers;
-        let input = self.block_input(entry);
-        write(self, input);
+        write(self);
         self.is_on_host = false;
         Ok(())
+    }
+
+    /// Writes a block of a layer, given its input.
+    fn write_block(&mut self, layer: usize, entry: &Entry, write: impl FnOnce(&mut Self, Activations)) -> Written {
+        self.write_in_layer(layer, |builder| {
+            let input = builder.block_input(entry);
+            write(builder, input);
+        })
     }
 }
 
@@ -272,7 +284,7 @@ impl Blocks for Builder<'_> {
     }
 
     fn experts(&mut self, layer: usize, entry: &Entry, experts: &Experts) -> Written {
-        self.write_block(layer, entry, |builder, input| builder.add_experts(layer, experts, input))
+        self.write_in_layer(layer, |builder| builder.add_experts(layer, entry, experts))
     }
 
     /// The head is a program of its own.

@@ -3,6 +3,7 @@
 use super::builder::Builder;
 use super::matmul::Routing;
 use super::{Background, GatherSource, HostGather};
+use crate::Card;
 use crate::expert_cache::CachedLayer;
 use crate::launch::{Argument, Launch, Region};
 use crate::scratch;
@@ -54,6 +55,18 @@ pub fn copy_weights(items: &str, blocks: usize) -> Launch {
     Launch::new("copy_weights", [blocks, 1], COPY_THREADS).define("ITEMS", items)
 }
 
+/// Hopper's persistent kernels leave it whole multiprocessors. Elsewhere its blocks are small enough to run beside those
+/// of kernels/portable_gemm.cu, which leave room for four warps of 64 registers.
+fn background_copy(card: &Card) -> Launch {
+    const THREADS: usize = 128;
+    const RESIDENT: usize = 8;
+    if card.hopper {
+        return copy_weights("ABSENT", BACKGROUND_BLOCKS);
+    }
+    let blocks = (BACKGROUND_BLOCKS * COPY_THREADS / THREADS).min(card.multiprocessors);
+    Launch::new("copy_weights", [blocks, 1], THREADS).resident(RESIDENT).define("ITEMS", "ABSENT")
+}
+
 impl Builder<'_> {
     /// For a layer that has a cache. `route` comes first, as a launch of its own or as part of the cache's.
     pub fn fetch_experts(&mut self, index: usize, routing: &Routing, route: Launch) -> CachedExperts {
@@ -80,7 +93,7 @@ impl Builder<'_> {
                 .argument("fixed", layer.fixed)
         };
         if fetch == Fetch::Streamed {
-            let launch = with_layer(copy_weights("ABSENT", BACKGROUND_BLOCKS)).argument("experts", layer.experts());
+            let launch = with_layer(background_copy(self.card)).argument("experts", layer.experts());
             // The layer before the last was the last to read this staging buffer.
             let after = self.expert_layer_ends.iter().rev().nth(1).copied().unwrap_or(0);
             self.background.push(Background { launch, after, before: self.launch_count() });

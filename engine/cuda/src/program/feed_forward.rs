@@ -1,6 +1,6 @@
 //! The feed-forward: routing, then one launch for all gate and up matrices, and one for all down matrices.
 
-use pronghorn_model::{Experts, Mlp};
+use pronghorn_model::{Entry, Experts, Mlp};
 
 use super::builder::{Builder, Role};
 use super::experts::CachedExperts;
@@ -17,10 +17,18 @@ use crate::scratch;
 const MAX_ROUTER_PARTS: usize = 4;
 
 impl Builder<'_> {
-    pub fn add_experts(&mut self, layer: usize, block: &Experts, input: Activations) {
+    pub fn add_experts(&mut self, layer: usize, entry: &Entry, block: &Experts) {
+        let (input, norm) = match entry {
+            Entry::Norm(weights) if self.can_absorb_norm() => {
+                let (input, norm) = self.defer_norm(weights);
+                (input, Some(norm))
+            }
+            _ => (self.block_input(entry), None),
+        };
         let shared = block.shared.as_ref();
         let matrices: Vec<_> = [&block.router].into_iter().chain(shared.map(|shared| &shared.gate)).collect();
-        let router = Matmul { most_parts: MAX_ROUTER_PARTS, ..Matmul::of(&matrices, input) };
+        let absorbs = norm.as_ref().map(Absorbed::Norm);
+        let router = Matmul { most_parts: MAX_ROUTER_PARTS, absorbs, ..Matmul::of(&matrices, input) };
         let logits = self.project("router", router, scratch::PROJECTIONS);
         let mut routing = self.routing(block);
         let weights = self.per_row(scratch::EXPERT_WEIGHTS, routing.experts_per_token);
@@ -44,13 +52,13 @@ impl Builder<'_> {
         let likely = (3 * rows * used).div_ceil(2 * experts).max(rows.min(8));
         let likely = match self.role() {
             Some(Role::Decode) => likely.min(MAX_GROUP_TOKENS),
-            Some(Role::Prompt) if self.has_tokens_for_wgmma() => likely.max(MIN_JOB_TOKENS),
+            Some(Role::Prompt) if self.has_tokens_for_gemm() => likely.max(MIN_JOB_TOKENS),
             _ => likely,
         };
         let has_codebook = Tiling::of(block.routed.gate.any_format()).table > 0;
         let group_tokens = match likely {
             3..=CODEBOOK_GROUP_TOKENS if has_codebook && self.role().is_none() => CODEBOOK_GROUP_TOKENS,
-            65.. if self.has_tokens_for_wgmma() => 128,
+            65.. if self.has_tokens_for_gemm() => 128,
             _ => block_tokens(likely),
         };
         let further_groups = if rows > group_tokens { rows * used / group_tokens } else { 0 };

@@ -243,7 +243,7 @@ impl Blueprint {
         let launches = self.programs.iter().flat_map(|program| &program.launches).chain(background);
         let distinct: HashSet<&Variant> = launches.map(|launch| &launch.variant).collect();
         let mut variants: Vec<_> = distinct.into_iter().cloned().chain(packers.collect::<HashSet<_>>()).collect();
-        variants.sort_by_key(|variant| (variant.kernel != "gemm", variant.kernel != "matmul"));
+        variants.sort_by_key(|variant| (!variant.kernel.ends_with("gemm"), !variant.kernel.starts_with("mat")));
         variants
     }
 }

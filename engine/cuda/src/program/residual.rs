@@ -34,6 +34,12 @@ impl Builder<'_> {
 
     /// Completes the residual, and returns it normalised.
     pub fn add_norm(&mut self, weights: &[f32]) -> Activations {
+        let (normed, launch) = self.norm_launch(weights);
+        self.push(launch);
+        normed
+    }
+
+    fn norm_launch(&mut self, weights: &[f32]) -> (Activations, Launch) {
         let (width, streams) = (self.model.width, self.model.streams);
         let normed = self.activations(scratch::NORMED, streams * width);
         let PendingResult { parts, weighted } =
@@ -44,7 +50,7 @@ impl Builder<'_> {
         let columns_a_thread = if are_many { 16 } else { 4 };
         let threads = (width / columns_a_thread).next_multiple_of(32).clamp(32, 1024);
         let launch = Launch::new("add_norm", [self.rows * streams, 1], threads)
-            .constants([("WIDTH", width), ("STREAMS", streams), ("PARTS", parts)])
+            .constants([("WIDTH", width), ("STREAMS", streams), ("RESULT_PARTS", parts)])
             .constants([("WEIGHTED", weighted.into()), ("HEAD", self.is_head().into())])
             .argument("expert_weights", self.layout.scratch(scratch::EXPERT_WEIGHTS, 0))
             .argument("residual", self.residual())
@@ -53,8 +59,16 @@ impl Builder<'_> {
             .argument("norm", self.layout.vector(weights))
             .argument("epsilon", self.model.epsilon)
             .argument("normed", normed.address);
-        self.push(launch);
-        normed
+        (normed, launch)
+    }
+
+    /// Leaves `add_norm` to the next matmul, and returns the launch for it to absorb: see kernels/add_norm.cuh.
+    pub fn defer_norm(&mut self, weights: &[f32]) -> (Activations, Launch) {
+        let copy = self.per_row(scratch::RESIDUAL_COPY, self.width);
+        let earlier = self.last_launch_of("add_norm");
+        *earlier = earlier.clone().switch("KEEPS_COPY", true).argument("residual_copy", copy);
+        let (normed, launch) = self.norm_launch(weights);
+        (normed, launch.argument("residual_copy", copy))
     }
 
     pub fn block_input(&mut self, entry: &Entry) -> Activations {
@@ -77,7 +91,7 @@ impl Builder<'_> {
             .argument("shares", self.shares());
 
         let mut mix = Matmul { epilogue: Epilogue::Mix, normed: normed.address, ..Matmul::of(&[&gated.up], low_rank) };
-        if self.can_absorb_low_rank(&mix, projected.parts) {
+        if self.can_absorb_low_rank(projected.parts) {
             mix.absorbs = Some(Absorbed::LowRank(&launch));
         } else {
             self.push(launch.clone());

@@ -3,12 +3,11 @@
 use super::shape::{MAX_STAGES, Problem, Shape, max_warps};
 use super::sum_order::SumOrder;
 use super::{Matmul, Plan};
-use crate::formats::as_packed;
 use crate::launch::Launch;
 use crate::program::builder::{Builder, Role};
 
 impl<M> Builder<'_, M> {
-    pub(super) fn choose_shape(&mut self, matmul: &Matmul) -> (Problem, Shape) {
+    fn choose_shape(&mut self, matmul: &Matmul) -> (Problem, Shape) {
         match self.role() {
             None => self.shapes.fastest(matmul, self.rows, self.card),
             Some(Role::Prompt) => self.shapes.in_order(matmul, self.rows, SumOrder::PLAIN, self.card),
@@ -25,15 +24,9 @@ impl<M> Builder<'_, M> {
 
         let (mut kinds, mut first_blocks) = (Vec::new(), vec![0]);
         for (operand, work) in matmul.operands.iter().zip(&problem.works) {
-            let [a, b] = operand.both().map(|matrix| as_packed(matrix.any_format()));
             let spread = shape.spread_of(work);
             let shape = shape.of(work);
-            kinds.push(format!(
-                "Kind<{a}, {b}, {}, {spread}, {}, {}>",
-                operand.routed,
-                shape.stages(work),
-                shape.prefetches(work)
-            ));
+            kinds.push(operand.kind(&[spread, shape.stages(work), shape.prefetches(work).into()]));
             let routing = matmul.routing.filter(|_| operand.routed);
             let groups = routing.map_or(token_groups * shape.parts, |routing| routing.max_groups);
             first_blocks.push(first_blocks[kinds.len() - 1] + groups * matmul.pairs(operand).div_ceil(shape.row_warps));
@@ -47,7 +40,7 @@ impl<M> Builder<'_, M> {
             .constants([("MAY_GO_BY_RUN", (shape.tokens <= 8 && self.role().is_none()).into())])
             .array("first_block", first_blocks)
             .argument("token_groups", token_groups);
-        let launch = self.with_prefetches(launch, matmul);
+        let launch = self.with_prefetches(launch, matmul, matmul.prefetch);
         Plan { launch, parts: shape.parts, kinds }
     }
 }

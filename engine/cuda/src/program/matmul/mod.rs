@@ -1,7 +1,10 @@
 //! Matmuls of weights and activations, whichever kernel works them out.
 
 mod absorb;
+mod jobs;
+mod matvec;
 mod mma;
+mod portable_gemm;
 mod prefetch;
 mod shape;
 mod sum_order;
@@ -10,13 +13,14 @@ mod wgmma;
 use pronghorn_model::Matrix;
 
 pub use absorb::Absorbed;
+pub use jobs::MIN_JOB_TOKENS;
 pub use prefetch::Prefetch;
 pub use shape::{CODEBOOK_GROUP_TOKENS, block_tokens};
 pub use sum_order::{MAX_GROUP_TOKENS, Shapes};
-pub use wgmma::MIN_JOB_TOKENS;
 
 use super::builder::Builder;
 use super::experts::{CachedExperts, copy_weights};
+use crate::formats::{Tiling, as_packed};
 use crate::launch::{Argument, Launch, Region, Traffic};
 use crate::layout::{Order, padded};
 use crate::scratch::{self, Buffer, Half};
@@ -25,6 +29,9 @@ use crate::scratch::{self, Buffer, Half};
 const MAX_ROWS_READING_ONCE: usize = 64;
 /// Among which a matmul's columns are split.
 const MAX_PARTS: usize = 16;
+
+/// The columns that a lane's runs span, which most kernels take in one round.
+const ROUND_COLUMNS: usize = 128;
 
 /// As in kernels/epilogue.cuh.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,6 +67,23 @@ impl<'a> Operand<'a> {
 
     pub fn both(&self) -> [&'a Matrix; 2] {
         [self.first, self.second.unwrap_or(self.first)]
+    }
+
+    /// The C++ type that multiplies it, with any further arguments that its kernel's template takes.
+    fn kind(&self, more: &[usize]) -> String {
+        let [a, b] = self.both().map(|matrix| as_packed(matrix.any_format()));
+        let more: String = more.iter().map(|argument| format!(", {argument}")).collect();
+        format!("Kind<{a}, {b}, {}{more}>", self.routed)
+    }
+
+    fn rounds(&self) -> usize {
+        self.first.columns().div_ceil(ROUND_COLUMNS)
+    }
+
+    /// As in kernels/accumulate.cuh.
+    fn table_bytes(&self) -> usize {
+        let [a, b] = self.both().map(|matrix| as_packed(matrix.any_format()));
+        Tiling::of(a).table + if a == b { 0 } else { Tiling::of(b).table }
     }
 }
 
@@ -128,6 +152,17 @@ impl<'a> Matmul<'a> {
     /// The pairs of tiles in one of an operand's matrices.
     pub fn pairs(&self, operand: &Operand) -> usize {
         self.order().rows(operand.first.rows()) / if operand.second.is_some() { 16 } else { 32 }
+    }
+
+    /// Where each operand's blocks start, and then where the last's end: see kernels/segments.cuh. A block takes
+    /// `block_pairs` of a matrix's pairs. If the matrix is not routed, `sharers` blocks take the same ones.
+    fn first_blocks(&self, block_pairs: usize, sharers: usize) -> Vec<usize> {
+        let ends = self.operands.iter().scan(0, |end, operand| {
+            let groups = self.routing.filter(|_| operand.routed).map_or(sharers, |routing| routing.max_groups);
+            *end += groups * self.pairs(operand).div_ceil(block_pairs);
+            Some(*end)
+        });
+        [0].into_iter().chain(ends).collect()
     }
 
     /// Where each operand's results start in a row of the output, and then where the last ends.
@@ -231,6 +266,14 @@ impl<M> Builder<'_, M> {
         staged
     }
 
+    /// With the fastest kernel for this card and this many tokens.
+    fn plan(&mut self, matmul: &Matmul) -> Plan {
+        self.plan_wgmma(matmul)
+            .or_else(|| self.plan_portable_gemm(matmul))
+            .or_else(|| self.plan_matvec(matmul))
+            .unwrap_or_else(|| self.plan_mma(matmul))
+    }
+
     /// Returns how many rows of the output each token has.
     pub fn multiply<T>(
         &mut self,
@@ -240,7 +283,7 @@ impl<M> Builder<'_, M> {
         output_stride: usize,
     ) -> usize {
         let Matmul { epilogue, ref operands, routing, .. } = matmul;
-        let Plan { launch, parts, kinds } = self.plan_wgmma(&matmul).unwrap_or_else(|| self.plan_mma(&matmul));
+        let Plan { launch, parts, kinds } = self.plan(&matmul);
         let mut distinct = kinds.clone();
         distinct.sort();
         distinct.dedup();

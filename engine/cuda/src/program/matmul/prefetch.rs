@@ -25,11 +25,11 @@ pub struct Prefetch {
 
 impl<M> Builder<'_, M> {
     /// Adds what kernels/prefetch.cuh needs. The next matmul's weights are filled in when it is written.
-    pub(super) fn with_prefetches(&self, launch: Launch, matmul: &Matmul) -> Launch {
+    pub(super) fn with_prefetches(&self, launch: Launch, matmul: &Matmul, prefetch: Option<Prefetch>) -> Launch {
         let is_decoding = !matches!(self.kind, ProgramKind::Mixed | ProgramKind::Head);
         let is_cached = matmul.routing.is_some_and(|routing| routing.cached.is_some());
         let most_bytes = if is_cached { MAX_CACHED_EXPERT_BYTES } else { MAX_NEXT_KERNEL_BYTES };
-        let launch = match matmul.prefetch.filter(|_| is_decoding) {
+        let launch = match prefetch.filter(|_| is_decoding) {
             Some(Prefetch { what, start, size }) => launch
                 .define("PREFETCH_NEXT", what)
                 .constants([("PREFETCH_BYTES", self.prefetch_limit(most_bytes))])

@@ -46,9 +46,6 @@ const MAX_SPREAD_TOKENS: usize = 4;
 pub const CODEBOOK_GROUP_TOKENS: usize = 4;
 /// With this many warps for each multiprocessor, experts stream best with as many blocks at once as fit.
 const STREAMING_WARPS: usize = 8;
-/// Dense matrices gain from small blocks if their units are narrow, as those of Q8_0 are, and they have this many pairs.
-const NARROW_UNIT_COLUMNS: usize = 128;
-const MIN_SMALL_BLOCK_PAIRS: usize = 32;
 
 /// The constants of the same names in kernels/matmul.cu.
 #[derive(Clone, Copy, Debug)]
@@ -106,7 +103,6 @@ pub struct Problem {
     tokens: usize,
     most_parts: usize,
     routed: bool,
-    has_one_row: bool,
 }
 
 impl Problem {
@@ -125,7 +121,7 @@ impl Problem {
                 units: operand.first.columns().div_ceil(unit_columns),
                 unit_columns,
                 unit_bytes: a.tile_bytes(unit_columns) + b.tile_bytes(unit_columns),
-                table_bytes: a.table + if formats[0] == formats[1] { 0 } else { b.table },
+                table_bytes: operand.table_bytes(),
                 is_wide: false,
             }
         };
@@ -134,7 +130,6 @@ impl Problem {
             tokens,
             most_parts: matmul.most_parts,
             routed: matmul.routing.is_some(),
-            has_one_row: rows == 1,
         };
         let wide_bytes = WIDE_FORMAT_RATIO * problem.main().column_bytes();
         problem.works.iter_mut().for_each(|work| work.is_wide = work.column_bytes() >= wide_bytes);
@@ -199,15 +194,13 @@ impl Problem {
         let plentiful = warps >= PLENTY_OF_WARPS * card.multiprocessors;
         let max_parts = if plentiful { 1 } else { self.most_parts() };
         let known = self.known_best(warps, main, card);
-        // Small blocks pay only if several share a multiprocessor.
-        let fewest_known_resident = if self.prefers_small_blocks(card) { 2 } else { 1 };
         let is_streaming = self.has_small_groups() && warps >= STREAMING_WARPS * card.multiprocessors;
         let mut best: Option<(f64, Shape)> = None;
         for (row_warps, k_warps) in (1..=8).flat_map(|rows| (1..=16 / rows).map(move |k| (rows, k))) {
             for (parts, resident) in (1..=max_parts).flat_map(|parts| (1..=8).map(move |resident| (parts, resident))) {
                 let Some(shape) = self.shape(row_warps, k_warps, parts, resident, card) else { continue };
                 if k_warps <= main.units.div_ceil(parts) && shape.stages(main) >= fewest_stages {
-                    let cycles = match known == Some((row_warps, k_warps)) && resident >= fewest_known_resident {
+                    let cycles = match known == Some((row_warps, k_warps)) {
                         true if is_streaming => 1.0 / resident as f64,
                         is_known => self.cycles(&shape, main, card) * if is_known { KNOWN_BEST_FACTOR } else { 1.0 },
                     };
@@ -224,41 +217,17 @@ impl Problem {
 
     /// The row and column warps, where measurements overrule the model.
     fn known_best(&self, warps: usize, main: &Work, card: &Card) -> Option<(usize, usize)> {
-        if let Some(known) = self.known_small_blocks(warps, main, card) {
-            return Some(known);
-        }
         match (self.has_small_groups(), warps / card.multiprocessors) {
-            // Half the card's warps, so that the down matmul can load its weights beside the one before it. For one row,
-            // fewer rounds gain more than that.
+            // Half the card's warps, so that the down matmul can load its weights beside the one before it.
             (true, ..5) => {
-                let (card_warps, wide_from) = if self.has_one_row { (24, 8) } else { (12, 4) };
-                let rounds = main.units.div_ceil(card_warps * card.multiprocessors / warps);
+                let rounds = main.units.div_ceil(max_warps(self.tokens) / 2 * card.multiprocessors / warps);
                 let k_warps = main.units.div_ceil(rounds).min(8);
-                Some((if k_warps >= wide_from { 1 } else { 2 }, k_warps))
+                Some((if k_warps >= 4 { 1 } else { 2 }, k_warps))
             }
             (true, STREAMING_WARPS..) if self.tokens == CODEBOOK_GROUP_TOKENS && main.table_bytes > 0 => Some((2, 2)),
             (true, STREAMING_WARPS..) => Some((4, 1)),
             (_, PLENTY_OF_WARPS..) => Some((if self.tokens <= 8 { 4 } else { 8 }, 1)),
             _ => None,
-        }
-    }
-
-    /// Without an early start, small blocks of a few rounds each multiply some weights while others are still arriving.
-    fn prefers_small_blocks(&self, card: &Card) -> bool {
-        self.has_one_row && !card.hopper
-    }
-
-    fn known_small_blocks(&self, warps: usize, main: &Work, card: &Card) -> Option<(usize, usize)> {
-        let warps_each = warps / card.multiprocessors;
-        if !self.prefers_small_blocks(card) {
-            None
-        } else if self.routed {
-            // Of two column warps that share three units, one would idle half the time.
-            let k_warps = if matches!(main.units, 1 | 3) { 1 } else { 2 };
-            (warps_each < STREAMING_WARPS).then_some((2, k_warps))
-        } else {
-            let gains = main.unit_columns == NARROW_UNIT_COLUMNS && warps >= MIN_SMALL_BLOCK_PAIRS;
-            (gains && warps_each < PLENTY_OF_WARPS).then_some((1, main.units.min(4)))
         }
     }
 

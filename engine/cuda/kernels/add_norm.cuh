@@ -1,0 +1,42 @@
+// With one token, kernels/add_norm.cu takes longer to launch than to run, so every block of the router does its work
+// instead. They read `args.residual_copy`, which the last add_norm left, so that one of them can write the residual.
+#pragma once
+#include "input.cuh"
+
+// Calls `put(quad, halves)` for all of the normalised row. The block that `is_first` also stores it, and the residual.
+template <class Put>
+DEVICE void compute_norm(const Args& args, bool is_first, Put put) {
+    constexpr int QUADS = WIDTH / 4;
+    constexpr int EACH = divide_up(QUADS, THREADS);
+    auto quad_of = [](int i) { return min(i * THREADS + (int)threadIdx.x, QUADS - 1); };
+    auto is_own = [](int i) { return QUADS % THREADS == 0 || i * THREADS + threadIdx.x < QUADS; };
+    float4 weights[EACH];
+    float4 values[EACH];
+    uint2 results[EACH][RESULT_PARTS];
+    UNROLL for (int i = 0; i < EACH; i++) {
+        weights[i] = ((const float4*)args.norm)[quad_of(i)];
+        values[i] = ((const float4*)args.residual_copy)[quad_of(i)];
+        UNROLL for (int part = 0; part < RESULT_PARTS; part++) {
+            results[i][part] = ((const uint2*)args.results)[part * QUADS + quad_of(i)];
+        }
+    }
+    float squares = 0;
+    UNROLL for (int i = 0; i < EACH; i++) {
+        float4 sum = {};
+        UNROLL for (const uint2 more : results[i]) {
+            sum = sum + float4{low_half(more.x), high_half(more.x), low_half(more.y), high_half(more.y)};
+        }
+        values[i] = values[i] + sum * F16_HEADROOM;
+        squares += is_own(i) ? dot(values[i], values[i]) : 0;
+    }
+    const float factor = rsqrtf(block_reduce(squares, Sum()) / WIDTH + args.epsilon.real());
+    ToHalves to_halves{args.saturations};
+    UNROLL for (int i = 0; i < EACH; i++) {
+        const float4 x = values[i] * factor * weights[i];
+        put(quad_of(i), uint2{halves(x.x, x.y), halves(x.z, x.w)});
+        if (is_first) {
+            ((float4*)args.residual)[quad_of(i)] = values[i];
+            store_input_quad(args.input, quad_of(i), x, to_halves);
+        }
+    }
+}

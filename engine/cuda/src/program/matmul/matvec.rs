@@ -1,0 +1,168 @@
+//! Launches of kernels/matvec.cu.
+//!
+//! A launch takes microseconds, so it is fastest when all its blocks are resident at once and each warp has few rounds.
+//! As for the other kernels, the choice depends only on the sizes and the card.
+
+use super::sum_order::SumOrder;
+use super::{Absorbed, Matmul, Operand, Plan, ROUND_COLUMNS};
+use crate::formats::Tiling;
+use crate::launch::Launch;
+use crate::program::builder::{Builder, Role};
+
+/// The columns of an `mma`.
+pub const MAX_MATVEC_TOKENS: usize = 8;
+const MAX_K_WARPS: usize = 8;
+/// A block takes more than one pair of tiles if that leaves it with at most this many warps.
+const MAX_WARPS_FOR_SEVERAL_PAIRS: usize = 6;
+/// A launch that would need more rounds to be resident at once runs in waves instead, with about `STREAMING_ROUNDS`.
+const MAX_ROUNDS: usize = 5;
+const STREAMING_ROUNDS: usize = 4;
+/// A matrix too small to give every multiprocessor a block is cut into this many parts, if each keeps so many warps.
+const SMALL_MATRIX_PARTS: usize = 4;
+const SMALL_MATRIX_K_WARPS: usize = 4;
+/// With this many pairs for each multiprocessor, as in the output head, kernels/matmul.cu is as fast or faster.
+const PLENTY_OF_PAIRS: usize = 32;
+/// At least this many blocks must fit a multiprocessor's shared memory.
+const MIN_RESIDENT_BLOCKS: usize = 3;
+
+/// The registers of a multiprocessor for each lane, and those that a thread needs beside its weights.
+const LANE_REGISTERS: usize = 2048;
+const OTHER_REGISTERS: usize = 44;
+/// The warps on a multiprocessor, from the most that gains anything down.
+const RESIDENT_WARPS: [usize; 3] = [24, 16, 8];
+
+/// The constants of the same names in the kernel.
+#[derive(Clone, Copy)]
+struct Shape {
+    k_warps: usize,
+    parts: usize,
+    depth: usize,
+}
+
+impl Shape {
+    fn row_warps(self) -> usize {
+        (MAX_WARPS_FOR_SEVERAL_PAIRS / self.k_warps).clamp(1, 4)
+    }
+
+    fn warps(self) -> usize {
+        self.row_warps() * self.k_warps
+    }
+}
+
+/// The registers that a thread's weights of one round take: four runs, and their heads.
+fn round_registers(operand: &Operand) -> usize {
+    let [a, b] = operand.both().map(|matrix| Tiling::of(matrix.any_format()));
+    [a, b].iter().map(|tiling| 2 * (tiling.body.div_ceil(4) + tiling.head.div_ceil(4))).sum()
+}
+
+fn resident_warps(operand: &Operand, depth: usize) -> usize {
+    let registers = OTHER_REGISTERS + depth * round_registers(operand);
+    RESIDENT_WARPS.into_iter().find(|warps| warps * registers <= LANE_REGISTERS).unwrap_or(1)
+}
+
+impl Matmul<'_> {
+    fn computes_input(&self) -> bool {
+        matches!(self.absorbs, Some(Absorbed::LowRank(_) | Absorbed::Norm(_)))
+    }
+
+    /// The operand with the most weights to read.
+    fn main_operand(&self) -> &Operand<'_> {
+        let largest = self.operands.iter().max_by_key(|operand| (operand.routed, self.pairs(operand)));
+        largest.expect("a matmul has a matrix")
+    }
+}
+
+impl<M> Builder<'_, M> {
+    /// The rows of activations that a block takes.
+    fn matvec_tokens(&self, matmul: &Matmul) -> usize {
+        matmul.routing.map_or(self.rows, |routing| routing.group_tokens.min(self.rows)).next_power_of_two()
+    }
+
+    fn matvec_blocks(&self, matmul: &Matmul, shape: Shape) -> Vec<usize> {
+        matmul.first_blocks(shape.row_warps(), self.rows.div_ceil(self.matvec_tokens(matmul)) * shape.parts)
+    }
+
+    /// With several tokens, Hopper's bulk copies stream the larger matrices faster.
+    fn prefers_matvec(&self, matmul: &Matmul) -> bool {
+        let is_plenty = matmul.pairs(matmul.main_operand()) >= PLENTY_OF_PAIRS * self.card.multiprocessors;
+        let is_small = self.rows == 1 || matmul.most_parts > 1;
+        self.rows <= MAX_MATVEC_TOKENS && !is_plenty && (is_small || !self.card.hopper)
+    }
+
+    fn fastest_matvec(&self, matmul: &Matmul) -> Shape {
+        let (main, multiprocessors) = (matmul.main_operand(), self.card.multiprocessors);
+        let is_small = matmul.pairs(main) * SMALL_MATRIX_PARTS <= multiprocessors;
+        let with_rounds = |rounds: usize, depth: usize| {
+            let shares = main.rounds().div_ceil(rounds);
+            let least_parts = if is_small { SMALL_MATRIX_PARTS.min(shares / SMALL_MATRIX_K_WARPS) } else { 1 };
+            let parts = shares.div_ceil(MAX_K_WARPS).max(least_parts).min(matmul.most_parts);
+            Shape { k_warps: shares.div_ceil(parts), parts, depth }
+        };
+        let is_one_wave = |shape: &Shape| {
+            let resident = resident_warps(main, shape.depth) / shape.warps() * multiprocessors;
+            shape.k_warps <= MAX_K_WARPS && self.matvec_blocks(matmul, *shape)[matmul.operands.len()] <= resident
+        };
+        if self.rows == 1 && main.rounds() <= MAX_K_WARPS {
+            return with_rounds(1, 1);
+        }
+        let rounds_and_depths = [(1, 1), (2, 2), (2, 1)].into_iter().chain((3..=MAX_ROUNDS).map(|rounds| (rounds, 2)));
+        let mut shapes = rounds_and_depths.map(|(rounds, depth)| with_rounds(rounds, depth));
+        shapes.find(is_one_wave).unwrap_or_else(|| {
+            let shares = (main.rounds() / STREAMING_ROUNDS).max(1);
+            let parts = shares.div_ceil(MAX_K_WARPS).min(matmul.most_parts);
+            Shape { k_warps: shares.div_ceil(parts).min(MAX_K_WARPS), parts, depth: 2 }
+        })
+    }
+
+    /// None where kernels/matmul.cu is the faster. Only this kernel can compute its own input.
+    pub fn plan_matvec(&mut self, matmul: &Matmul) -> Option<Plan> {
+        if !matmul.computes_input() && !self.prefers_matvec(matmul) {
+            return None;
+        }
+        let is_fixed = self.role() == Some(Role::Decode);
+        let shape = if is_fixed {
+            let SumOrder { k_warps, parts } = self.shapes.compromise(matmul, self.card);
+            Shape { k_warps, parts, depth: 2 }
+        } else {
+            self.fastest_matvec(matmul)
+        };
+        // As `Share` in the kernel.
+        let rounds = |operand: &Operand| {
+            let has_heads = operand.both().iter().any(|matrix| Tiling::of(matrix.any_format()).head > 0);
+            let unit = if is_fixed && has_heads { 2 } else { 1 };
+            (operand.rounds() / unit).div_ceil(shape.parts * shape.k_warps) * unit
+        };
+        let tokens = self.matvec_tokens(matmul);
+        let shared_bytes = |operand: &Operand| {
+            let rounds = if matmul.computes_input() { operand.rounds() } else { shape.warps() * rounds(operand) };
+            operand.table_bytes() + rounds * tokens * ROUND_COLUMNS * size_of::<u16>()
+        };
+        let shared_bytes = matmul.operands.iter().map(shared_bytes).max()?;
+        if !matmul.computes_input() && MIN_RESIDENT_BLOCKS * shared_bytes > self.card.shared_bytes {
+            return None;
+        }
+
+        let first_blocks = self.matvec_blocks(matmul, shape);
+        let blocks = first_blocks[matmul.operands.len()];
+        let main = matmul.main_operand();
+        let resident_warps = match blocks <= self.card.multiprocessors {
+            true => shape.warps(),
+            false => resident_warps(main, shape.depth.min(rounds(main))),
+        };
+        // An operand of a wider format than the main one may have registers for only one round.
+        let kind = |operand: &Operand| {
+            let room = (LANE_REGISTERS / resident_warps - OTHER_REGISTERS) / round_registers(operand);
+            operand.kind(&[rounds(operand), shape.depth.min(rounds(operand)).min(room).max(1)])
+        };
+        let launch = Launch::new("matvec", [blocks, 1], 32 * shape.warps())
+            .resident((resident_warps / shape.warps()).max(1))
+            .shared(shared_bytes)
+            .constants([("TOKENS", tokens), ("TOKEN_GROUPS", self.rows.div_ceil(tokens)), ("K_WARPS", shape.k_warps)])
+            .constants([("COMPUTES_INPUT", matmul.computes_input().into()), ("IN_FIXED_ORDER", is_fixed.into())])
+            .argument("rows", self.rows)
+            .array("first_block", first_blocks);
+        // With Hopper's early start the memory is never idle, and prefetches only get in the way.
+        let launch = self.with_prefetches(launch, matmul, matmul.prefetch.filter(|_| !self.card.hopper));
+        Some(Plan { launch, parts: shape.parts, kinds: matmul.operands.iter().map(kind).collect() })
+    }
+}
