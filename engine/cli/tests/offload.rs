@@ -110,7 +110,7 @@ fn qwen36_gives_the_same_bits_on_the_kernels_of_most_cards() {
     check(&cut("qwen3.6-35b-a3b"), LARGE_LIMITS, &LARGE_STEPS, true, &PLACEMENTS[..7]);
 }
 
-/// A matmul of few tokens stores a missed expert from its registers, and later steps read what it stored.
+/// On Hopper, the matmul of one token stores a missed expert from its registers, and later steps read what it stored.
 #[test]
 #[ignore = "needs a GPU"]
 fn experts_of_every_format_are_cached_whole() {
@@ -122,8 +122,8 @@ fn experts_of_every_format_are_cached_whole() {
         shape.set_vocabulary(512).unwrap();
         shape.set_any_format(format);
         let model = common::synthesize(&shape);
-        let expected = logits(&mut start(&model, FEW_TOKENS, true, |_| {}), 1, &[1; 4]);
-        let mut backend = start(&model, FEW_TOKENS, true, |options| options.expert_cache = cache(0, 0, true));
+        let expected = logits(&mut start(&model, FEW_TOKENS, false, |_| {}), 1, &[1; 4]);
+        let mut backend = start(&model, FEW_TOKENS, false, |options| options.expert_cache = cache(0, 0, true));
         assert!(logits(&mut backend, 1, &[1; 4]) == expected, "{format}");
         let counts = backend.expert_counts().unwrap();
         assert!(counts.hits > 0 && counts.misses > 0, "{format}");

@@ -12,6 +12,7 @@ use crate::program::builder::{Builder, Role};
 /// The columns of an `mma`.
 pub const MAX_MATVEC_TOKENS: usize = 8;
 const MAX_K_WARPS: usize = 8;
+const MAX_ROW_WARPS: usize = 4;
 /// A block takes more than one pair of tiles if that leaves it with at most this many warps.
 const MAX_WARPS_FOR_SEVERAL_PAIRS: usize = 6;
 /// A launch that would need more rounds to be resident at once runs in waves instead, with about `STREAMING_ROUNDS`.
@@ -41,7 +42,7 @@ struct Shape {
 
 impl Shape {
     fn row_warps(self) -> usize {
-        (MAX_WARPS_FOR_SEVERAL_PAIRS / self.k_warps).clamp(1, 4)
+        (MAX_WARPS_FOR_SEVERAL_PAIRS / self.k_warps).clamp(1, MAX_ROW_WARPS)
     }
 
     fn warps(self) -> usize {
@@ -82,25 +83,33 @@ impl<M> Builder<'_, M> {
         matmul.first_blocks(shape.row_warps(), self.rows.div_ceil(self.matvec_tokens(matmul)) * shape.parts)
     }
 
-    /// With several tokens, Hopper's bulk copies stream the larger matrices faster.
     fn prefers_matvec(&self, matmul: &Matmul) -> bool {
         let is_plenty = matmul.pairs(matmul.main_operand()) >= PLENTY_OF_PAIRS * self.card.multiprocessors;
-        let is_small = self.rows == 1 || matmul.most_parts > 1;
-        self.rows <= MAX_MATVEC_TOKENS && !is_plenty && (is_small || !self.card.hopper)
+        let is_faster = match self.card.hopper {
+            // With several tokens, bulk copies stream the larger matrices as fast.
+            true => self.rows == 1 || matmul.most_parts > 1,
+            // The kernel's loads use PCIe less well than whole tiles do, and on these cards experts often cross it.
+            // Experts that are all on the card must take the same kernel, to give the same bits.
+            false => matmul.routing.is_none(),
+        };
+        self.rows <= MAX_MATVEC_TOKENS && !is_plenty && is_faster
     }
 
     fn fastest_matvec(&self, matmul: &Matmul) -> Shape {
         let (main, multiprocessors) = (matmul.main_operand(), self.card.multiprocessors);
         let is_small = matmul.pairs(main) * SMALL_MATRIX_PARTS <= multiprocessors;
+        // Fewer parts are quicker to add up, and an early start hides how long a large block takes to load.
+        let has_large_blocks = is_small && self.rows == 1 && self.card.hopper;
+        let most_k_warps = if has_large_blocks { 2 * MAX_K_WARPS } else { MAX_K_WARPS };
         let with_rounds = |rounds: usize, depth: usize| {
             let shares = main.rounds().div_ceil(rounds);
             let least_parts = if is_small { SMALL_MATRIX_PARTS.min(shares / SMALL_MATRIX_K_WARPS) } else { 1 };
-            let parts = shares.div_ceil(MAX_K_WARPS).max(least_parts).min(matmul.most_parts);
+            let parts = shares.div_ceil(most_k_warps).max(least_parts).min(matmul.most_parts);
             Shape { k_warps: shares.div_ceil(parts), parts, depth }
         };
         let is_one_wave = |shape: &Shape| {
             let resident = resident_warps(main, shape.depth) / shape.warps() * multiprocessors;
-            shape.k_warps <= MAX_K_WARPS && self.matvec_blocks(matmul, *shape)[matmul.operands.len()] <= resident
+            shape.k_warps <= most_k_warps && self.matvec_blocks(matmul, *shape)[matmul.operands.len()] <= resident
         };
         if self.rows == 1 && main.rounds() <= MAX_K_WARPS {
             return with_rounds(1, 1);

@@ -103,6 +103,7 @@ pub struct Problem {
     tokens: usize,
     most_parts: usize,
     routed: bool,
+    has_one_row: bool,
 }
 
 impl Problem {
@@ -130,6 +131,7 @@ impl Problem {
             tokens,
             most_parts: matmul.most_parts,
             routed: matmul.routing.is_some(),
+            has_one_row: rows == 1,
         };
         let wide_bytes = WIDE_FORMAT_RATIO * problem.main().column_bytes();
         problem.works.iter_mut().for_each(|work| work.is_wide = work.column_bytes() >= wide_bytes);
@@ -194,13 +196,15 @@ impl Problem {
         let plentiful = warps >= PLENTY_OF_WARPS * card.multiprocessors;
         let max_parts = if plentiful { 1 } else { self.most_parts() };
         let known = self.known_best(warps, main, card);
+        // Small blocks pay only if several share a multiprocessor.
+        let fewest_known_resident = if self.prefers_small_blocks(card) { 2 } else { 1 };
         let is_streaming = self.has_small_groups() && warps >= STREAMING_WARPS * card.multiprocessors;
         let mut best: Option<(f64, Shape)> = None;
         for (row_warps, k_warps) in (1..=8).flat_map(|rows| (1..=16 / rows).map(move |k| (rows, k))) {
             for (parts, resident) in (1..=max_parts).flat_map(|parts| (1..=8).map(move |resident| (parts, resident))) {
                 let Some(shape) = self.shape(row_warps, k_warps, parts, resident, card) else { continue };
                 if k_warps <= main.units.div_ceil(parts) && shape.stages(main) >= fewest_stages {
-                    let cycles = match known == Some((row_warps, k_warps)) {
+                    let cycles = match known == Some((row_warps, k_warps)) && resident >= fewest_known_resident {
                         true if is_streaming => 1.0 / resident as f64,
                         is_known => self.cycles(&shape, main, card) * if is_known { KNOWN_BEST_FACTOR } else { 1.0 },
                     };
@@ -218,6 +222,10 @@ impl Problem {
     /// The row and column warps, where measurements overrule the model.
     fn known_best(&self, warps: usize, main: &Work, card: &Card) -> Option<(usize, usize)> {
         match (self.has_small_groups(), warps / card.multiprocessors) {
+            // Of two column warps that share three units, one would idle half the time.
+            (_, ..STREAMING_WARPS) if self.prefers_small_blocks(card) => {
+                Some((2, if matches!(main.units, 1 | 3) { 1 } else { 2 }))
+            }
             // Half the card's warps, so that the down matmul can load its weights beside the one before it.
             (true, ..5) => {
                 let rounds = main.units.div_ceil(max_warps(self.tokens) / 2 * card.multiprocessors / warps);
@@ -229,6 +237,11 @@ impl Problem {
             (_, PLENTY_OF_WARPS..) => Some((if self.tokens <= 8 { 4 } else { 8 }, 1)),
             _ => None,
         }
+    }
+
+    /// Without an early start, small blocks of a few rounds each multiply some weights while others are still arriving.
+    fn prefers_small_blocks(&self, card: &Card) -> bool {
+        self.routed && self.has_one_row && !card.hopper
     }
 
     fn cycles(&self, shape: &Shape, main: &Work, card: &Card) -> f64 {
