@@ -56,6 +56,7 @@ fn both_engines_fill_the_same_small_card(lab: &Lab) {
         output.contains("75% hits and 2 MB fetched a token") && output.contains("in 12 GiB of the card"),
         "{output}"
     );
+    assert!(output.contains("75% hits and 10 MB fetched a request"), "{output}");
     assert!(lab.0.path().join("target/twins/small--topics=1,3.gguf").exists());
     let ours = "--card-memory 12G -fitt 150 --metrics --host-memory 32G --spec-type none";
     assert_eq!(lab.take_starts("ours", "--card-memory"), [ours; 2]);

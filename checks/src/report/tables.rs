@@ -67,7 +67,7 @@ fn scenario_notes(record: &Record, cell: Cell) -> impl Iterator<Item = String> {
         gate.host_gib()
             .and(note(Note::ResidentBytes))
             .map(|bytes| format!("{:.1} GiB resident", bytes / f64::from(1 << 30))),
-        experts.map(|(hits, bytes)| format!("{:.0}% hits and {:.0} MB fetched a token", 100.0 * hits, bytes / 1e6)),
+        experts.map(|(hits, bytes)| format!("{:.0}% hits and {}", 100.0 * hits, fetched(gate, bytes))),
         best_setup(&record.legs, gate, cell).map(|flags| format!("the oracle with `{flags}`")),
         Some(failed_setups(&record.legs, gate, cell))
             .filter(|&count| count > 0)
@@ -75,6 +75,14 @@ fn scenario_notes(record: &Record, cell: Cell) -> impl Iterator<Item = String> {
         gate.is_against_base().then(|| format!("against Pronghorn with its usual {}", gate.options().join(" and "))),
     ];
     notes.into_iter().flatten()
+}
+
+/// A record has the bytes for each generated token, but nearly all of a first token's are its prompt's.
+fn fetched(gate: &Gate, bytes_a_token: f64) -> String {
+    match gate.axis {
+        Axis::Ttft => format!("{:.0} MB fetched a request", bytes_a_token * gate.generate as f64 / 1e6),
+        _ => format!("{:.0} MB fetched a token", bytes_a_token / 1e6),
+    }
 }
 
 fn acceptance(record: &Record) -> Option<String> {
