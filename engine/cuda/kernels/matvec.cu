@@ -101,6 +101,7 @@ DEVICE void put_quad(u8* input, int token, int quad, uint2 values) {
 // A warp has at most ROUNDS rounds.
 template <class A, class B, bool ROUTED, int ROUNDS, int DEPTH>
 struct Kind {
+    static_assert(!ROUTED || TOKENS == 1, "an expert has one group of tokens");
     static constexpr bool CAN_GO_BY_RUN = !IN_FIXED_ORDER && SAME<A, B> && HAS_CODES<A>;
     // The router has just run, so even the weights' addresses must wait for it.
     static constexpr bool WAITS_FIRST = !HOPPER || ROUTED && EPILOGUE == SWIGLU;
@@ -111,8 +112,8 @@ struct Kind {
         const u32 pairs = args.pairs[segment].number();
         const u32 halves = args.columns[segment].number() / 128;
         const u32 row_blocks = (pairs + ROW_WARPS - 1) / ROW_WARPS;
-        const u32 row_block = ROUTED ? block % row_blocks : block / TOKEN_GROUPS / PARTS;
-        const u32 part = ROUTED ? 0 : block / TOKEN_GROUPS % PARTS;
+        const u32 row_block = ROUTED ? block % row_blocks : block / PARTS;
+        const u32 part = ROUTED ? 0 : block % PARTS;
         const u32 pair = row_block * ROW_WARPS + warp / K_WARPS;
         const Share<A::HEAD || B::HEAD ? 2 : 1> share(pair < pairs ? halves : 0, part, warp % K_WARPS);
         const u8* tables = dynamic_shared();
@@ -135,10 +136,9 @@ struct Kind {
             }
             copied_tokens = group.tokens;
         } else {
-            group.first = block % TOKEN_GROUPS * TOKENS;
-            group.tokens = min(TOKENS, *(const int*)args.tokens - (int)group.first);
-            group.output_row = unrouted_output_row(group.first + threadIdx.x % TOKENS, part);
-            copied_tokens = args.rows.number() - group.first;
+            group.tokens = min(TOKENS, *(const int*)args.tokens);
+            group.output_row = unrouted_output_row(threadIdx.x % TOKENS, part);
+            copied_tokens = args.rows.number();
         }
         const u64 base = (u64)group.location.weights;
         const bool is_on_host = group.location.slot;
@@ -164,22 +164,15 @@ struct Kind {
                 runs[i].load_global(tiles.first, tiles.second, share.half(i));
             }
         }
-        Prefetch next_kernel = Prefetch::of_step(args);
+        const Prefetch next_kernel = Prefetch::of_step(args);
         if constexpr (!WAITS_FIRST) {
             begin(args.stamp);
             copy_input();
-        }
-        if (is_on_host) {
-            Prefetch::during_miss(args, row_block, row_blocks).request();
-        } else if (ROUTED) {
-            next_kernel =
-                Prefetch::of_expert(args, base, CACHED ? 0 : group.expert, group.count, row_block, row_blocks);
         }
         if (threadIdx.x < TOKENS) {
             output_rows[threadIdx.x] = group.output_row;
         }
 #if COMPUTES_LOW_RANK
-        static_assert(TOKEN_GROUPS == 1);
         auto put = [&](int token, int quad, uint2 values) { put_quad(input, token, quad, values); };
         compute_low_rank<STEP_TOKENS>(args, max(group.tokens, 1), halves * 32, block == 0 && group.tokens > 0, put);
 #elif COMPUTES_NORM
@@ -195,10 +188,8 @@ struct Kind {
         }
 
         // From an expert's weights on the host to the slot that this block helps to fill, or 0.
-        const u64 to_slot = FILLS_CACHE && is_on_host && group.first == 0 ? (u64)group.location.slot - base : 0;
-        // Chance decides which tokens are in an expert's later groups, so those must sum as its first does.
-        const bool is_by_run =
-            CAN_GO_BY_RUN && (TOKENS <= MAX_TOKENS_BY_RUN || group.tokens <= MAX_TOKENS_BY_RUN && group.first == 0);
+        const u64 to_slot = FILLS_CACHE && is_on_host ? (u64)group.location.slot - base : 0;
+        const bool is_by_run = CAN_GO_BY_RUN && (TOKENS <= MAX_TOKENS_BY_RUN || group.tokens <= MAX_TOKENS_BY_RUN);
         Sums<1> sums = {};
         NO_UNROLL for (u32 done = 0; done < ROUNDS; done += DEPTH) {
             UNROLL for (int i = 0; i < DEPTH; i++) {

@@ -48,6 +48,10 @@ impl Shape {
     fn warps(self) -> usize {
         self.row_warps() * self.k_warps
     }
+
+    fn first_blocks(self, matmul: &Matmul) -> Vec<usize> {
+        matmul.first_blocks(self.row_warps(), self.parts)
+    }
 }
 
 /// The registers that a thread's weights of one round take: four runs, and their heads.
@@ -74,15 +78,6 @@ impl Matmul<'_> {
 }
 
 impl<M> Builder<'_, M> {
-    /// The rows of activations that a block takes.
-    fn matvec_tokens(&self, matmul: &Matmul) -> usize {
-        matmul.routing.map_or(self.rows, |routing| routing.group_tokens.min(self.rows)).next_power_of_two()
-    }
-
-    fn matvec_blocks(&self, matmul: &Matmul, shape: Shape) -> Vec<usize> {
-        matmul.first_blocks(shape.row_warps(), self.rows.div_ceil(self.matvec_tokens(matmul)) * shape.parts)
-    }
-
     fn prefers_matvec(&self, matmul: &Matmul) -> bool {
         let is_plenty = matmul.pairs(matmul.main_operand()) >= PLENTY_OF_PAIRS * self.card.multiprocessors;
         let is_faster = match self.card.hopper {
@@ -109,7 +104,7 @@ impl<M> Builder<'_, M> {
         };
         let is_one_wave = |shape: &Shape| {
             let resident = resident_warps(main, shape.depth) / shape.warps() * multiprocessors;
-            shape.k_warps <= most_k_warps && self.matvec_blocks(matmul, *shape)[matmul.operands.len()] <= resident
+            shape.k_warps <= most_k_warps && shape.first_blocks(matmul)[matmul.operands.len()] <= resident
         };
         if self.rows == 1 && main.rounds() <= MAX_K_WARPS {
             return with_rounds(1, 1);
@@ -141,7 +136,7 @@ impl<M> Builder<'_, M> {
             let unit = if is_fixed && has_heads { 2 } else { 1 };
             (operand.rounds() / unit).div_ceil(shape.parts * shape.k_warps) * unit
         };
-        let tokens = self.matvec_tokens(matmul);
+        let tokens = self.rows.next_power_of_two();
         let shared_bytes = |operand: &Operand| {
             let rounds = if matmul.computes_input() { operand.rounds() } else { shape.warps() * rounds(operand) };
             operand.table_bytes() + rounds * tokens * ROUND_COLUMNS * size_of::<u16>()
@@ -151,7 +146,7 @@ impl<M> Builder<'_, M> {
             return None;
         }
 
-        let first_blocks = self.matvec_blocks(matmul, shape);
+        let first_blocks = shape.first_blocks(matmul);
         let blocks = first_blocks[matmul.operands.len()];
         let main = matmul.main_operand();
         let resident_warps = match blocks <= self.card.multiprocessors {
@@ -166,7 +161,7 @@ impl<M> Builder<'_, M> {
         let launch = Launch::new("matvec", [blocks, 1], 32 * shape.warps())
             .resident((resident_warps / shape.warps()).max(1))
             .shared(shared_bytes)
-            .constants([("TOKENS", tokens), ("TOKEN_GROUPS", self.rows.div_ceil(tokens)), ("K_WARPS", shape.k_warps)])
+            .constants([("TOKENS", tokens), ("K_WARPS", shape.k_warps)])
             .constants([("COMPUTES_INPUT", matmul.computes_input().into()), ("IN_FIXED_ORDER", is_fixed.into())])
             .argument("rows", self.rows)
             .array("first_block", first_blocks);
