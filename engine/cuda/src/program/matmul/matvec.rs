@@ -50,7 +50,7 @@ impl Shape {
     }
 
     fn first_blocks(self, matmul: &Matmul) -> Vec<usize> {
-        matmul.first_blocks(self.row_warps(), self.parts)
+        matmul.first_blocks(|_| self.row_warps(), self.parts)
     }
 }
 

@@ -22,14 +22,13 @@ impl<M> Builder<'_, M> {
         let (problem, shape) = self.choose_shape(matmul);
         let (token_groups, warps) = (self.rows.div_ceil(shape.tokens), shape.row_warps * shape.k_warps);
 
-        let (mut kinds, mut first_blocks) = (Vec::new(), vec![0]);
+        let first_blocks =
+            matmul.first_blocks(|index| shape.of(&problem.works[index]).row_warps, token_groups * shape.parts);
+        let mut kinds = Vec::new();
         for (operand, work) in matmul.operands.iter().zip(&problem.works) {
             let spread = shape.spread_of(work);
             let shape = shape.of(work);
             kinds.push(operand.kind(&[spread, shape.stages(work), shape.prefetches(work).into()]));
-            let routing = matmul.routing.filter(|_| operand.routed);
-            let groups = routing.map_or(token_groups * shape.parts, |routing| routing.max_groups);
-            first_blocks.push(first_blocks[kinds.len() - 1] + groups * matmul.pairs(operand).div_ceil(shape.row_warps));
         }
         let launch = Launch::new("matmul", [first_blocks[kinds.len()], 1], 32 * warps)
             .resident(max_warps(shape.tokens) / warps)

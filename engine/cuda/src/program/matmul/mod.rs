@@ -155,11 +155,11 @@ impl<'a> Matmul<'a> {
     }
 
     /// Where each operand's blocks start, and then where the last's end: see kernels/segments.cuh. A block takes
-    /// `block_pairs` of a matrix's pairs. If the matrix is not routed, `sharers` blocks take the same ones.
-    fn first_blocks(&self, block_pairs: usize, sharers: usize) -> Vec<usize> {
-        let ends = self.operands.iter().scan(0, |end, operand| {
+    /// `block_pairs(index)` pairs of the operand with that index. If it is not routed, `sharers` blocks take the same ones.
+    fn first_blocks(&self, block_pairs: impl Fn(usize) -> usize, sharers: usize) -> Vec<usize> {
+        let ends = self.operands.iter().enumerate().scan(0, |end, (index, operand)| {
             let groups = self.routing.filter(|_| operand.routed).map_or(sharers, |routing| routing.max_groups);
-            *end += groups * self.pairs(operand).div_ceil(block_pairs);
+            *end += groups * self.pairs(operand).div_ceil(block_pairs(index));
             Some(*end)
         });
         [0].into_iter().chain(ends).collect()

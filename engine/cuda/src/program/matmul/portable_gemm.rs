@@ -38,12 +38,15 @@ impl Block {
 impl<M> Builder<'_, M> {
     /// None where another kernel is the faster.
     pub fn plan_portable_gemm(&mut self, matmul: &Matmul) -> Option<Plan> {
+        if self.card.hopper || !self.has_tokens_for_gemm() {
+            return None;
+        }
         let (tokens, parts) = self.divide_jobs(matmul);
-        if self.card.hopper || !self.has_tokens_for_gemm() || tokens < MIN_GROUP_TOKENS {
+        if tokens < MIN_GROUP_TOKENS {
             return None;
         }
         let first_blocks = |block: Block, passes: usize| {
-            matmul.first_blocks(passes * block.warps, self.rows.div_ceil(block.tokens) * parts)
+            matmul.first_blocks(|_| passes * block.warps, self.rows.div_ceil(block.tokens) * parts)
         };
         let blocks = |block, passes| first_blocks(block, passes)[matmul.operands.len()];
         let waves = |block, passes| blocks(block, passes) / self.card.multiprocessors;

@@ -22,12 +22,15 @@ impl<M> Builder<'_, M> {
 
     /// None where kernels/matmul.cu is the faster.
     pub fn plan_wgmma(&mut self, matmul: &Matmul) -> Option<Plan> {
-        let (tokens, parts) = self.divide_jobs(matmul);
         // Fewer tokens will do if the matrix has many rows.
         let is_tall = self.role().is_none()
             && self.rows >= MIN_JOB_TOKENS
             && self.rows * matmul.row_blocks() >= MIN_TOKEN_ROW_BLOCKS * self.card.multiprocessors;
-        if !self.card.hopper || !(self.has_tokens_for_gemm() || is_tall) || tokens < MIN_JOB_TOKENS {
+        if !self.card.hopper || !(self.has_tokens_for_gemm() || is_tall) {
+            return None;
+        }
+        let (tokens, parts) = self.divide_jobs(matmul);
+        if tokens < MIN_JOB_TOKENS {
             return None;
         }
         let matrices = || matmul.operands.iter().flat_map(Operand::both);
