@@ -1,15 +1,11 @@
 // With one token, kernels/add_norm.cu takes longer to launch than to run, so every block of the router does its work
 // instead. They read `args.residual_copy`, which the last add_norm left, so that one of them can write the residual.
 #pragma once
-#include "input.cuh"
+#include "norm_row.cuh"
 
 // Calls `put(quad, halves)` for all of the normalised row. The block that `is_first` also stores it, and the residual.
 template <class Put>
 DEVICE void compute_norm(const Args& args, bool is_first, Put put) {
-    constexpr int QUADS = WIDTH / 4;
-    constexpr int EACH = divide_up(QUADS, THREADS);
-    auto quad_of = [](int i) { return min(i * THREADS + (int)threadIdx.x, QUADS - 1); };
-    auto is_own = [](int i) { return QUADS % THREADS == 0 || i * THREADS + threadIdx.x < QUADS; };
     float4 weights[EACH];
     float4 values[EACH];
     uint2 results[EACH][RESULT_PARTS];
@@ -20,16 +16,14 @@ DEVICE void compute_norm(const Args& args, bool is_first, Put put) {
             results[i][part] = ((const uint2*)args.results)[part * QUADS + quad_of(i)];
         }
     }
-    float squares = 0;
     UNROLL for (int i = 0; i < EACH; i++) {
         float4 sum = {};
         UNROLL for (const uint2 more : results[i]) {
-            sum = sum + float4{low_half(more.x), high_half(more.x), low_half(more.y), high_half(more.y)};
+            sum = sum + widened(more);
         }
-        values[i] = values[i] + sum * F16_HEADROOM;
-        squares += is_own(i) ? dot(values[i], values[i]) : 0;
+        values[i] = add_scaled(values[i], sum, F16_HEADROOM);
     }
-    const float factor = rsqrtf(block_reduce(squares, Sum()) / WIDTH + args.epsilon.real());
+    const float factor = norm_factor(values, args.epsilon.real());
     ToHalves to_halves{args.saturations};
     UNROLL for (int i = 0; i < EACH; i++) {
         const float4 x = values[i] * factor * weights[i];

@@ -62,6 +62,7 @@ pub const FILES: &[(&str, &str)] = &files![
     "ngram_convolve.cu",
     "ngram_gate.cu",
     "ngram_gather.cu",
+    "norm_row.cuh",
     "online_softmax.cuh",
     "pack.cu",
     "portable_gemm.cu",

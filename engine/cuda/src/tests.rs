@@ -157,7 +157,6 @@ fn sum_orders(program: &crate::program::Program) -> Vec<(&'static str, Vec<Optio
                 return Some(("matmul", ["K_WARPS", "PARTS"].map(|name| launch.variant.constant(name)).to_vec()));
             }
             "matvec" => &["K_WARPS", "PARTS"],
-            "add_norm" => &["THREADS"],
             "attention" | "prompt_attention" => &["THREADS", "WARP_KEYS"],
             "merge_splits" => &["PAIRS"],
             "rope_cache" => &[],

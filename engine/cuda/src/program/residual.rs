@@ -2,7 +2,7 @@
 
 use pronghorn_model::{Entry, Matrix};
 
-use super::builder::{Builder, Role};
+use super::builder::Builder;
 use super::matmul::{Absorbed, Activations, Epilogue, Matmul};
 use crate::launch::{Argument, Launch};
 use crate::layout::padded;
@@ -45,8 +45,7 @@ impl Builder<'_> {
         let PendingResult { parts, weighted } =
             self.pending.take().unwrap_or(PendingResult { parts: 0, weighted: false });
         // Many tokens get small blocks, whose threads each have several loads in flight.
-        let are_many =
-            self.role().map_or(self.rows * streams > 2 * self.card.multiprocessors, |role| role == Role::Prompt);
+        let are_many = self.rows * streams > 2 * self.card.multiprocessors;
         let columns_a_thread = if are_many { 16 } else { 4 };
         let threads = (width / columns_a_thread).next_multiple_of(32).clamp(32, 1024);
         let launch = Launch::new("add_norm", [self.rows * streams, 1], threads)

@@ -28,9 +28,9 @@ impl<M> Builder<'_, M> {
         self.rows <= MAX_MATVEC_TOKENS && self.rows * parts <= MAX_LOW_RANK_TERMS
     }
 
-    /// The router's blocks add up a row in another order than kernels/add_norm.cu does, and leave no padding.
+    /// The router's blocks write no padding.
     pub fn can_absorb_norm(&self) -> bool {
-        self.rows == 1 && self.role().is_none() && padded(self.width) == self.width && self.width <= MAX_NORM_WIDTH
+        self.rows == 1 && padded(self.width) == self.width && self.width <= MAX_NORM_WIDTH
     }
 
     pub(super) fn with_absorbed(&self, launch: Launch, matmul: &Matmul) -> Launch {
