@@ -70,6 +70,8 @@ impl CudaBackend {
         let flights = (0..STEPS_IN_FLIGHT).map(flight).collect::<Result<_>>()?;
         gpu.finish()?;
         tracing::debug!("the graphs are recorded");
+        let snapshots =
+            Snapshots::new(&gpu, memory.address(Region::State), blueprint.layout.slot_bytes, &limits, &options)?;
         Ok(Self {
             model,
             limits,
@@ -81,7 +83,7 @@ impl CudaBackend {
             submitted: 0,
             collected: None,
             slots: vec![SlotLog::default(); limits.slots],
-            snapshots: Snapshots::default(),
+            snapshots,
             saturations: Saturations::default(),
             profile: None,
             memory,
@@ -280,12 +282,12 @@ impl Backend for CudaBackend {
     fn snapshot(&mut self, slot: usize) -> Answer<Snapshot> {
         let address = self.slot_address(slot)?;
         self.slots[slot].make_final();
-        Ok(self.snapshots.save(&self.gpu, address, self.blueprint.layout.slot_bytes, self.slots[slot])?)
+        Ok(self.snapshots.save(&self.gpu, address, self.slots[slot])?)
     }
 
     fn restore(&mut self, slot: usize, snapshot: &Snapshot) -> Answer<()> {
         let address = self.slot_address(slot)?;
-        self.slots[slot] = self.snapshots.restore(&self.gpu, address, self.snapshot_bytes(), snapshot)?;
+        self.slots[slot] = self.snapshots.restore(&self.gpu, address, snapshot)?;
         Ok(())
     }
 

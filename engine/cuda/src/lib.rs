@@ -144,6 +144,8 @@ pub struct CudaOptions {
     pub cache_types: CacheTypes,
     /// Whether sequences may have images.
     pub takes_images: bool,
+    /// The bytes of RAM that snapshots will be allowed. The backend prepares for them, but does not enforce the limit.
+    pub snapshot_budget: usize,
 }
 
 impl Default for CudaOptions {
@@ -161,6 +163,7 @@ impl Default for CudaOptions {
             max_pinned_bytes: usize::MAX,
             cache_types: CacheTypes::default(),
             takes_images: false,
+            snapshot_budget: 0,
         }
     }
 }

@@ -73,7 +73,7 @@ impl<'a> Planner<'a> {
 
     /// `gpu` is None if the card is imagined.
     pub fn place(self, gpu: Option<Gpu>) -> Result<Placement, Error> {
-        let Choice { limits, options } = self.choose()?;
+        let Choice { limits, mut options } = self.choose()?;
         let Footprint { card: plan, host_bytes, .. } = footprint(&self.card, self.demand.model, &limits, &options)?;
         let keeps_weights_on_host = options.expert_cache.is_some()
             || options.host_layers > 0
@@ -83,13 +83,14 @@ impl<'a> Planner<'a> {
             return Err(Error::TooLittleHostMemory { needed: host_bytes, free: host_room });
         }
         let spare_host_bytes = self.room.snapshots + self.room.host.saturating_sub(host_bytes);
+        options.snapshot_budget = options.snapshot_budget.min(spare_host_bytes.max(LEAST_SNAPSHOT_BYTES));
         Ok(Placement {
             model: self.demand.model.clone(),
             encoder: self.encoder,
             limits,
             plan,
             host_bytes,
-            snapshot_bytes: self.demand.workload.snapshot_bytes.min(spare_host_bytes.max(LEAST_SNAPSHOT_BYTES)),
+            snapshot_bytes: options.snapshot_budget,
             target: Target::Cuda { card: self.card.into(), gpu, options },
         })
     }
@@ -158,6 +159,7 @@ impl<'a> Planner<'a> {
         options.draft_block = self.demand.workload.draft_block.clone();
         options.draft_depth = self.demand.workload.draft_depth;
         options.takes_images = self.demand.workload.vision.is_some();
+        options.snapshot_budget = self.demand.workload.snapshot_bytes;
         options.deterministic = self.demand.preferences.deterministic;
         options.cache_types = self.demand.preferences.cache_types;
         table.apply(&mut options);

@@ -7,7 +7,7 @@ use memmap2::{Advice, MmapMut};
 use rayon::prelude::*;
 
 use super::capture::Resource;
-use super::{Gpu, Pageable, call};
+use super::{Gpu, Pageable, Stream, call};
 use crate::{Error, Result};
 
 const PAGE_BYTES: usize = 4 << 10;
@@ -92,8 +92,19 @@ impl Gpu {
 
     /// Queues a copy into `to`, at `offset`.
     pub(crate) fn fetch(&self, to: &mut HostMemory, offset: usize, from: u64, bytes: usize) -> Result<()> {
+        self.fetch_on(Stream::Main, to, offset, from, bytes)
+    }
+
+    pub(crate) fn fetch_on(
+        &self,
+        stream: Stream,
+        to: &mut HostMemory,
+        offset: usize,
+        from: u64,
+        bytes: usize,
+    ) -> Result<()> {
         assert!(offset + bytes <= to.length);
-        call!(cuMemcpyDtoHAsync_v2(to.pointer.wrapping_add(offset).cast(), from, bytes, self.stream))
+        call!(cuMemcpyDtoHAsync_v2(to.pointer.wrapping_add(offset).cast(), from, bytes, self.handle(stream)))
     }
 
     #[cfg(test)]

@@ -33,7 +33,7 @@ const LOW_PRIORITY: c_int = 0;
 #[derive(Clone, Copy)]
 pub enum Stream {
     Main,
-    /// For copies that go on beside the main stream's kernels, within a graph.
+    /// For copies that go on beside the main stream's kernels.
     Background,
 }
 

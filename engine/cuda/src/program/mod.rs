@@ -27,6 +27,7 @@ use crate::descriptor::structs::Sampled;
 use crate::descriptor::{self, AttentionShape};
 use crate::launch::{Argument, Launch, Region, Variant};
 use crate::layout::{Layout, Unpinned};
+use crate::snapshots::spare_slots;
 use crate::{Card, CudaOptions, Result, STEPS_IN_FLIGHT, upload};
 use builder::Builder;
 use experts::CacheLaunch;
@@ -215,7 +216,7 @@ impl Blueprint {
         let samples = blueprint.samples_per_step(limits);
         let layout = &mut blueprint.layout;
         layout.reserve(Region::Samples, STEPS_IN_FLIGHT * samples * size_of::<Sampled>());
-        layout.reserve(Region::State, limits.slots * layout.slot_bytes);
+        layout.reserve(Region::State, (limits.slots + spare_slots(limits, options)) * layout.slot_bytes);
         let step_bytes = descriptor::max_bytes(&attention, limits, draft_tokens + 1, model.vocabulary);
         let image_bytes = if options.takes_images { descriptor::max_image_bytes(limits) } else { 0 };
         layout.reserve(Region::Step, step_bytes + image_bytes);

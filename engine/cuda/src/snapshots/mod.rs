@@ -1,0 +1,122 @@
+//! Snapshots of recurrent state, in pinned memory that is used again and again.
+//!
+//! A slot takes milliseconds to cross the link, and every stream would wait for that. So a backend with many slots first
+//! copies the slot to a spare one on the card, from which the state goes to the host while later steps run.
+
+mod supply;
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use pronghorn_model::{BackendError, Limits, Snapshot};
+
+use crate::driver::{Event, Gpu, HostMemory, Stream};
+use crate::slots::SlotLog;
+use crate::{CudaOptions, Result};
+use supply::{Reserve, Supply};
+
+/// Few streams lose little by waiting, and a card that has few slots is usually short of memory.
+const SLOTS_FOR_A_SPARE: usize = 8;
+/// A step seldom ends with more snapshots than this.
+const MAX_SPARE_SLOTS: usize = 4;
+
+/// They follow the backend's own slots in memory.
+pub fn spare_slots(limits: &Limits, options: &CudaOptions) -> usize {
+    if options.snapshot_budget > 0 { (limits.slots / SLOTS_FOR_A_SPARE).min(MAX_SPARE_SLOTS) } else { 0 }
+}
+
+struct SpareSlot {
+    address: u64,
+    /// Its last contents have reached the host.
+    emptied: Event,
+}
+
+struct HostCopy {
+    memory: HostMemory,
+    /// The state has arrived.
+    filled: Event,
+}
+
+type Unused = Rc<RefCell<Vec<HostCopy>>>;
+
+pub struct Snapshots {
+    slot_bytes: usize,
+    /// The one that was used longest ago is first.
+    spare_slots: VecDeque<SpareSlot>,
+    unused: Unused,
+    reserve: Reserve,
+    /// If there is no budget, the first snapshot starts it.
+    supply: Option<Supply>,
+}
+
+struct Saved {
+    /// Taken only on drop.
+    copy: Option<HostCopy>,
+    log: SlotLog,
+    unused: Unused,
+}
+
+impl Drop for Saved {
+    fn drop(&mut self) {
+        self.unused.borrow_mut().extend(self.copy.take());
+    }
+}
+
+impl Snapshots {
+    /// `states` is the address of slot 0.
+    pub fn new(gpu: &Gpu, states: u64, slot_bytes: usize, limits: &Limits, options: &CudaOptions) -> Result<Self> {
+        let spare_slot = |index: usize| {
+            Ok(SpareSlot { address: states + ((limits.slots + index) * slot_bytes) as u64, emptied: gpu.event()? })
+        };
+        let spare_slots = (0..spare_slots(limits, options)).map(spare_slot).collect::<Result<_>>()?;
+        let reserve =
+            Reserve { slots: limits.slots, budget: options.snapshot_budget.checked_div(slot_bytes).unwrap_or(0) };
+        let supply = (reserve.budget > 0).then(|| Supply::start(gpu.context(), slot_bytes, reserve));
+        Ok(Self { slot_bytes, spare_slots, unused: Unused::default(), reserve, supply })
+    }
+
+    fn take_copy(&mut self, gpu: &Gpu) -> Result<HostCopy> {
+        if let Some(copy) = self.unused.borrow_mut().pop() {
+            return Ok(copy);
+        }
+        let supply = self.supply.get_or_insert_with(|| Supply::start(gpu.context(), self.slot_bytes, self.reserve));
+        Ok(HostCopy { memory: supply.take()?, filled: gpu.event()? })
+    }
+
+    pub fn save(&mut self, gpu: &Gpu, slot: u64, log: SlotLog) -> Result<Snapshot> {
+        let mut copy = self.take_copy(gpu)?;
+        if let Some(spare) = self.spare_slots.front() {
+            gpu.wait_for(Stream::Main, &spare.emptied)?;
+            gpu.copy(spare.address, slot, self.slot_bytes)?;
+            // This also orders it after any restore that still reads the host's memory.
+            gpu.mark(Stream::Main, &copy.filled)?;
+            gpu.wait_for(Stream::Background, &copy.filled)?;
+            gpu.fetch_on(Stream::Background, &mut copy.memory, 0, spare.address, self.slot_bytes)?;
+            gpu.mark(Stream::Background, &copy.filled)?;
+            gpu.mark(Stream::Background, &spare.emptied)?;
+            self.spare_slots.rotate_left(1);
+        } else {
+            gpu.fetch(&mut copy.memory, 0, slot, self.slot_bytes)?;
+        }
+        Ok(Snapshot::new(Saved { copy: Some(copy), log, unused: self.unused.clone() }))
+    }
+
+    pub fn restore(&self, gpu: &Gpu, slot: u64, snapshot: &Snapshot) -> std::result::Result<SlotLog, BackendError> {
+        let saved = snapshot.contents::<Saved>(|saved| Rc::ptr_eq(&saved.unused, &self.unused))?;
+        if let Some(copy) = &saved.copy {
+            gpu.wait_for(Stream::Main, &copy.filled)?;
+            gpu.send(slot, &copy.memory, self.slot_bytes)?;
+        }
+        Ok(saved.log)
+    }
+}
+
+impl Drop for Snapshots {
+    /// No memory may be freed while a copy uses it.
+    fn drop(&mut self) {
+        for spare in &self.spare_slots {
+            spare.emptied.wait().ok();
+        }
+    }
+}
