@@ -49,7 +49,7 @@ pub struct DeviceFlags {
     /// Where the GPU keeps an n-gram table [the first of these that has room]
     #[arg(long, value_enum)]
     pub ngram_table: Option<TablePlace>,
-    /// The most tokens in one step [2048 on a GPU, 256 on a CPU]
+    /// The most tokens in one step [256 on a CPU; 2048 on a GPU, or 8192 for long prompts]
     #[arg(long, alias = "ub", value_name = "N", value_parser = count(1 << 15), env = "LLAMA_ARG_UBATCH")]
     ubatch_size: Option<usize>,
     #[arg(skip)]

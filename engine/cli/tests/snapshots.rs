@@ -20,7 +20,8 @@ fn more_snapshots_than_spare_slots_each_keep_their_own_state() {
     let mut options = CudaOptions::default();
     options.snapshot_budget = 1 << 30;
     let limits = Limits { slots: SLOTS, ..LIMITS };
-    let backend = &mut CudaBackend::with_options(Gpu::open().unwrap(), Arc::new(fixture.model.clone()), limits, options).unwrap();
+    let backend =
+        &mut CudaBackend::with_options(Gpu::open().unwrap(), Arc::new(fixture.model.clone()), limits, options).unwrap();
     // The last slots are the spare slots' neighbours.
     let slot_of = |index: usize| SLOTS - 1 - index;
     let go_on = |backend: &mut CudaBackend, slot: usize, index: usize| {

@@ -47,5 +47,6 @@ pub fn place(demand: &Demand) -> Result<Placement, Error> {
         plan,
         host_bytes: 0,
         snapshot_bytes,
+        usual_batch_tokens: limits.batch_tokens,
     })
 }

@@ -1,13 +1,17 @@
 //! Placing a model on a card.
 
 use pronghorn_cuda::{Card, CudaOptions, Footprint, Gpu, TablePlace, footprint};
-use pronghorn_model::{Limits, Size};
+use pronghorn_model::{Limits, PAGE_TOKENS, Size};
 use pronghorn_runtime::DoesNotFit;
 
 use crate::room::{HOST_RESERVE, Room};
 use crate::{Defaults, Demand, EncoderPlacement, Error, Placement, Target};
 
 const DEFAULTS: Defaults = Defaults { slots: 32, batch_tokens: 2048, max_pool: usize::MAX };
+/// A long prompt is read faster in steps of this many tokens, because each expert then has enough to fill its tiles.
+const LONG_BATCH_TOKENS: usize = 8192;
+/// The scratch memory for such steps may take one in so many of the KV cache's pages.
+const LONG_BATCH_PAGE_DIVISOR: usize = 16;
 /// Weights leave the card sooner than an unset context falls below this.
 pub const LEAST_CONTEXT: usize = 4096;
 /// Pinned buffers and snapshots may take this much of the host's reserve.
@@ -73,7 +77,8 @@ impl<'a> Planner<'a> {
 
     /// `gpu` is None if the card is imagined.
     pub fn place(self, gpu: Option<Gpu>) -> Result<Placement, Error> {
-        let Choice { limits, mut options } = self.choose()?;
+        let Choice { limits: usual_limits, mut options } = self.choose()?;
+        let limits = self.with_long_batches(&usual_limits, &options).unwrap_or(usual_limits);
         let Footprint { card: plan, host_bytes, .. } = footprint(&self.card, self.demand.model, &limits, &options)?;
         let keeps_weights_on_host = options.expert_cache.is_some()
             || options.host_layers > 0
@@ -88,6 +93,7 @@ impl<'a> Planner<'a> {
             model: self.demand.model.clone(),
             encoder: self.encoder,
             limits,
+            usual_batch_tokens: usual_limits.batch_tokens,
             plan,
             host_bytes,
             snapshot_bytes: options.snapshot_budget,
@@ -117,6 +123,18 @@ impl<'a> Planner<'a> {
                 self.offload().or_else(|shortfall| whole.ok_or(shortfall)).map_err(too_little(device))
             }
         }
+    }
+
+    /// Limits with larger steps, if the slots have room for long prompts and the card has the memory to spare.
+    fn with_long_batches(&self, usual: &Limits, options: &CudaOptions) -> Option<Limits> {
+        let is_whole = options.expert_cache.is_none() && options.host_layers == 0;
+        let tokens_per_slot = usual.context.min(usual.pages * PAGE_TOKENS / usual.slots);
+        if !is_whole || tokens_per_slot < LONG_BATCH_TOKENS || self.demand.preferences.batch_tokens.is_some() {
+            return None;
+        }
+        let long = self.fit(&Defaults { batch_tokens: LONG_BATCH_TOKENS, ..DEFAULTS }, options).ok()?;
+        let keeps_pages = long.pages >= usual.pages - usual.pages / LONG_BATCH_PAGE_DIVISOR;
+        (keeps_pages && long.slots == usual.slots && long.context == usual.context).then_some(long)
     }
 
     /// Of one sequence: with all weights on the card, and with as few as the host allows.

@@ -119,6 +119,8 @@ pub struct Placement {
     target: Target,
     encoder: Option<EncoderPlacement>,
     pub limits: Limits,
+    /// Less than the limit if that is meant only for long prompts that have the device to themselves.
+    pub usual_batch_tokens: usize,
     pub plan: MemoryPlan,
     /// What a GPU's backend holds on the host.
     pub host_bytes: usize,

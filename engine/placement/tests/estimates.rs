@@ -78,3 +78,16 @@ fn a_dense_model_keeps_as_few_layers_on_the_host_as_it_must() {
     let [fewer, more] = [300, 255].map(on_host);
     assert!(fewer > 0 && (9..=11).contains(&(more - fewer)), "{fewer} and {more}");
 }
+
+#[test]
+fn long_prompts_get_larger_steps_only_from_memory_that_is_to_spare() {
+    let model = eight_layers();
+    let steps = |card, change| {
+        let placement = plan(&model, card, 8000, change).unwrap();
+        (placement.usual_batch_tokens, placement.limits.batch_tokens)
+    };
+    assert_eq!(steps(60_000, |_| {}), (2048, 8192));
+    assert_eq!(steps(8000, |_| {}), (2048, 2048));
+    assert_eq!(steps(60_000, |preferences| preferences.batch_tokens = Some(1024)), (1024, 1024));
+    assert_eq!(steps(60_000, |preferences| preferences.max_batch_tokens = Some(4096)), (2048, 4096));
+}

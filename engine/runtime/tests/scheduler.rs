@@ -5,7 +5,7 @@ mod common;
 use common::{Log, Pretend, VOCABULARY, answer, answer_with_images, request, text};
 use pronghorn_gguf::Random;
 use pronghorn_model::{Image, Mask, PAGE_TOKENS};
-use pronghorn_runtime::{Event, Guidance, Request, RequestId, Scheduler};
+use pronghorn_runtime::{Event, Guidance, Request, RequestId, Scheduler, Settings};
 
 #[test]
 fn thousands_of_requests_on_a_tiny_pool_all_end_with_the_right_answer() {
@@ -105,6 +105,23 @@ fn a_long_prompt_stalls_neither_streams_nor_later_short_prompts() {
     log.drain(&mut scheduler);
     streams.iter().for_each(|id| assert_eq!(log.requests[id].steps, (1..=60).collect::<Vec<_>>()));
     assert_eq!((log.requests[&short].steps[0], log.requests[&long].steps[0]), (3, 31));
+}
+
+#[test]
+fn steps_are_larger_than_usual_only_while_every_request_has_that_much_to_read() {
+    let mut backend = Pretend::new(2, 100, 400, false);
+    let mut settings = Settings::new(VOCABULARY, false, 0);
+    settings.usual_batch_tokens = 100;
+    let mut scheduler = Scheduler::new(&mut backend, settings);
+    let step_tokens = |scheduler: &mut Scheduler| {
+        let report = scheduler.step().unwrap();
+        report.prompt_tokens + report.decoded_tokens
+    };
+    scheduler.submit(request(text(1300, 0), 1)).unwrap();
+    assert_eq!(step_tokens(&mut scheduler), 400);
+    // It takes a step to read, and then one more to end its answer.
+    scheduler.submit(request(text(20, 1), 2)).unwrap();
+    assert_eq!([(); 4].map(|()| step_tokens(&mut scheduler)), [100, 100, 400, 321]);
 }
 
 #[test]

@@ -91,6 +91,7 @@ struct Driver {
     backend: Box<dyn Backend>,
     random: Random,
     vocabulary: usize,
+    usual_batch_tokens: usize,
     /// For each slot.
     pages: Vec<Vec<u32>>,
     /// The tokens that slot 0 holds before each cell's own.
@@ -119,6 +120,7 @@ impl Bench {
             (0..slots as u32).map(|slot| (slot * each..(slot + 1) * each).collect()).collect();
         pages[0].extend((slots as u32 * each..).take(extra / PAGE_TOKENS));
         let mut driver = Driver {
+            usual_batch_tokens: placement.usual_batch_tokens,
             backend: placement.start()?,
             random: Random::new(0),
             vocabulary: model.vocabulary,
@@ -229,9 +231,11 @@ impl Driver {
     /// Gives each of the first `sequences` slots `length` random tokens, and draws a token after them.
     fn feed(&mut self, sequences: usize, position: usize, length: usize) -> Result<()> {
         let tokens = self.random_tokens(sequences * length);
+        // As in the server, only long prompts get larger steps.
+        let batch_tokens = length.max(self.usual_batch_tokens).min(self.backend.limits().batch_tokens);
         let mut next = 0;
         while next < tokens.len() {
-            let (end, mut batch) = (tokens.len().min(next + self.backend.limits().batch_tokens), Batch::default());
+            let (end, mut batch) = (tokens.len().min(next + batch_tokens), Batch::default());
             while next < end {
                 let (slot, done) = (next / length, next % length);
                 let tokens = &tokens[next..end.min((slot + 1) * length)];

@@ -37,11 +37,14 @@ pub struct Settings {
     /// Host memory for snapshots.
     pub snapshot_budget: usize,
     pub drafting: Option<Drafting>,
+    /// A step has more tokens than this only if every running request has more left to read. Larger steps read long
+    /// prompts faster, but would hold up streams and short prompts.
+    pub usual_batch_tokens: usize,
 }
 
 impl Settings {
     pub fn new(vocabulary: usize, recurrent: bool, snapshot_budget: usize) -> Self {
-        Self { vocabulary, recurrent, snapshot_budget, drafting: None }
+        Self { vocabulary, recurrent, snapshot_budget, drafting: None, usual_batch_tokens: usize::MAX }
     }
 
     pub fn of(model: &Model, snapshot_budget: usize) -> Self {

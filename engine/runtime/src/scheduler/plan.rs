@@ -1,7 +1,7 @@
 //! What each running task computes in the next step.
 
-use super::Scheduler;
 use super::drafts::Speculation;
+use super::{Scheduler, Task};
 
 /// One task's part of a step.
 pub struct Share {
@@ -46,14 +46,21 @@ impl Scheduler<'_> {
         if self.prompts_went_last { prompts } else { others }
     }
 
+    /// The most tokens in the next step.
+    fn batch_tokens(&self) -> usize {
+        let least_remaining = self.running.iter().map(Task::remaining).min().unwrap_or(0);
+        let usual = self.settings.usual_batch_tokens.max(self.limits.slots).max(self.abilities.prompt_alignment);
+        least_remaining.max(usual).min(self.limits.batch_tokens)
+    }
+
     /// How many tokens each running task computes. After the streams, the oldest prompt gets half of the room, so it
     /// cannot starve, and then the shortest go first, so they are not stuck.
     fn share_out(&self, mut order: Vec<usize>) -> Vec<usize> {
         let mut counts = vec![0; self.running.len()];
         order.sort_by_key(|&index| self.running[index].remaining());
         let (streams, prompts) = order.split_at(order.partition_point(|&index| self.running[index].remaining() == 1));
-        let half =
-            self.limits.batch_tokens.saturating_sub(streams.len()).div_ceil(2).max(self.abilities.prompt_alignment);
+        let batch_tokens = self.batch_tokens();
+        let half = batch_tokens.saturating_sub(streams.len()).div_ceil(2).max(self.abilities.prompt_alignment);
         let oldest = prompts.iter().min().map(|&index| (index, half));
         let turns = streams
             .iter()
@@ -61,7 +68,7 @@ impl Scheduler<'_> {
             .chain(oldest)
             .chain(prompts.iter().map(|&index| (index, usize::MAX)));
 
-        let (mut tokens, mut outputs) = (self.limits.batch_tokens, self.limits.batch_outputs);
+        let (mut tokens, mut outputs) = (batch_tokens, self.limits.batch_outputs);
         for (index, most) in turns {
             let task = &self.running[index];
             let done = task.computed + counts[index];

@@ -129,6 +129,7 @@ impl Pretend {
         drafting.adaptive = false;
         let mut settings = Settings::new(VOCABULARY, self.recurrent, 8 * snapshots);
         settings.drafting = Some(drafting);
+        settings.usual_batch_tokens = self.limits.batch_tokens * 2 / 3;
         let mut scheduler = Scheduler::new(self, settings);
         scheduler.set_drafter(move || Box::new(Seer(right)));
         scheduler

@@ -183,6 +183,7 @@ impl Serve {
         offer.placement = placement.describe();
         offer.memory_plan = Some(placement.plan);
         let snapshot_budget = placement.snapshot_bytes;
+        let usual_batch_tokens = placement.usual_batch_tokens;
         offer.images = images.start(&placement)?.map(|cache| self.media.offer(cache)).transpose()?;
         let mut backend = placement.start()?;
         if model.is_recurrent() && snapshot_budget < wanted_snapshots {
@@ -192,6 +193,7 @@ impl Serve {
             tracing::info!("--cache-ram holds no snapshot of this model, so every prompt is computed whole");
         }
         let mut settings = Settings::of(model, snapshot_budget);
+        settings.usual_batch_tokens = usual_batch_tokens;
         settings.drafting = drafts.drafting(&*backend);
         Ok(server.serve(offer, &mut *backend, settings)?)
     }
