@@ -142,8 +142,7 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     auto start = [&] {
         u32 expert = 0;
         u32 output_row;
-        // For cached experts, `args.first` and `args.second` are offsets from here.
-        u64 base = 0;
+        u64 base = 0;  // As `TilePair` takes it.
         if constexpr (ROUTED) {
             const int index = block / row_blocks;
             const Group group = find_group(args, index, EPILOGUE == SWIGLU && block == 0);
@@ -169,11 +168,9 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
                 return;
             }
         }
-        const u64 matrix = CACHED ? 0 : expert;
-        const u64 unit = (matrix * pairs + pair) * (EPILOGUE == SWIGLU ? 1 : 2) * units + first_unit + k_warp;
-        first_tile = (const u8*)(base + args.first[segment].bits) + unit * A_BYTES;
-        const u8* second_matrix = (const u8*)(base + args.second[segment].bits);
-        second_tile = EPILOGUE == SWIGLU ? second_matrix + unit * B_BYTES : first_tile + units * A_BYTES;
+        const TilePair tiles(args, segment, base, expert, pair, units * A_BYTES, units * B_BYTES);
+        first_tile = tiles.first + (first_unit + k_warp) * A_BYTES;
+        second_tile = tiles.second + (first_unit + k_warp) * B_BYTES;
         if constexpr (!TABLES_FIRST) {
             load_tables<A, B>(args, segment);
         }
