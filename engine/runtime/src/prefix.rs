@@ -54,6 +54,10 @@ impl Prefix {
         self.tokens.iter_mut().skip(start).for_each(|token| *token ^= tag << TAG_SHIFT);
     }
 
+    pub fn common_length(&self, other: &Self) -> usize {
+        self.tokens.iter().zip(&other.tokens).take_while(|(a, b)| a == b).count()
+    }
+
     /// Whether both begin with the same `length` tokens, of the same images.
     fn agrees(&self, other: &Self, length: usize) -> bool {
         let [own, others] = [self, other].map(|prefix| prefix.images.iter().take_while(|(start, _)| *start < length));

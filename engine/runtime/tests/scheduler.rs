@@ -193,6 +193,49 @@ fn the_next_answer_takes_over_the_prompt_of_one_that_is_cancelled() {
     assert!(ids[1..].iter().all(|id| log.requests[id].tokens == answer(&text(1000, 0), 5)));
 }
 
+/// It has `shared` tokens in common with the others, and then its own.
+fn agent(shared: usize, own: usize, seed: u64) -> Request {
+    let mut prompt = text(shared, 0);
+    prompt.push(seed as u32);
+    prompt.extend(text(own - 1, seed));
+    request(prompt, 3)
+}
+
+#[test]
+fn requests_that_begin_alike_and_arrive_together_compute_that_part_once() {
+    // The leader may have passed the point when the others come, which only recurrent state cannot make good.
+    let cases = [(false, 0, 0, 1), (true, 8, 0, 1), (false, 0, 4, 1), (true, 8, 4, 2), (true, 0, 0, 4)];
+    for (recurrent, snapshots, head_start, times_computed) in cases {
+        let mut backend = Pretend::new(4, 200, 256, recurrent);
+        let (mut scheduler, mut log) = (backend.scheduler(snapshots), Log::default());
+        let requests = [1, 2, 3, 4].map(|seed| agent(1000, 700, seed));
+        let mut ids = vec![scheduler.submit(requests[0].clone()).unwrap()];
+        (0..head_start).for_each(|_| log.step(&mut scheduler));
+        ids.extend(requests[1..].iter().map(|request| scheduler.submit(request.clone()).unwrap()));
+        log.drain(&mut scheduler);
+        assert_eq!(log.prompt_tokens, times_computed * 1000 + 4 * 700, "{recurrent} {snapshots} {head_start}");
+        ids.iter().zip(&requests).for_each(|(id, wish)| assert_eq!(log.requests[id].tokens, answer(&wish.prompt, 3)));
+    }
+}
+
+#[test]
+fn a_follower_waits_neither_for_the_leaders_turn_nor_for_a_leader_that_has_gone() {
+    for is_cancelled in [false, true] {
+        let mut backend = Pretend::new(4, 1000, 256, true);
+        let (mut scheduler, mut log) = (backend.scheduler(8), Log::default());
+        scheduler.submit(request(text(10_000, 9), 1)).unwrap();
+        let leader = scheduler.submit(agent(512, 20_000, 1)).unwrap();
+        let follower = scheduler.submit(agent(512, 10, 2)).unwrap();
+        log.step(&mut scheduler);
+        if is_cancelled {
+            scheduler.cancel(leader).unwrap();
+        }
+        log.drain(&mut scheduler);
+        assert_eq!(log.requests[&follower].steps[0], 5);
+        assert_eq!(log.requests[&follower].cached, if is_cancelled { 128 } else { 512 });
+    }
+}
+
 #[test]
 fn a_client_with_many_answers_gives_way_to_another() {
     // With one slot the newcomer waits for the answer under way and one more. With several it takes one at once.
@@ -251,7 +294,7 @@ fn a_short_turn_takes_one_step_and_the_next_resumes_at_its_end() {
     let mut backend = Pretend::new(2, 100, 1024, true);
     let (mut scheduler, mut log) = (backend.scheduler(1000), Log::default());
     let mut ask = |length: usize| {
-        let mut turn = request(text(1000, 0)[..length].to_vec(), 2);
+        let mut turn = request(text(2000, 0)[..length].to_vec(), 2);
         turn.checkpoints = vec![length - 1];
         let (id, before) = (scheduler.submit(turn).unwrap(), log.steps);
         log.drain(&mut scheduler);
@@ -262,8 +305,9 @@ fn a_short_turn_takes_one_step_and_the_next_resumes_at_its_end() {
     assert_eq!(ask(316), (299, 2));
     assert_eq!(ask(332), (316, 2));
     assert_eq!(ask(332), (316, 2));
-    assert_eq!(ask(700), (332, 3));
-    assert_eq!(ask(700), (699, 2));
+    assert_eq!(ask(700), (332, 2));
+    assert_eq!(ask(1800), (700, 4));
+    assert_eq!(ask(1800), (1799, 2));
 }
 
 /// Its placeholders are whatever the text has there. The id has its rows and one more byte, which every embedding shows.

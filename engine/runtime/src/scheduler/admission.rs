@@ -7,7 +7,9 @@ use crate::Event;
 use crate::pages::Holder;
 
 /// Where a prompt parts from a cached one, a snapshot is worth its cost if it would save this many tokens next time.
-const WORTH_A_SNAPSHOT: usize = 256;
+pub const WORTH_A_SNAPSHOT: usize = 256;
+/// The tokens that are cheap to compute again are those of one step, but no more than this.
+const MAX_CHEAP_TOKENS: usize = 2048;
 
 impl Scheduler<'_> {
     /// Starts as many waiting tasks as there is room for.
@@ -33,14 +35,18 @@ impl Scheduler<'_> {
         (most >= newcomer.slots_of_client(&self.running) + 2).then_some(index)
     }
 
-    /// Starts the first task of a line, if it can have a slot and its pages.
+    /// Starts the first task of a line, or has it follow a running one. Returns false if it lacks a slot or its pages.
     fn try_start(&mut self, line: usize, report: &mut StepReport) -> Result<bool, BackendError> {
         let Some(&slot) = self.free_slots.last() else { return Ok(false) };
         let task = self.waiting.first(line);
         let found = self.cache.find(&task.prefix(task.reusable()));
         report.lookup_tokens += found.tokens_read;
-        let entry = found.usable.map(|(id, _)| self.cache.entry(id));
         let usable = found.usable.map_or(0, |(_, length)| length);
+        if self.follow(line, usable)? {
+            return Ok(true);
+        }
+        let task = self.waiting.first(line);
+        let entry = found.usable.map(|(id, _)| self.cache.entry(id));
         let mut cached = task.alignment.map_or(usable, |alignment| alignment.resumable(usable));
         let source = entry.map_or(&[][..], |entry| &entry.pages[..cached.div_ceil(PAGE_TOKENS)]);
         let (shared, partial) = source.split_at(cached / PAGE_TOKENS);
@@ -95,7 +101,8 @@ impl Scheduler<'_> {
             // A checkpoint before the last token costs a step of its own, and serves only to ask the same again. If
             // the prompt resumes near its end that is cheap anyway, so the snapshot is taken after the prompt instead.
             let end = task.tokens.len();
-            let resumes_near_end = task.computed > 0 && (2..WORTH_A_SNAPSHOT).contains(&(end - task.computed));
+            let cheap_tokens = self.limits.batch_tokens.clamp(WORTH_A_SNAPSHOT, MAX_CHEAP_TOKENS);
+            let resumes_near_end = task.computed > 0 && (2..cheap_tokens).contains(&(end - task.computed));
             let moved = |&length: &usize| if resumes_near_end && length == end - 1 { end } else { length };
             lengths.extend(task.request.checkpoints.iter().map(moved));
             lengths.extend((common >= task.computed + WORTH_A_SNAPSHOT).then_some(common));
@@ -103,6 +110,7 @@ impl Scheduler<'_> {
         if self.has_waiting_forks(task) {
             lengths.push(task.fork_length());
         }
+        task.followed_to = 0;
         let ahead = task.computed + 1..=task.tokens.len();
         task.checkpoints =
             lengths.into_iter().map(|length| task.shareable(length)).filter(|length| ahead.contains(length)).collect();

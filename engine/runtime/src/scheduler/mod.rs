@@ -9,6 +9,7 @@ mod alignment;
 mod block_drafts;
 mod drafts;
 mod flight;
+mod following;
 mod memory;
 mod plan;
 mod queue;

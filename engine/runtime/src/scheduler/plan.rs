@@ -57,7 +57,7 @@ impl Scheduler<'_> {
     /// cannot starve, and then the shortest go first, so they are not stuck.
     fn share_out(&self, mut order: Vec<usize>) -> Vec<usize> {
         let mut counts = vec![0; self.running.len()];
-        order.sort_by_key(|&index| self.running[index].remaining());
+        order.sort_by_key(|&index| (self.running[index].remaining() > 1, self.running[index].awaited_tokens()));
         let (streams, prompts) = order.split_at(order.partition_point(|&index| self.running[index].remaining() == 1));
         let batch_tokens = self.batch_tokens();
         let half = batch_tokens.saturating_sub(streams.len()).div_ceil(2).max(self.abilities.prompt_alignment);

@@ -61,6 +61,10 @@ impl Queue {
         &self.lines[line][0]
     }
 
+    pub fn first_mut(&mut self, line: usize) -> &mut Task {
+        &mut self.lines[line][0]
+    }
+
     /// Takes a line's first task, and sends the rest of the line to the back.
     pub fn pop(&mut self, line: usize) -> Option<Task> {
         let mut line = self.lines.remove(line)?;

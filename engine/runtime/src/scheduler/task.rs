@@ -30,6 +30,10 @@ pub struct Task {
     /// The positions of the prompt whose next token is still to be scored, or whose hidden state is still wanted.
     unscored: Range<usize>,
     pub checkpoints: BTreeSet<usize>,
+    /// The leader that it has waited for, and the length that they share.
+    pub follows: Option<(RequestId, usize)>,
+    /// The furthest checkpoint that a follower waits for.
+    pub followed_to: usize,
     pub started: bool,
     /// Whether the request's guidance has been used up.
     pub held: bool,
@@ -76,6 +80,8 @@ impl Task {
                 None => 0..if request.score_prompt { tokens.len() - 1 } else { 0 },
             },
             checkpoints: BTreeSet::new(),
+            follows: None,
+            followed_to: 0,
             started: false,
             held: false,
             slot: 0,
@@ -125,7 +131,25 @@ impl Task {
 
     /// Whether `other` would repeat this task's work if it started now.
     pub fn is_reading_prompt_for(&self, other: &Self) -> bool {
-        self.shares_prompt(other) && self.checkpoints.contains(&self.fork_length())
+        let leads =
+            other.follows.is_some_and(|(leader, length)| leader == self.id && self.checkpoints.contains(&length));
+        leads || self.shares_prompt(other) && self.checkpoints.contains(&self.fork_length())
+    }
+
+    /// How many tokens could come from the cache if it had all of `other`'s.
+    pub fn reusable_from(&self, other: &Self) -> usize {
+        let same_ids = self.tokens[..self.reusable()].iter().zip(&other.tokens).take_while(|(a, b)| a == b).count();
+        // Equal placeholders may stand for different images.
+        self.prefix(same_ids).common_length(&other.prefix(same_ids))
+    }
+
+    /// The tokens that it must compute before it, or a follower, can go on to something else.
+    pub fn awaited_tokens(&self) -> usize {
+        if self.followed_to > self.computed { self.followed_to - self.computed } else { self.remaining() }
+    }
+
+    pub fn is_reading_prompt(&self) -> bool {
+        self.computed < self.prompt_length
     }
 
     pub fn remaining(&self) -> usize {
