@@ -8,7 +8,8 @@ struct FusedRope {
     static constexpr int QUADS = HEAD_SIZE / 32;
     const int row = min((int)threadIdx.x / 8, GROUP + 1);
     float4 weights[QUADS];
-    float2 angles[2 * QUADS];
+    float frequency;
+    const float2* angles;
     bool has_norm;
 
     static DEVICE int quad(int i) {
@@ -16,16 +17,26 @@ struct FusedRope {
     }
 
     // Reads nothing that the step writes.
-    DEVICE FusedRope(const Args& args, int position) {
+    DEVICE explicit FusedRope(const Args& args) {
+        frequency = ((const float*)args.frequencies)[threadIdx.x % PAIRS];
         const float4* norm = row < GROUP ? args.query_norm : args.key_norm;
         has_norm = norm && row <= GROUP;
         UNROLL for (int i = 0; i < QUADS; i++) {
             weights[i] = has_norm ? norm[quad(i)] : float4{1, 1, 1, 1};
         }
-        UNROLL for (int i = 0; i < 2 * QUADS; i++) {
-            const int pair = NEIGHBOURS ? 2 * quad(i / 2) + i % 2 : 4 * quad(i / 4) + i % 4;
-            angles[i] = row > GROUP ? float2{1, 0} : rope_angle(position, ((const float*)args.frequencies)[pair]);
+    }
+
+    // All of the block's threads must call this before `apply`.
+    DEVICE void share_angles(int position) {
+        // The value takes the second row, which turns nothing.
+        __shared__ float2 shared_angles[2][PAIRS];
+        static_assert(THREADS >= PAIRS);
+        if (const int pair = threadIdx.x; pair < PAIRS) {
+            shared_angles[0][pair] = rope_angle(position, frequency);
+            shared_angles[1][pair] = {1, 0};
         }
+        angles = shared_angles[row > GROUP];
+        __syncthreads();
     }
 
     // Calls store(quad, its four f16).
@@ -48,13 +59,13 @@ struct FusedRope {
             float4& a = x[i];
             float4& b = x[(i + QUADS / 2) % QUADS];
             if constexpr (NEIGHBOURS) {
-                rotate(a.x, a.y, angles[2 * i]);
-                rotate(a.z, a.w, angles[2 * i + 1]);
+                rotate(a.x, a.y, angles[2 * quad(i)]);
+                rotate(a.z, a.w, angles[2 * quad(i) + 1]);
             } else {
-                rotate(a.x, b.x, angles[4 * i]);
-                rotate(a.y, b.y, angles[4 * i + 1]);
-                rotate(a.z, b.z, angles[4 * i + 2]);
-                rotate(a.w, b.w, angles[4 * i + 3]);
+                rotate(a.x, b.x, angles[4 * quad(i)]);
+                rotate(a.y, b.y, angles[4 * quad(i) + 1]);
+                rotate(a.z, b.z, angles[4 * quad(i) + 2]);
+                rotate(a.w, b.w, angles[4 * quad(i) + 3]);
             }
         }
         if (threadIdx.x / 8 > GROUP + 1) {

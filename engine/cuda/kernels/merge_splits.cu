@@ -5,7 +5,7 @@
 #include "step.cuh"
 
 constexpr int GROUPS = THREADS / PAIRS;
-constexpr int AT_ONCE = 4;
+constexpr int AT_ONCE = 5;
 
 // Each is two sums, their total weight, and the largest score that they go with.
 DEVICE float4 join(float4 a, float4 b) {

@@ -3,6 +3,12 @@
 #include "head_rows.cuh"
 
 constexpr float LOG2_E = 1.442695f;
+// If a block HAS_EIGHT_ROWS, the other eight of each `mma` are idle, and nothing else is done for them.
+#if HAS_EIGHT_ROWS
+constexpr int ROW_OCTETS = 1;
+#else
+constexpr int ROW_OCTETS = 2 * TILES;
+#endif
 
 // Of the group-th 16 rows of f16 and their step-th 16 columns: the operands of two `mma`s. For keys those are of eight
 // rows each, and for values of eight columns each.
@@ -21,16 +27,17 @@ using Scores = float[TILES][WARP_KEYS / 8][4];
 DEVICE uint4 weight_operands(const Scores& weights, int m, int n) {
     const float* low = weights[m][2 * n];
     const float* high = weights[m][2 * n + 1];
-    return {halves(low[0], low[1]), halves(low[2], low[3]), halves(high[0], high[1]), halves(high[2], high[3])};
+    auto second_row = [](const float* four) { return ROW_OCTETS > 1 ? halves(four[2], four[3]) : 0; };
+    return {halves(low[0], low[1]), second_row(low), halves(high[0], high[1]), second_row(high)};
 }
 
 // With g = lane / 4, index r is for the warp's row g + 8r. Scores are in base 2.
 struct OnlineSoftmax {
     float sums[TILES][HEAD_SIZE / 8][4] = {};
-    float most[2 * TILES];
-    float total[2 * TILES] = {};
+    float most[ROW_OCTETS];
+    float total[ROW_OCTETS] = {};
     // What the latest keys' weights have made of the earlier ones.
-    float fade[2 * TILES];
+    float fade[ROW_OCTETS];
 
     DEVICE OnlineSoftmax() {
         UNROLL for (float& value : most) {
@@ -44,7 +51,7 @@ struct OnlineSoftmax {
     DEVICE void weigh(Scores& scores, bool masked, Visible visible) {
         auto score = [&](int r, int i) -> float& { return scores[r / 2][i / 2][r % 2 * 2 + i % 2]; };
         if (masked) {
-            UNROLL for (int r = 0; r < 2 * TILES; r++) {
+            UNROLL for (int r = 0; r < ROW_OCTETS; r++) {
                 const int seen = visible(r) - (int)threadIdx.x % 4 * 2;
                 UNROLL for (int i = 0; i < WARP_KEYS / 4; i++) {
                     if (i / 2 * 8 + i % 2 >= seen) {
@@ -54,7 +61,7 @@ struct OnlineSoftmax {
             }
         }
         const float scale = LOG2_E / sqrtf(HEAD_SIZE);
-        UNROLL for (int r = 0; r < 2 * TILES; r++) {
+        UNROLL for (int r = 0; r < ROW_OCTETS; r++) {
             float next = score(r, 0);
             UNROLL for (int i = 1; i < WARP_KEYS / 4; i++) {
                 next = fmaxf(next, score(r, i));
@@ -71,7 +78,7 @@ struct OnlineSoftmax {
     }
 
     DEVICE void fade_sums() {
-        UNROLL for (int r = 0; r < 2 * TILES; r++) {
+        UNROLL for (int r = 0; r < ROW_OCTETS; r++) {
             UNROLL for (int i = 0; i < HEAD_SIZE / 4; i++) {
                 sums[r / 2][i / 2][r % 2 * 2 + i % 2] *= fade[r];
             }
@@ -94,7 +101,7 @@ struct OnlineSoftmax {
             uint4 q[TILES];
             UNROLL for (int m = 0; m < TILES; m++) {
                 q[m] = load_matrices<false>(queries + m * 16 * ROW_BYTES + k / 4 * 128 +
-                                            offset_of(lane % 16, k % 4 * 2 + lane / 16));
+                                            offset_of(lane % 16 % (8 * ROW_OCTETS), k % 4 * 2 + lane / 16));
             }
             UNROLL for (int n = 0; n < WARP_KEYS / 16; n++) {
                 const uint4 b = key_operands(keys, n, k, lane);

@@ -22,6 +22,13 @@ DEVICE float butterfly_across(float value, int lanes_apart) {
     return threadIdx.x & lanes_apart ? other - value : value + other;
 }
 
+// Among a warp's values. With the sign as the lowest bit they sort by size, and the negative one wins a tie.
+DEVICE float furthest_from_zero(float value) {
+    const u32 bits = __float_as_uint(value);
+    const u32 largest = __reduce_max_sync(WARP, bits << 1 | bits >> 31);
+    return __uint_as_float(largest >> 1 | largest << 31);
+}
+
 // A head that a warp has rotated in spans of SPAN. A lane has one value of each run.
 template <int SIZE, int SPAN>
 struct RotatedHead {
@@ -65,9 +72,7 @@ struct RotatedHead {
             const bool clipped = fabsf(values[run]) > QUANTISED_MAX;
             const float value = clipped ? copysignf(QUANTISED_MAX, values[run]) : values[run];
             any_clipped |= clipped;
-            const float most = warp_reduce(value, Max());
-            const float least = -warp_reduce(-value, Max());
-            const float extreme = most > -least ? most : least;
+            const float extreme = furthest_from_zero(value);
             const float scale = BITS == 8 ? fabsf(extreme) / (CENTRE - 1) : extreme / -CENTRE;
             const float steps = fabsf(scale) > 0 ? __fdividef(value, scale) : 0;
             u32 element = (u32)fminf(fmaxf(rintf(steps) + CENTRE, 0), 2 * CENTRE - 1) << BITS * field;
@@ -85,13 +90,15 @@ struct RotatedHead {
     }
 };
 
-// Undoes the values' rotation in a warp's sums of them: eight columns at a time, as `mma` has them.
+// Undoes the values' rotation in a warp's sums of them: eight columns at a time, as `mma` has them. Only the first
+// USED of each four sums matter, which are two for each row.
+template <int USED>
 DEVICE void rotate_sums(float (&sums)[HEAD_SIZE / 8][4]) {
     UNROLL for (float (&octet)[4] : sums) {
         butterfly(octet[0], octet[1]);
         butterfly(octet[2], octet[3]);
-        UNROLL for (float& sum : octet) {
-            sum = butterfly_across(butterfly_across(sum, 1), 2) * (1 / sqrtf(VALUE_ROTATION));
+        UNROLL for (int i = 0; i < USED; i++) {
+            octet[i] = butterfly_across(butterfly_across(octet[i], 1), 2) * (1 / sqrtf(VALUE_ROTATION));
         }
     }
     UNROLL for (int apart = 1; apart < VALUE_ROTATION / 8; apart *= 2) {

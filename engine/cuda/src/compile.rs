@@ -54,6 +54,7 @@ pub const FILES: &[(&str, &str)] = &files![
     "hopper.cuh",
     "images.cuh",
     "input.cuh",
+    "key_stages.cuh",
     "low_rank.cu",
     "low_rank.cuh",
     "matmul.cu",

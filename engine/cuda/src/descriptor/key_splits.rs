@@ -9,7 +9,7 @@ use super::structs::{KeySplit, SplitToken};
 use crate::Card;
 
 /// The most splits of one token's keys.
-const MAX_SPLITS: usize = 64;
+const MAX_SPLITS: usize = 80;
 /// The (token, head) rows in a tile of the decode kernel.
 pub const DECODE_TILE_ROWS: usize = 16;
 /// A prompt tile writes partial results the size of about 128 keys, so shorter splits than this do not pay.
@@ -22,6 +22,8 @@ const CROWDED_FROM_WAVE_SHARE: usize = 4;
 
 /// Where splits are fixed, a decode token has one for each so many of its keys.
 const FIXED_SPLIT_KEYS: usize = 256;
+/// Every token of a step has room for this many partial results.
+const MAX_FIXED_SPLITS: usize = 64;
 /// There the decode kernel has at most this many waves of blocks, which take the splits in turn.
 const FIXED_WAVES: usize = 2;
 
@@ -113,7 +115,7 @@ impl AttentionShape {
     }
 
     fn fixed_splits(&self, keys: usize) -> usize {
-        keys.min(self.max_keys).div_ceil(FIXED_SPLIT_KEYS).clamp(1, MAX_SPLITS)
+        keys.min(self.max_keys).div_ceil(FIXED_SPLIT_KEYS).clamp(1, MAX_FIXED_SPLITS)
     }
 
     /// The decode kernel's blocks for each KV head.

@@ -12,6 +12,10 @@ use crate::scratch::{self, Half};
 
 const PROMPT_STAGES: usize = 2;
 const MAX_DECODE_STAGES: usize = 4;
+/// What the driver keeps, and the angles of kernels/fused_rope.cuh.
+const OTHER_DECODE_SHARED_BYTES: usize = RESERVED_SHARED_BYTES + 1024;
+/// The rows of an `mma` come in eights.
+const ROW_OCTET: usize = 8;
 const MAX_SCORING_BLOCKS: usize = 32;
 const FIXED_MERGE_PAIRS: usize = 64;
 /// The least that a kernel copies to shared memory.
@@ -225,24 +229,29 @@ impl Builder<'_> {
             };
             let launch = launch
                 .label("prompt attention")
-                .constants([("PROMPT", 1), ("ONE_TOKEN", 0), ("FIXED_SPLITS", 0)])
+                .switch("PROMPT", true)
+                .constants([("ONE_TOKEN", 0), ("FIXED_SPLITS", 0)])
                 .argument("partials", partials);
             self.push(launch);
         }
 
+        let has_one_token = is_fixed || self.piece_tokens() == 1;
+        let rows = if has_one_token { self.attention.group.next_multiple_of(ROW_OCTET) } else { DECODE_TILE_ROWS };
         // Two blocks share a multiprocessor where its memory allows.
-        let query_bytes = DECODE_TILE_ROWS * row_bytes;
-        let room = (self.card.shared_bytes / 2).saturating_sub(RESERVED_SHARED_BYTES + query_bytes);
+        let query_bytes = rows * row_bytes;
+        let room = (self.card.shared_bytes / 2).saturating_sub(OTHER_DECODE_SHARED_BYTES + query_bytes);
         let stages = (room / stage_bytes).clamp(2, MAX_DECODE_STAGES);
         // At the end the same memory holds the partial results of each warp, which has 16 of a stage's keys.
-        let merged_bytes = DECODE_TILE_ROWS * (stage_keys / 16) * (head_size + 2) * size_of::<f32>();
+        let merged_bytes = rows * (stage_keys / 16) * (head_size + 2) * size_of::<f32>();
         let fuses_rope = self.fuses_rope(layer.attention);
         let launch = layer
             .launch("attention", [self.attention.decode_blocks(&bounds) * kv_heads, 1], 2 * stage_keys)
             .label("decode attention")
-            .constants([("PROMPT", 0), ("ONE_TOKEN", (is_fixed || self.piece_tokens() == 1).into()), ("TILES", 1)])
+            .switch("PROMPT", false)
+            .constants([("ONE_TOKEN", has_one_token.into()), ("TILES", 1)])
             .constants([("WARP_KEYS", 16), ("STAGES", stages), ("FIXED_SPLITS", is_fixed.into())])
-            .constants([("ROWS", DECODE_TILE_ROWS), ("STAGE_KEYS", stage_keys)])
+            .constants([("ROWS", rows), ("STAGE_KEYS", stage_keys)])
+            .switch("HAS_EIGHT_ROWS", rows == ROW_OCTET)
             .switch("FUSED_ROPE", fuses_rope)
             .shared(merged_bytes.max(query_bytes + stages * stage_bytes))
             .traffic(Traffic { per_key: kv_heads * key_bytes, ..Traffic::default() })
