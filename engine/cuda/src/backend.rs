@@ -52,13 +52,15 @@ impl CudaBackend {
 
     pub fn with_options(gpu: Gpu, model: Arc<Model>, limits: Limits, options: CudaOptions) -> Result<Self> {
         let mut blueprint = Blueprint::new(&model, &limits, &gpu.card, &options)?;
+        // The compiler takes much memory for a while, so it runs before the weights take theirs.
+        let mut kernels = Kernels::load(&gpu, blueprint.variants())?;
+        tracing::debug!("the kernels are loaded");
         let on_host = HostRegions::claim(&gpu, &blueprint.layout, options.max_pinned_bytes)?;
         if on_host.unpinned != blueprint.layout.unpinned {
             blueprint = Blueprint::with_unpinned(&model, &limits, &gpu.card, &options, &on_host.unpinned)?;
+            kernels = Kernels::load(&gpu, blueprint.variants())?;
         }
         tracing::debug!("the host's memory is claimed");
-        let kernels = Kernels::load(&gpu, blueprint.variants())?;
-        tracing::debug!("the kernels are loaded");
         let memory = Memory::load(&gpu, &kernels, model.ngram(), &blueprint.layout, on_host)?;
         tracing::debug!("the weights are on the card");
         let graphs = blueprint.programs.iter().map(|program| graphs::record(&gpu, &kernels, &memory, &model, program));
