@@ -68,6 +68,14 @@ DEVICE void accumulate(Sums<OCTETS>& sums, const Runs<A, B>& runs, const u8* tab
     }
 }
 
+// Under IN_FIXED_ORDER every 128 columns are summed from zero, and only then added to the rest. Any warp can then
+// multiply them, so long as the additions keep their order.
+DEVICE void add_sums(Sums<OCTETS>& sums, const Sums<OCTETS>& more) {
+    UNROLL for (int i = 0; i < 8 * OCTETS; i++) {
+        sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] += more[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
+    }
+}
+
 // With one or two tokens, most of the tensor cores' eight columns are idle, and decoding is what takes the time. So
 // here each token takes four columns, one for each run, and is zero in the other runs. Every run's sum then comes out
 // apart, in the lane that has the run's scale. The weights can go in as bare codes, and are scaled as sums.

@@ -3,6 +3,13 @@
 #pragma once
 #include "norm_row.cuh"
 
+// For before the wait, since the weights would otherwise come from memory after it.
+DEVICE void prefetch_norm(const Args& args) {
+    for (int first = 32 * threadIdx.x; first < WIDTH; first += 32 * THREADS) {
+        prefetch_line((const float*)args.norm + first);
+    }
+}
+
 // Calls `put(quad, halves)` for all of the normalised row. The block that `is_first` also stores it, and the residual.
 template <class Put>
 DEVICE void compute_norm(const Args& args, bool is_first, Put put) {

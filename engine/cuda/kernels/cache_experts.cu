@@ -152,6 +152,10 @@ KERNEL(cache_experts) {
         }
     }
     if (uses > 0) {
+#if BY_RANK
+        // kernels/matvec.cu multiplies only what is on the card, so an expert that is not admitted passes through.
+        slot = slot ? slot : (u8*)args.passing + ranks[mine.expert] * args.bytes.bits;
+#endif
         const Location location = is_hit ? Location{slot, nullptr} : fetch(args, mine.expert, place, slot, counts);
 #if BY_RANK
         ((Location*)args.locations)[ranks[mine.expert]] = location;

@@ -274,7 +274,14 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
 #pragma unroll LOOP_COPIES
                 for (int half = 0; half < COLUMNS / 128; half++) {
                     runs.load(tiles, tiles + A_BYTES, half);
-                    accumulate<ROW_BYTES>(sums, runs, tables, activations + half * HALF_INPUT_BYTES, tokens);
+                    const u8* input = activations + half * HALF_INPUT_BYTES;
+                    if constexpr (IN_FIXED_ORDER) {
+                        Sums<OCTETS> of_half = {};
+                        accumulate<ROW_BYTES>(of_half, runs, tables, input, tokens);
+                        add_sums(sums, of_half);
+                    } else {
+                        accumulate<ROW_BYTES>(sums, runs, tables, input, tokens);
+                    }
                 }
             } else if constexpr (CAN_GO_BY_RUN) {
                 UNROLL for (int half = 0; half < COLUMNS / 128; half++) {

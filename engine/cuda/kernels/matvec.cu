@@ -2,7 +2,7 @@
 // use: weights go straight to registers, and no warp waits for another until the end.
 //
 // In a block, K_WARPS share out the columns of each pair of tiles. A warp takes 128 columns a round, and has the loads
-// of DEPTH rounds in flight. A missed expert is read from the host and, if FILLS_CACHE, stored in its new slot.
+// of DEPTH rounds in flight. If FILLS_CACHE, it first copies its tiles of a missed expert from the host to the card.
 //
 // Weights are read once, so they are the first lines that the caches evict.
 #define READ_WEIGHTS __ldcs
@@ -10,6 +10,7 @@
 #include "accumulate.cuh"
 #include "expert_group.cuh"
 #include "segments.cuh"
+#include "stored_sums.cuh"
 #if COMPUTES_LOW_RANK
 #include "low_rank.cuh"
 #elif COMPUTES_NORM
@@ -23,60 +24,50 @@ constexpr int ROUND_BYTES = TOKENS * HALF_INPUT_BYTES;
 constexpr int HALF_VECTORS = HALF_INPUT_BYTES / 16;
 static_assert(OCTETS == 1);
 
-// Leaves the totals in the first of each pair's warps. Lane 4g + t has the sums of tokens 2t and 2t + 1.
-DEVICE void add_across_warps(Sums<1>& sums, u32 warp) {
-    constexpr int LANE_TOKENS = TOKENS > 1 ? 2 : 1;
-    constexpr int QUAD_LANES = TOKENS / LANE_TOKENS;
-    __shared__ float4 shared[K_WARPS > 1 ? WARPS : 1][LANE_TOKENS][8 * QUAD_LANES];
-    const u32 own = threadIdx.x % 32 / 4 * QUAD_LANES + threadIdx.x % 4 % QUAD_LANES;
-    UNROLL for (int j = 0; K_WARPS > 1 && j < LANE_TOKENS; j++) {
-        if (threadIdx.x % 4 < QUAD_LANES) {
-            shared[warp][j][own] = {sums[0][0][j], sums[0][0][2 + j], sums[1][0][j], sums[1][0][2 + j]};
+// The range of a row's `halves` of 128 columns that a warp takes. IN_FIXED_ORDER, the parts end between units of UNIT
+// halves, as in matmul.cu.
+struct Share {
+    u32 part_start;
+    u32 part_halves;
+    u32 first;
+    u32 rounds;
+
+    DEVICE Share(u32 halves, u32 unit, u32 part, u32 k_warp) {
+        part_start = halves / unit * part / PARTS * unit;
+        part_halves = halves / unit * (part + 1) / PARTS * unit - part_start;
+        first = part_start + part_halves * k_warp / K_WARPS;
+        rounds = part_start + part_halves * (k_warp + 1) / K_WARPS - first;
+    }
+
+    DEVICE u32 half(u32 round) const {
+        return first + round;
+    }
+};
+
+// A pair's warps copy one of its tiles from the host. The link carries whole lines far better than the pieces in which
+// a warp loads its weights.
+DEVICE void fetch_tile(u8* to, const u8* from, u32 bytes) {
+    constexpr u32 PAIR_THREADS = 32 * K_WARPS;
+    constexpr int AT_ONCE = 4;
+    const u32 vectors = bytes / 16;
+    NO_UNROLL for (u32 first = threadIdx.x % PAIR_THREADS; first < vectors; first += AT_ONCE * PAIR_THREADS) {
+        uint4 loaded[AT_ONCE];
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            if (const u32 vector = first + i * PAIR_THREADS; vector < vectors) {
+                loaded[i] = __ldcg((const uint4*)from + vector);
+            }
         }
-    }
-    __syncthreads();
-    if (warp % K_WARPS > 0) {
-        return;
-    }
-    UNROLL for (int other = 1; other < K_WARPS; other++) {
-        UNROLL for (int j = 0; j < LANE_TOKENS; j++) {
-            const float4 more = shared[warp + other][j][own];
-            sums[0][0][j] += more.x;
-            sums[0][0][2 + j] += more.y;
-            sums[1][0][j] += more.z;
-            sums[1][0][2 + j] += more.w;
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            if (const u32 vector = first + i * PAIR_THREADS; vector < vectors) {
+                ((uint4*)to)[vector] = loaded[i];
+            }
         }
     }
 }
 
-// The columns that a warp takes of a row, in `halves` of 128. They are one range, unless IN_FIXED_ORDER: then the warps
-// take units of UNIT halves in turn, and the sums come out bit for bit as those of matmul.cu.
-template <int UNIT>
-struct Share {
-    u32 first;
-    u32 rounds;
-
-    DEVICE Share(u32 halves, u32 part, u32 k_warp) {
-        if constexpr (IN_FIXED_ORDER) {
-            const u32 first_unit = halves / UNIT * part / PARTS;
-            const u32 end_unit = halves / UNIT * (part + 1) / PARTS;
-            first = (first_unit + k_warp) * UNIT;
-            rounds = (end_unit - first_unit + K_WARPS - 1 - k_warp) / K_WARPS * UNIT;
-        } else {
-            const u32 index = part * K_WARPS + k_warp;
-            first = halves * index / (PARTS * K_WARPS);
-            rounds = halves * (index + 1) / (PARTS * K_WARPS) - first;
-        }
-    }
-
-    DEVICE u32 half(u32 round) const {
-        return first + (IN_FIXED_ORDER ? round / UNIT * UNIT * K_WARPS + round % UNIT : round);
-    }
-};
-
 // A warp starts copying its share of its tokens' activations. Lane i has the `row` of token i.
-template <int ROUNDS, int UNIT>
-DEVICE void load_input(const Args& args, u8* to, u32 row, int tokens, Share<UNIT> share) {
+template <int ROUNDS>
+DEVICE void load_input(const Args& args, u8* to, u32 row, int tokens, const Share& share) {
     const u32 lane = threadIdx.x % 32;
     const u32 vector = lane % HALF_VECTORS;
     UNROLL for (u32 done = 0; done < ROUNDS * TOKENS; done += 32 / HALF_VECTORS) {
@@ -102,6 +93,7 @@ DEVICE void put_quad(u8* input, int token, int quad, uint2 values) {
 template <class A, class B, bool ROUTED, int ROUNDS, int DEPTH>
 struct Kind {
     static_assert(!ROUTED || TOKENS == 1, "an expert has one group of tokens");
+    static constexpr int UNIT = A::HEAD || B::HEAD ? 2 : 1;
     static constexpr bool CAN_GO_BY_RUN = !IN_FIXED_ORDER && SAME<A, B> && HAS_CODES<A>;
     // The router has just run, so even the weights' addresses must wait for it.
     static constexpr bool WAITS_FIRST = !HOPPER || ROUTED && EPILOGUE == SWIGLU;
@@ -115,7 +107,7 @@ struct Kind {
         const u32 row_block = ROUTED ? block % row_blocks : block / PARTS;
         const u32 part = ROUTED ? 0 : block % PARTS;
         const u32 pair = row_block * ROW_WARPS + warp / K_WARPS;
-        const Share<A::HEAD || B::HEAD ? 2 : 1> share(pair < pairs ? halves : 0, part, warp % K_WARPS);
+        const Share share(pair < pairs ? halves : 0, IN_FIXED_ORDER ? UNIT : 1, part, warp % K_WARPS);
         const u8* tables = dynamic_shared();
         u8* input = dynamic_shared() + TABLES_BYTES<A, B>;
 
@@ -140,9 +132,13 @@ struct Kind {
             group.output_row = unrouted_output_row(threadIdx.x % TOKENS, part);
             copied_tokens = args.rows.number();
         }
-        const u64 base = (u64)group.location.weights;
-        const bool is_on_host = group.location.slot;
-        const TilePair tiles(args, segment, base, group.expert, pair, halves * HALF_BYTES<A>, halves * HALF_BYTES<B>);
+        auto tiles_from = [&](const u8* base) {
+            return TilePair(args, segment, (u64)base, group.expert, pair, halves * HALF_BYTES<A>,
+                            halves * HALF_BYTES<B>);
+        };
+        const bool is_missed = ROUTED && FILLS_CACHE && group.location.slot;
+        const u8* base = is_missed ? group.location.slot : group.location.weights;
+        const TilePair tiles = tiles_from(base);
 
         // If the block works out the input, it has all of it. Otherwise each warp copies its own columns.
         auto input_of = [&](u32 round) {
@@ -158,14 +154,28 @@ struct Kind {
         if constexpr (WAITS_FIRST) {
             copy_input();
         }
+        if (is_missed) {
+            Prefetch::during_miss(args, row_block, row_blocks).request();
+            const TilePair on_host = tiles_from(group.location.weights);
+            fetch_tile((u8*)tiles.first, on_host.first, pair < pairs ? halves * HALF_BYTES<A> : 0);
+            fetch_tile((u8*)tiles.second, on_host.second, pair < pairs ? halves * HALF_BYTES<B> : 0);
+            __syncthreads();
+        }
         Runs<A, B> runs[DEPTH];
         UNROLL for (int i = 0; i < DEPTH; i++) {
             if (i < share.rounds) {
                 runs[i].load_global(tiles.first, tiles.second, share.half(i));
             }
         }
-        const Prefetch next_kernel = Prefetch::of_step(args);
+        Prefetch next_kernel = Prefetch::of_step(args);
+        if (ROUTED && !is_missed) {
+            next_kernel =
+                Prefetch::of_expert(args, (u64)base, CACHED ? 0 : group.expert, group.count, row_block, row_blocks);
+        }
         if constexpr (!WAITS_FIRST) {
+#if COMPUTES_NORM
+            prefetch_norm(args);
+#endif
             begin(args.stamp);
             copy_input();
         }
@@ -187,9 +197,10 @@ struct Kind {
             __syncwarp();
         }
 
-        // From an expert's weights on the host to the slot that this block helps to fill, or 0.
-        const u64 to_slot = FILLS_CACHE && is_on_host ? (u64)group.location.slot - base : 0;
         const bool is_by_run = CAN_GO_BY_RUN && (TOKENS <= MAX_TOKENS_BY_RUN || group.tokens <= MAX_TOKENS_BY_RUN);
+        // IN_FIXED_ORDER, the sums of each pair's halves follow the input.
+        u8* after_input = input + (COMPUTES_INPUT ? halves : WARPS * ROUNDS) * ROUND_BYTES;
+        StoredSums* of_halves = (StoredSums*)after_input + warp / K_WARPS * K_WARPS * ROUNDS;
         Sums<1> sums = {};
         NO_UNROLL for (u32 done = 0; done < ROUNDS; done += DEPTH) {
             UNROLL for (int i = 0; i < DEPTH; i++) {
@@ -198,14 +209,14 @@ struct Kind {
                     break;
                 }
                 const u8* activations = input_of(round);
-                if (!is_by_run) {
+                if constexpr (IN_FIXED_ORDER) {
+                    Sums<1> of_half = {};
+                    accumulate<HALF_INPUT_BYTES>(of_half, runs[i], tables, activations, TOKENS);
+                    of_halves[share.half(round) - share.part_start].store(of_half);
+                } else if (!is_by_run) {
                     accumulate<HALF_INPUT_BYTES>(sums, runs[i], tables, activations, TOKENS);
                 } else if constexpr (CAN_GO_BY_RUN) {
                     accumulate_by_run<HALF_INPUT_BYTES>(sums, runs[i], tables, activations);
-                }
-                if (ROUTED && to_slot) {
-                    auto in_slot = [&](const u8* tile) { return (u8*)((u64)tile + to_slot); };
-                    runs[i].store(in_slot(tiles.first), in_slot(tiles.second), share.half(round));
                 }
                 if (DEPTH < ROUNDS && round + DEPTH < share.rounds) {
                     runs[i].load_global(tiles.first, tiles.second, share.half(round + DEPTH));
@@ -217,7 +228,14 @@ struct Kind {
         if (is_by_run) {
             add_runs(sums);
         }
-        add_across_warps(sums, warp);
+        if constexpr (IN_FIXED_ORDER) {
+            __syncthreads();
+            if (warp % K_WARPS == 0) {
+                add_in_fixed_order<UNIT, K_WARPS * ROUNDS>(sums, of_halves, share.part_halves);
+            }
+        } else {
+            add_across_warps(sums, warp);
+        }
         if (warp % K_WARPS == 0 && pair < pairs) {
 #if SCALED
             apply_scales<1>(sums, scales_of(args, segment, group.expert));

@@ -168,13 +168,6 @@ struct Runs {
         load_rows(second, second_tile, half);
     }
 
-    DEVICE void store(u8* first_tile, u8* second_tile, u32 half) {
-        UNROLL for (int r = 0; r < 2; r++) {
-            first[r].store(first_tile + unit_at<A>(half), row_of(r));
-            second[r].store(second_tile + unit_at<B>(half), row_of(r));
-        }
-    }
-
     // By tile, by row, and then four pairs of f16.
     DEVICE void decode(int eighth, const u8* first_table, const u8* second_table, u32 (&out)[2][2][4]) const {
         UNROLL for (int r = 0; r < 2; r++) {

@@ -81,6 +81,7 @@ pub const FILES: &[(&str, &str)] = &files![
     "segments.cuh",
     "select_blocks.cu",
     "step.cuh",
+    "stored_sums.cuh",
     "tile.cuh",
     "top_experts.cuh",
     "vision.cuh",

@@ -84,6 +84,8 @@ buffers! {
 
     /// `[expert]`: each a `Location`, as in kernels/expert_cache.cuh.
     EXPERT_LOCATIONS: [u64; 2],
+    /// `[rank]`: the missed experts of a step of one token that the cache does not admit.
+    PASSING_EXPERTS: u8,
     /// Each a `Transfer` of an expert, as there.
     COPIES: [u64; 2],
     COPY_COUNT: i32,

@@ -154,7 +154,7 @@ fn sum_orders(program: &crate::program::Program) -> Vec<(&'static str, Vec<Optio
         let constants: &[&str] = match launch.variant.kernel {
             "matmul" | "gemm" | "portable_gemm" => &["MAIN_K_WARPS", "PARTS"],
             "matvec" if launch.variant.constant("IN_FIXED_ORDER") == Some(1) => {
-                return Some(("matmul", ["K_WARPS", "PARTS"].map(|name| launch.variant.constant(name)).to_vec()));
+                return Some(("matmul", ["ORDER_K_WARPS", "PARTS"].map(|name| launch.variant.constant(name)).to_vec()));
             }
             "matvec" => &["K_WARPS", "PARTS"],
             "attention" | "prompt_attention" => &["THREADS", "WARP_KEYS"],

@@ -105,6 +105,7 @@ impl Builder<'_> {
             Fetch::ThroughBounce => self.layout.reserve_bounce(layer.experts(), bounce_experts * layer.bytes),
             _ => [Argument::NULL; 2],
         };
+        let passing_experts = if by_rank { routing.used } else { 0 };
         let locations = self.layout.scratch(scratch::EXPERT_LOCATIONS, layer.experts());
         let launch = with_layer(Launch::new("cache_experts", [1, 1], 32 * warps))
             .switch("ROUTES", routes)
@@ -121,6 +122,7 @@ impl Builder<'_> {
             .argument("requests", requests)
             .argument("bounce", bounce)
             .argument("bounce_experts", bounce_experts)
+            .argument("passing", self.layout.scratch(scratch::PASSING_EXPERTS, passing_experts * layer.bytes))
             .argument("totals", self.layout.scratch(scratch::EXPERT_COUNTS, 1));
         self.cache_launches.push(CacheLaunch { index: self.launch_count(), layer: index, fetch });
         self.push(if routes { launch.absorb(&route) } else { launch });

@@ -3,7 +3,6 @@
 //! A launch takes microseconds, so it is fastest when all its blocks are resident at once and each warp has few rounds.
 //! As for the other kernels, the choice depends only on the sizes and the card.
 
-use super::sum_order::SumOrder;
 use super::{Absorbed, Matmul, Operand, Plan, ROUND_COLUMNS};
 use crate::formats::Tiling;
 use crate::launch::Launch;
@@ -11,6 +10,7 @@ use crate::program::builder::{Builder, Role};
 
 /// The columns of an `mma`.
 pub const MAX_MATVEC_TOKENS: usize = 8;
+const PAIR_ROWS: usize = 32;
 const MAX_K_WARPS: usize = 8;
 const MAX_ROW_WARPS: usize = 4;
 /// A block takes more than one pair of tiles if that leaves it with at most this many warps.
@@ -83,14 +83,12 @@ impl<M> Builder<'_, M> {
         let is_faster = match self.card.hopper {
             // With several tokens, bulk copies stream the larger matrices as fast.
             true => self.rows == 1 || matmul.most_parts > 1,
-            // The kernel's loads use PCIe less well than whole tiles do, and on these cards experts often cross it.
-            // Experts that are all on the card must take the same kernel, to give the same bits.
-            false => matmul.routing.is_none(),
+            false => self.rows == 1 || matmul.routing.is_none(),
         };
         self.rows <= MAX_MATVEC_TOKENS && !is_plenty && is_faster
     }
 
-    fn fastest_matvec(&self, matmul: &Matmul) -> Shape {
+    fn fastest_matvec(&self, matmul: &Matmul, fixed_parts: Option<usize>) -> Shape {
         let (main, multiprocessors) = (matmul.main_operand(), self.card.multiprocessors);
         let is_small = matmul.pairs(main) * SMALL_MATRIX_PARTS <= multiprocessors;
         // Fewer parts are quicker to add up, and an early start hides how long a large block takes to load.
@@ -99,7 +97,7 @@ impl<M> Builder<'_, M> {
         let with_rounds = |rounds: usize, depth: usize| {
             let shares = main.rounds().div_ceil(rounds);
             let least_parts = if is_small { SMALL_MATRIX_PARTS.min(shares / SMALL_MATRIX_K_WARPS) } else { 1 };
-            let parts = shares.div_ceil(most_k_warps).max(least_parts).min(matmul.most_parts);
+            let parts = fixed_parts.unwrap_or(shares.div_ceil(most_k_warps).max(least_parts).min(matmul.most_parts));
             Shape { k_warps: shares.div_ceil(parts), parts, depth }
         };
         let is_one_wave = |shape: &Shape| {
@@ -113,7 +111,7 @@ impl<M> Builder<'_, M> {
         let mut shapes = rounds_and_depths.map(|(rounds, depth)| with_rounds(rounds, depth));
         shapes.find(is_one_wave).unwrap_or_else(|| {
             let shares = (main.rounds() / STREAMING_ROUNDS).max(1);
-            let parts = shares.div_ceil(MAX_K_WARPS).min(matmul.most_parts);
+            let parts = fixed_parts.unwrap_or(shares.div_ceil(MAX_K_WARPS).min(matmul.most_parts));
             Shape { k_warps: shares.div_ceil(parts).min(MAX_K_WARPS), parts, depth: 2 }
         })
     }
@@ -124,22 +122,20 @@ impl<M> Builder<'_, M> {
             return None;
         }
         let is_fixed = self.role() == Some(Role::Decode);
-        let shape = if is_fixed {
-            let SumOrder { k_warps, parts } = self.shapes.compromise(matmul, self.card);
-            Shape { k_warps, parts, depth: 2 }
-        } else {
-            self.fastest_matvec(matmul)
-        };
+        let order = is_fixed.then(|| self.shapes.decode_order(matmul, self.card));
+        let shape = self.fastest_matvec(matmul, order.map(|order| order.parts));
         // As `Share` in the kernel.
         let rounds = |operand: &Operand| {
             let has_heads = operand.both().iter().any(|matrix| Tiling::of(matrix.any_format()).head > 0);
             let unit = if is_fixed && has_heads { 2 } else { 1 };
-            (operand.rounds() / unit).div_ceil(shape.parts * shape.k_warps) * unit
+            ((operand.rounds() / unit).div_ceil(shape.parts) * unit).div_ceil(shape.k_warps)
         };
         let tokens = self.rows.next_power_of_two();
         let shared_bytes = |operand: &Operand| {
-            let rounds = if matmul.computes_input() { operand.rounds() } else { shape.warps() * rounds(operand) };
-            operand.table_bytes() + rounds * tokens * ROUND_COLUMNS * size_of::<u16>()
+            let warp_rounds = shape.warps() * rounds(operand);
+            let input_rounds = if matmul.computes_input() { operand.rounds() } else { warp_rounds };
+            let sums = if is_fixed { warp_rounds * tokens * PAIR_ROWS } else { 0 };
+            operand.table_bytes() + input_rounds * tokens * ROUND_COLUMNS * size_of::<u16>() + sums * size_of::<f32>()
         };
         let shared_bytes = matmul.operands.iter().map(shared_bytes).max()?;
         if !matmul.computes_input() && MIN_RESIDENT_BLOCKS * shared_bytes > self.card.shared_bytes {
@@ -163,6 +159,7 @@ impl<M> Builder<'_, M> {
             .shared(shared_bytes)
             .constants([("TOKENS", tokens), ("K_WARPS", shape.k_warps)])
             .constants([("COMPUTES_INPUT", matmul.computes_input().into()), ("IN_FIXED_ORDER", is_fixed.into())])
+            .constants([("ORDER_K_WARPS", order.map_or(1, |order| order.k_warps))])
             .argument("rows", self.rows)
             .array("first_block", first_blocks);
         // With Hopper's early start the memory is never idle, and prefetches only get in the way.

@@ -12,7 +12,7 @@ impl<M> Builder<'_, M> {
             None => self.shapes.fastest(matmul, self.rows, self.card),
             Some(Role::Prompt) => self.shapes.in_order(matmul, self.rows, SumOrder::PLAIN, self.card),
             Some(Role::Decode) => {
-                let order = self.shapes.compromise(matmul, self.card);
+                let order = self.shapes.decode_order(matmul, self.card);
                 self.shapes.in_order(matmul, self.rows, order, self.card)
             }
         }
@@ -37,6 +37,7 @@ impl<M> Builder<'_, M> {
             .constants([("ONCE", (self.rows <= shape.tokens || shape.tokens <= 16).into())])
             // `accumulate_by_run` rounds differently, and the rest of the batch decides whether a token gets it.
             .constants([("MAY_GO_BY_RUN", (shape.tokens <= 8 && self.role().is_none()).into())])
+            .constants([("IN_FIXED_ORDER", (self.role() == Some(Role::Decode)).into())])
             .array("first_block", first_blocks)
             .argument("token_groups", token_groups);
         let launch = self.with_prefetches(launch, matmul, matmul.prefetch);

@@ -168,7 +168,26 @@ impl Problem {
         let main = self.main();
         let (overlapped, in_turns): (Vec<_>, Vec<_>) = shapes.partition(|shape| shape.stages(main) > 1);
         let shapes = if overlapped.is_empty() { in_turns } else { overlapped };
-        shapes.into_iter().map(|shape| (self.cycles(&shape, main, card), shape)).min_by(|a, b| a.0.total_cmp(&b.0))
+        let known = self.known_best(self.warps(), main, card);
+        let cost = |shape: &Shape| self.cost(shape, known, card);
+        let best = shapes.into_iter().min_by(|a, b| cost(a).total_cmp(&cost(b)))?;
+        Some((self.cycles(&best, main, card), best))
+    }
+
+    /// That the launch would have with one column warp and one part.
+    fn warps(&self) -> usize {
+        self.works.iter().map(|work| work.pairs * work.groups).sum()
+    }
+
+    /// Ranks shapes by the model's cycles, except that those with the `known` best row and column warps come first.
+    fn cost(&self, shape: &Shape, known: Option<(usize, usize)>, card: &Card) -> f64 {
+        // Small blocks pay only if several share a multiprocessor.
+        let fewest_known_resident = if self.prefers_small_blocks(card) { 2 } else { 1 };
+        let is_streaming = self.has_small_groups() && self.warps() >= STREAMING_WARPS * card.multiprocessors;
+        match known == Some((shape.row_warps, shape.k_warps)) && shape.resident >= fewest_known_resident {
+            true if is_streaming => 1.0 / shape.resident as f64,
+            is_known => self.cycles(shape, self.main(), card) * if is_known { KNOWN_BEST_FACTOR } else { 1.0 },
+        }
     }
 
     /// The operand with the most work.
@@ -176,7 +195,7 @@ impl Problem {
         self.works.iter().max_by_key(|work| work.pairs * work.groups).unwrap_or(&self.works[0])
     }
 
-    pub fn most_parts(&self) -> usize {
+    fn most_parts(&self) -> usize {
         self.main().units.min(self.most_parts)
     }
 
@@ -191,24 +210,18 @@ impl Problem {
     }
 
     fn best_shape(&self, card: &Card, fewest_stages: usize) -> Option<Shape> {
-        let warps: usize = self.works.iter().map(|work| work.pairs * work.groups).sum();
+        let warps = self.warps();
         let main = self.main();
         let plentiful = warps >= PLENTY_OF_WARPS * card.multiprocessors;
         let max_parts = if plentiful { 1 } else { self.most_parts() };
         let known = self.known_best(warps, main, card);
-        // Small blocks pay only if several share a multiprocessor.
-        let fewest_known_resident = if self.prefers_small_blocks(card) { 2 } else { 1 };
-        let is_streaming = self.has_small_groups() && warps >= STREAMING_WARPS * card.multiprocessors;
         let mut best: Option<(f64, Shape)> = None;
         for (row_warps, k_warps) in (1..=8).flat_map(|rows| (1..=16 / rows).map(move |k| (rows, k))) {
             for (parts, resident) in (1..=max_parts).flat_map(|parts| (1..=8).map(move |resident| (parts, resident))) {
                 let Some(shape) = self.shape(row_warps, k_warps, parts, resident, card) else { continue };
                 if k_warps <= main.units.div_ceil(parts) && shape.stages(main) >= fewest_stages {
-                    let cycles = match known == Some((row_warps, k_warps)) && resident >= fewest_known_resident {
-                        true if is_streaming => 1.0 / resident as f64,
-                        is_known => self.cycles(&shape, main, card) * if is_known { KNOWN_BEST_FACTOR } else { 1.0 },
-                    };
-                    best = best.filter(|best| best.0 <= cycles).or(Some((cycles, shape)));
+                    let cost = self.cost(&shape, known, card);
+                    best = best.filter(|best| best.0 <= cost).or(Some((cost, shape)));
                 }
             }
         }

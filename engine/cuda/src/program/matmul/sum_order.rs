@@ -1,7 +1,8 @@
 //! Matmuls that give the same bits for a token whatever its company.
 //!
 //! Only the way in which a row's columns are divided changes the order of its sum. A deterministic backend keeps one such
-//! division for each matrix in all its decode programs, and leaves the rest of each shape free.
+//! division for each matrix in all its decode programs, and leaves the rest of each shape free. kernels/matvec.cu
+//! divides the columns as it likes within each part, and then adds up its sums in that order.
 
 use std::collections::HashMap;
 
@@ -11,9 +12,9 @@ use crate::Card;
 
 /// The most tokens in a group of an expert's, in decoding. A division that fits this fits every smaller group.
 pub const MAX_GROUP_TOKENS: usize = 16;
-/// A division is judged by its worst loss at these numbers of rows. They must not depend on the backend's limits.
-const JUDGED_ROWS: [usize; 4] = [1, 8, 32, 128];
-const DIVISORS: [usize; 4] = [1, 2, 4, 8];
+/// The batch for which a division is chosen. It must not depend on the backend's limits.
+const MIDDLING_ROWS: usize = 32;
+const MIDDLING_GROUP_TOKENS: usize = 8;
 /// A block may take fewer tokens than usual, down to this, to make room for more columns.
 const LEAST_BLOCK_TOKENS: usize = 8;
 
@@ -39,8 +40,12 @@ pub struct Shapes {
 impl Shapes {
     pub fn fastest(&mut self, matmul: &Matmul, rows: usize, card: &Card) -> (Problem, Shape) {
         let problem = Problem::new(matmul, rows, usual_tokens(matmul, rows));
-        let shape = *self.fastest.entry(problem.clone()).or_insert_with(|| problem.solve(card));
+        let shape = self.solve(&problem, card);
         (problem, shape)
+    }
+
+    fn solve(&mut self, problem: &Problem, card: &Card) -> Shape {
+        *self.fastest.entry(problem.clone()).or_insert_with(|| problem.solve(card))
     }
 
     pub fn in_order(&mut self, matmul: &Matmul, rows: usize, order: SumOrder, card: &Card) -> (Problem, Shape) {
@@ -69,23 +74,15 @@ impl Shapes {
         solved.min_by(|a, b| a.0.total_cmp(&b.0))
     }
 
-    /// The order for all decode programs.
-    pub fn compromise(&mut self, matmul: &Matmul, card: &Card) -> SumOrder {
-        let most_parts = Problem::new(matmul, 1, block_tokens(1)).most_parts();
-        let all_parts = || DIVISORS.into_iter().filter(|&parts| parts <= most_parts);
-        let mut candidates = Vec::new();
-        for order in DIVISORS.into_iter().flat_map(|k_warps| all_parts().map(move |parts| SumOrder { k_warps, parts }))
-        {
-            let cycles = JUDGED_ROWS.map(|rows| {
-                let tokens = block_tokens(if matmul.routing.is_some() { rows.min(MAX_GROUP_TOKENS) } else { rows });
-                self.best_in_order(matmul, rows, tokens, order, card).map_or(f64::INFINITY, |(cycles, ..)| cycles)
-            });
-            candidates.push((order, cycles));
-        }
-        let least = |size: usize| candidates.iter().map(|(_, cycles)| cycles[size]).fold(f64::INFINITY, f64::min);
-        let loss = |cycles: &[f64]| (0..cycles.len()).map(|size| cycles[size] / least(size)).fold(0.0, f64::max);
-        let best = candidates.iter().min_by(|a, b| loss(&a.1).total_cmp(&loss(&b.1)));
-        best.map_or(SumOrder::PLAIN, |&(order, _)| order)
+    /// The order for all decode programs: the fastest for a middling batch, if the largest has room for it too.
+    pub fn decode_order(&mut self, matmul: &Matmul, card: &Card) -> SumOrder {
+        let is_routed = matmul.routing.is_some();
+        let tokens = if is_routed { MIDDLING_GROUP_TOKENS } else { block_tokens(MIDDLING_ROWS) };
+        let Shape { k_warps, parts, .. } = self.solve(&Problem::new(matmul, MIDDLING_ROWS, tokens), card);
+        let order = SumOrder { k_warps, parts };
+        let most_tokens = if is_routed { MAX_GROUP_TOKENS } else { LEAST_BLOCK_TOKENS };
+        let fits = self.best_in_order(matmul, MIDDLING_ROWS, most_tokens, order, card).is_some();
+        if fits { order } else { SumOrder::PLAIN }
     }
 }
 
