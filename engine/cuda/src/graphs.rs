@@ -12,8 +12,8 @@ use crate::memory::Memory;
 use crate::program::{GatherSource, HostGather, Program};
 
 impl Pageable for Matrix {
-    fn contents(&self) -> &[u8] {
-        self.bytes(0)
+    fn copy_out(&self, start: usize, to: &mut [u8]) {
+        self.read_bytes(start, to);
     }
 }
 

@@ -164,10 +164,7 @@ impl Loader<'_> {
         if let Some(buffer) = self.on_card.get(&Region::NgramTable) {
             return self.uploader.unpacked(buffer.address, table);
         }
-        let Some(pinned) = self.on_host.get_mut(&Region::NgramTable) else {
-            table.expect_random_reads();
-            return Ok(());
-        };
+        let Some(pinned) = self.on_host.get_mut(&Region::NgramTable) else { return Ok(()) };
         let rows = table.bytes(0);
         let pieces = pinned.bytes()[..rows.len()].chunks_mut(TABLE_PIECE_BYTES).zip(rows.chunks(TABLE_PIECE_BYTES));
         for (to, from) in pieces {

@@ -205,8 +205,11 @@ fn the_ngram_table_lives_where_asked_as_the_file_has_it() {
     let stored = model.ngram().unwrap().table.bytes(0);
     for place in [TablePlace::Device, TablePlace::Host] {
         let backend = CudaBackend::new(Gpu::open().unwrap(), model.clone(), LIMITS, place).unwrap();
-        let pinned =
-            backend.memory.on_host.get(&Region::NgramTable).map(|pinned| pinned.contents()[..stored.len()].to_vec());
+        let pinned = backend.memory.on_host.get(&Region::NgramTable).map(|pinned| {
+            let mut held = vec![0; stored.len()];
+            pinned.copy_out(0, &mut held);
+            held
+        });
         assert_eq!(pinned.is_some(), place == TablePlace::Host);
         let held = pinned
             .unwrap_or_else(|| backend.gpu.read(backend.memory.address(Region::NgramTable), stored.len()).unwrap());

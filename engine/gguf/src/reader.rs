@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use memmap2::{Advice, Mmap, MmapMut, UncheckedAdvice};
+use memmap2::{Mmap, MmapMut, UncheckedAdvice};
 
 use crate::{AnyFormat, AnyTensorEntry, Error, Format, Metadata, layouts, parse, scales};
 
@@ -17,8 +18,8 @@ pub struct Tensor {
     entry: Arc<AnyTensorEntry>,
     file: Arc<Mmap>,
     range: Range<usize>,
-    /// Whether the mapping is memory of its own, which nothing could read back.
-    is_copy: bool,
+    /// What is mapped. None if the mapping is memory of its own, which nothing could read back.
+    source: Option<Arc<File>>,
     scales: Option<Arc<[f32]>>,
 }
 
@@ -61,9 +62,19 @@ impl Tensor {
     /// Takes the bytes at these addresses out of the process's resident memory. They are read again if they are used again.
     pub fn release(&self, addresses: Range<usize>) {
         let start = addresses.start.wrapping_sub(self.file.as_ptr().addr());
-        if !self.is_copy && self.range.contains(&start) && addresses.len() <= self.range.end - start {
+        if self.source.is_some() && self.range.contains(&start) && addresses.len() <= self.range.end - start {
             // SAFETY: the mapping is shared and read-only, so dropping its pages changes nothing that can be seen.
             unsafe { self.file.unchecked_advise_range(UncheckedAdvice::DontNeed, start, addresses.len()) }.ok();
+        }
+    }
+
+    /// Copies some of [`Self::bytes`] without making their pages resident in this process. Panics if they are out of range.
+    pub fn read_bytes(&self, start: usize, to: &mut [u8]) {
+        let mapped = &self.bytes()[start..][..to.len()];
+        let is_read =
+            self.source.as_ref().is_some_and(|file| file.read_exact_at(to, (self.range.start + start) as u64).is_ok());
+        if !is_read {
+            to.copy_from_slice(mapped);
         }
     }
 
@@ -76,7 +87,7 @@ impl Tensor {
         }
         let entry = AnyTensorEntry { dims: vec![self.dims()[0], rows.len()], ..(*self.entry).clone() };
         let (range, scales) = (0..copy.len(), self.scales.clone());
-        Ok(Self { entry: entry.into(), range, file: copy.make_read_only()?.into(), is_copy: true, scales })
+        Ok(Self { entry: entry.into(), range, file: copy.make_read_only()?.into(), source: None, scales })
     }
 
     /// A matrix of F32 that lies in no file.
@@ -91,14 +102,9 @@ impl Tensor {
             entry: entry.into(),
             range: 0..copy.len(),
             file: copy.make_read_only()?.into(),
-            is_copy: true,
+            source: None,
             scales: None,
         })
-    }
-
-    /// Keeps the system from reading ahead in this tensor.
-    pub fn expect_random_reads(&self) {
-        self.file.advise_range(Advice::Random, self.range.start, self.range.len()).ok();
     }
 
     /// With its [scales](Self::scales) applied.
@@ -221,10 +227,10 @@ fn read_file(path: &Path) -> Result<(Metadata, Vec<Tensor>), Error> {
     if !path.metadata().map_err(Error::io(path))?.is_file() {
         return Err(Error::io(path)(io::Error::other("this is not a regular file")));
     }
-    let file = File::open(path).map_err(Error::io(path))?;
+    let source = Arc::new(File::open(path).map_err(Error::io(path))?);
     // SAFETY: the mapping is only read. It is sound while no other process rewrites the file in place; our own
     // writer replaces files by renaming.
-    let file = Arc::new(unsafe { Mmap::map(&file) }.map_err(Error::io(path))?);
+    let file = Arc::new(unsafe { Mmap::map(&*source) }.map_err(Error::io(path))?);
     let header = parse::header(&file).map_err(|problem| damaged(path, problem))?;
     let tensors = header.tensors.into_iter();
     Ok((
@@ -234,7 +240,7 @@ fn read_file(path: &Path) -> Result<(Metadata, Vec<Tensor>), Error> {
                 entry: entry.into(),
                 file: file.clone(),
                 range,
-                is_copy: false,
+                source: Some(source.clone()),
                 scales: None,
             })
             .collect(),

@@ -39,6 +39,25 @@ fn a_file_has_no_name_until_it_is_whole_so_a_signal_leaves_nothing() {
 }
 
 #[test]
+fn bytes_are_read_from_the_file_that_was_opened_even_if_it_has_been_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("m.gguf");
+    let tensors = ["x", "y"].map(|name| TensorEntry { name: name.into(), dims: vec![4, 4], format: Format::F32 });
+    let count_from =
+        |first: u8, bytes: &mut [u8]| bytes.iter_mut().zip(first..).for_each(|(byte, value)| *byte = value);
+    write(&path, &Metadata::default(), &tensors, |index, _, bytes| count_from(100 * index as u8, bytes)).unwrap();
+    let file = Gguf::open(&path).unwrap();
+    write_sample(&path, &["x", "y"], Metadata::default());
+
+    let tensor = file.tensor("y").unwrap();
+    let mut read = [0; 3];
+    tensor.read_bytes(5, &mut read);
+    assert_eq!(read, [105, 106, 107]);
+    tensor.select_rows(&[2]).unwrap().read_bytes(5, &mut read);
+    assert_eq!(read, [137, 138, 139]);
+}
+
+#[test]
 fn a_format_that_is_not_supported_is_named() {
     let mut bytes = sample_bytes();
     let shape = [32u64.to_le_bytes(), 3u64.to_le_bytes()].concat();

@@ -93,9 +93,9 @@ impl Matrix {
         self.tensor.release(addresses);
     }
 
-    /// Keeps the system from reading ahead in the file, for a table of which only scattered rows are read.
-    pub fn expect_random_reads(&self) {
-        self.tensor.expect_random_reads();
+    /// Copies bytes of the whole tensor without making their pages resident in this process.
+    pub fn read_bytes(&self, start: usize, to: &mut [u8]) {
+        self.tensor.read_bytes(start, to);
     }
 
     pub fn decode_row(&self, index: usize, row: usize, out: &mut [f32]) {

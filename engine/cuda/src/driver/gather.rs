@@ -14,7 +14,7 @@ const PIECE_BYTES: usize = 256 << 10;
 
 /// Memory that is not pinned.
 pub trait Pageable: Send + Sync {
-    fn contents(&self) -> &[u8];
+    fn copy_out(&self, start: usize, to: &mut [u8]);
 }
 
 pub struct Gather {
@@ -33,16 +33,13 @@ impl Gather {
     /// Nothing else may use `bounce` meanwhile.
     unsafe fn run(&self) {
         let end = self.share.end.min(self.requests.read::<u64>(0) as usize);
-        let source = self.source.contents();
         // SAFETY: the caller promises that.
         let bounce = unsafe { &mut *self.bounce.raw_bytes() };
         // Each core waits for its own pages, so reads from a disk overlap.
         bounce.par_chunks_exact_mut(self.item_bytes).zip(self.share.start..end).for_each(|(to, request)| {
             let start = self.requests.read::<u64>(1 + request) as usize * self.item_bytes;
-            let from = &source[start..][..self.item_bytes];
-            to.par_chunks_mut(PIECE_BYTES).zip(from.par_chunks(PIECE_BYTES)).for_each(|(to, from)| {
-                to.copy_from_slice(from);
-            });
+            let pieces = to.par_chunks_mut(PIECE_BYTES).enumerate();
+            pieces.for_each(|(index, to)| self.source.copy_out(start + index * PIECE_BYTES, to));
         });
     }
 }

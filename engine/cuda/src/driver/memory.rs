@@ -151,9 +151,10 @@ impl HostMemory {
 
 impl Pageable for HostMemory {
     /// Only for memory that the card no longer writes.
-    fn contents(&self) -> &[u8] {
+    fn copy_out(&self, start: usize, to: &mut [u8]) {
         // SAFETY: as for `bytes`.
-        unsafe { &*self.raw_bytes() }
+        let contents = unsafe { &*self.raw_bytes() };
+        to.copy_from_slice(&contents[start..][..to.len()]);
     }
 }
 
