@@ -146,6 +146,8 @@ pub struct CudaOptions {
     pub takes_images: bool,
     /// The bytes of RAM that snapshots will be allowed. The backend prepares for them, but does not enforce the limit.
     pub snapshot_budget: usize,
+    /// VRAM that nothing else needs, in which the backend may keep recent snapshots.
+    pub idle_card_bytes: usize,
 }
 
 impl Default for CudaOptions {
@@ -164,6 +166,7 @@ impl Default for CudaOptions {
             cache_types: CacheTypes::default(),
             takes_images: false,
             snapshot_budget: 0,
+            idle_card_bytes: 0,
         }
     }
 }

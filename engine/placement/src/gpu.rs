@@ -12,6 +12,8 @@ const DEFAULTS: Defaults = Defaults { slots: 32, batch_tokens: 2048, max_pool: u
 const LONG_BATCH_TOKENS: usize = 8192;
 /// The scratch memory for such steps may take one in so many of the KV cache's pages.
 const LONG_BATCH_PAGE_DIVISOR: usize = 16;
+/// Recent snapshots may take one in so many of the bytes that a plan leaves unused on the card.
+const SNAPSHOT_SPARE_DIVISOR: usize = 4;
 /// Weights leave the card sooner than an unset context falls below this.
 pub const LEAST_CONTEXT: usize = 4096;
 /// Pinned buffers and snapshots may take this much of the host's reserve.
@@ -79,6 +81,11 @@ impl<'a> Planner<'a> {
     pub fn place(self, gpu: Option<Gpu>) -> Result<Placement, Error> {
         let Choice { limits: usual_limits, mut options } = self.choose()?;
         let limits = self.with_long_batches(&usual_limits, &options).unwrap_or(usual_limits);
+        // Under the budget flags, the user wants the rest of the card left alone.
+        if is_whole(&options) && !self.card.integrated {
+            let left_over = self.room.card.saturating_sub(self.footprint(&limits, &options).card.total());
+            options.idle_card_bytes = left_over / SNAPSHOT_SPARE_DIVISOR;
+        }
         let Footprint { card: plan, host_bytes, .. } = footprint(&self.card, self.demand.model, &limits, &options)?;
         let keeps_weights_on_host = options.expert_cache.is_some()
             || options.host_layers > 0
@@ -127,9 +134,8 @@ impl<'a> Planner<'a> {
 
     /// Limits with larger steps, if the slots have room for long prompts and the card has the memory to spare.
     fn with_long_batches(&self, usual: &Limits, options: &CudaOptions) -> Option<Limits> {
-        let is_whole = options.expert_cache.is_none() && options.host_layers == 0;
         let tokens_per_slot = usual.context.min(usual.pages * PAGE_TOKENS / usual.slots);
-        if !is_whole || tokens_per_slot < LONG_BATCH_TOKENS || self.demand.preferences.batch_tokens.is_some() {
+        if !is_whole(options) || tokens_per_slot < LONG_BATCH_TOKENS || self.demand.preferences.batch_tokens.is_some() {
             return None;
         }
         let long = self.fit(&Defaults { batch_tokens: LONG_BATCH_TOKENS, ..DEFAULTS }, options).ok()?;
@@ -196,6 +202,10 @@ impl<'a> Planner<'a> {
     pub fn fit(&self, defaults: &Defaults, options: &CudaOptions) -> Result<Limits, DoesNotFit> {
         self.demand.fit(&self.demand.sizes(defaults), self.room.card, |limits| self.footprint(limits, options).card)
     }
+}
+
+fn is_whole(options: &CudaOptions) -> bool {
+    options.expert_cache.is_none() && options.host_layers == 0
 }
 
 /// The n-gram table is a little faster on the card, but not worth a shorter context or fewer slots. The arguments are

@@ -216,7 +216,10 @@ impl Blueprint {
         let samples = blueprint.samples_per_step(limits);
         let layout = &mut blueprint.layout;
         layout.reserve(Region::Samples, STEPS_IN_FLIGHT * samples * size_of::<Sampled>());
-        layout.reserve(Region::State, (limits.slots + spare_slots(limits, options)) * layout.slot_bytes);
+        layout.reserve(
+            Region::State,
+            (limits.slots + spare_slots(limits, options, layout.slot_bytes)) * layout.slot_bytes,
+        );
         let step_bytes = descriptor::max_bytes(&attention, limits, draft_tokens + 1, model.vocabulary);
         let image_bytes = if options.takes_images { descriptor::max_image_bytes(limits) } else { 0 };
         layout.reserve(Region::Step, step_bytes + image_bytes);

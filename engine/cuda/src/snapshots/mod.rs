@@ -1,12 +1,12 @@
 //! Snapshots of recurrent state, in pinned memory that is used again and again.
 //!
 //! A slot takes milliseconds to cross the link, and every stream would wait for that. So a backend with many slots first
-//! copies the slot to a spare one on the card, from which the state goes to the host while later steps run.
+//! copies the slot to a spare one on the card, from which the state goes to the host while later steps run. Until
+//! that spare slot's turn comes again, the snapshot is also restored from there.
 
 mod supply;
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::rc::Rc;
 
 use pronghorn_model::{BackendError, Limits, Snapshot};
@@ -19,11 +19,17 @@ use supply::{Reserve, Supply};
 /// Few streams lose little by waiting, and a card that has few slots is usually short of memory.
 const SLOTS_FOR_A_SPARE: usize = 8;
 /// A step seldom ends with more snapshots than this.
-const MAX_SPARE_SLOTS: usize = 4;
+const MAX_NEEDED_SPARE_SLOTS: usize = 4;
+/// With room to spare, this many for each slot keep a conversation's snapshots on the card until its next turn.
+const SPARES_FOR_A_SLOT: usize = 3;
+const MAX_SPARE_SLOTS: usize = 32;
 
 /// They follow the backend's own slots in memory.
-pub fn spare_slots(limits: &Limits, options: &CudaOptions) -> usize {
-    if options.snapshot_budget > 0 { (limits.slots / SLOTS_FOR_A_SPARE).min(MAX_SPARE_SLOTS) } else { 0 }
+pub fn spare_slots(limits: &Limits, options: &CudaOptions, slot_bytes: usize) -> usize {
+    let needed = (limits.slots / SLOTS_FOR_A_SPARE).min(MAX_NEEDED_SPARE_SLOTS);
+    let useful = (SPARES_FOR_A_SLOT * limits.slots).min(MAX_SPARE_SLOTS);
+    let affordable = needed + options.idle_card_bytes / slot_bytes.max(1);
+    if options.snapshot_budget > 0 { useful.min(affordable) } else { 0 }
 }
 
 struct SpareSlot {
@@ -42,8 +48,9 @@ type Unused = Rc<RefCell<Vec<HostCopy>>>;
 
 pub struct Snapshots {
     slot_bytes: usize,
-    /// The one that was used longest ago is first.
-    spare_slots: VecDeque<SpareSlot>,
+    /// Snapshot `n` passes through the one at `n % len`.
+    spare_slots: Vec<SpareSlot>,
+    taken: usize,
     unused: Unused,
     reserve: Reserve,
     /// If there is no budget, the first snapshot starts it.
@@ -51,6 +58,7 @@ pub struct Snapshots {
 }
 
 struct Saved {
+    number: usize,
     /// Taken only on drop.
     copy: Option<HostCopy>,
     log: SlotLog,
@@ -69,11 +77,11 @@ impl Snapshots {
         let spare_slot = |index: usize| {
             Ok(SpareSlot { address: states + ((limits.slots + index) * slot_bytes) as u64, emptied: gpu.event()? })
         };
-        let spare_slots = (0..spare_slots(limits, options)).map(spare_slot).collect::<Result<_>>()?;
+        let spare_slots = (0..spare_slots(limits, options, slot_bytes)).map(spare_slot).collect::<Result<_>>()?;
         let reserve =
             Reserve { slots: limits.slots, budget: options.snapshot_budget.checked_div(slot_bytes).unwrap_or(0) };
         let supply = (reserve.budget > 0).then(|| Supply::start(gpu.context(), slot_bytes, reserve));
-        Ok(Self { slot_bytes, spare_slots, unused: Unused::default(), reserve, supply })
+        Ok(Self { slot_bytes, spare_slots, taken: 0, unused: Unused::default(), reserve, supply })
     }
 
     fn take_copy(&mut self, gpu: &Gpu) -> Result<HostCopy> {
@@ -84,9 +92,17 @@ impl Snapshots {
         Ok(HostCopy { memory: supply.take()?, filled: gpu.event()? })
     }
 
+    /// None once a later snapshot has taken it over.
+    fn spare_slot_of(&self, number: usize) -> Option<&SpareSlot> {
+        let is_recent = self.taken - number <= self.spare_slots.len();
+        is_recent.then(|| &self.spare_slots[number % self.spare_slots.len()])
+    }
+
     pub fn save(&mut self, gpu: &Gpu, slot: u64, log: SlotLog) -> Result<Snapshot> {
         let mut copy = self.take_copy(gpu)?;
-        if let Some(spare) = self.spare_slots.front() {
+        let number = self.taken;
+        self.taken += 1;
+        if let Some(spare) = self.spare_slot_of(number) {
             gpu.wait_for(Stream::Main, &spare.emptied)?;
             gpu.copy(spare.address, slot, self.slot_bytes)?;
             // This also orders it after any restore that still reads the host's memory.
@@ -95,16 +111,17 @@ impl Snapshots {
             gpu.fetch_on(Stream::Background, &mut copy.memory, 0, spare.address, self.slot_bytes)?;
             gpu.mark(Stream::Background, &copy.filled)?;
             gpu.mark(Stream::Background, &spare.emptied)?;
-            self.spare_slots.rotate_left(1);
         } else {
             gpu.fetch(&mut copy.memory, 0, slot, self.slot_bytes)?;
         }
-        Ok(Snapshot::new(Saved { copy: Some(copy), log, unused: self.unused.clone() }))
+        Ok(Snapshot::new(Saved { number, copy: Some(copy), log, unused: self.unused.clone() }))
     }
 
     pub fn restore(&self, gpu: &Gpu, slot: u64, snapshot: &Snapshot) -> std::result::Result<SlotLog, BackendError> {
         let saved = snapshot.contents::<Saved>(|saved| Rc::ptr_eq(&saved.unused, &self.unused))?;
-        if let Some(copy) = &saved.copy {
+        if let Some(spare) = self.spare_slot_of(saved.number) {
+            gpu.copy(slot, spare.address, self.slot_bytes)?;
+        } else if let Some(copy) = &saved.copy {
             gpu.wait_for(Stream::Main, &copy.filled)?;
             gpu.send(slot, &copy.memory, self.slot_bytes)?;
         }
