@@ -111,6 +111,10 @@ struct Kind {
         const u8* tables = dynamic_shared();
         u8* input = dynamic_shared() + TABLES_BYTES<A, B>;
 
+#if RELEASES_AT_ONCE
+        // Attention can then start on the old keys while the kernels before this one still run.
+        release_next_kernel();
+#endif
         load_tables<A, B>(args, segment);
         if constexpr (WAITS_FIRST) {
             begin(args.stamp);

@@ -111,7 +111,7 @@ KERNEL(rope_cache) {
     const Token token = step->find(step->tokens, row);
     const u32 row_in_cache = exists ? cache_row(step, token, token.position) : 0;
     // The norms' weights would otherwise come from memory while the step waits.
-    if (const int first = 32 * threadIdx.x; first < HEAD_SIZE && args.query_norm.bits) {
+    if (const int first = 32 * threadIdx.x; row == 0 && first < HEAD_SIZE && args.query_norm.bits) {
         prefetch_line((const float*)args.query_norm + first);
         prefetch_line((const float*)args.key_norm + first);
     }

@@ -9,7 +9,7 @@ use super::structs::{KeySplit, SplitToken};
 use crate::Card;
 
 /// The most splits of one token's keys.
-const MAX_SPLITS: usize = 80;
+const MAX_SPLITS: usize = 132;
 /// The (token, head) rows in a tile of the decode kernel.
 pub const DECODE_TILE_ROWS: usize = 16;
 /// A prompt tile writes partial results the size of about 128 keys, so shorter splits than this do not pay.

@@ -75,7 +75,11 @@ impl Layer<'_> {
 impl Builder<'_> {
     pub fn add_attention(&mut self, index: usize, attention: &Attention, input: Activations) {
         let layer = self.project_attention(index, attention, input);
-        if !self.fuses_rope(attention) {
+        if self.fuses_rope(attention) {
+            // What attention reads before it waits, no kernel of a decode step writes.
+            let projections = self.launch_mut(self.launch_count() - 1);
+            *projections = projections.clone().switch("RELEASES_AT_ONCE", true);
+        } else {
             self.rope_cache(index, &layer);
         }
         let selects = |indexer: &&Indexer| self.limits.context / indexer.block_tokens > indexer.budget;

@@ -103,7 +103,6 @@ pub struct Problem {
     tokens: usize,
     most_parts: usize,
     routed: bool,
-    has_one_row: bool,
 }
 
 impl Problem {
@@ -131,7 +130,6 @@ impl Problem {
             tokens,
             most_parts: matmul.most_parts,
             routed: matmul.routing.is_some(),
-            has_one_row: rows == 1,
         };
         let wide_bytes = WIDE_FORMAT_RATIO * problem.main().column_bytes();
         problem.works.iter_mut().for_each(|work| work.is_wide = work.column_bytes() >= wide_bytes);
@@ -181,10 +179,8 @@ impl Problem {
 
     /// Ranks shapes by the model's cycles, except that those with the `known` best row and column warps come first.
     fn cost(&self, shape: &Shape, known: Option<(usize, usize)>, card: &Card) -> f64 {
-        // Small blocks pay only if several share a multiprocessor.
-        let fewest_known_resident = if self.prefers_small_blocks(card) { 2 } else { 1 };
         let is_streaming = self.has_small_groups() && self.warps() >= STREAMING_WARPS * card.multiprocessors;
-        match known == Some((shape.row_warps, shape.k_warps)) && shape.resident >= fewest_known_resident {
+        match known == Some((shape.row_warps, shape.k_warps)) {
             true if is_streaming => 1.0 / shape.resident as f64,
             is_known => self.cycles(shape, self.main(), card) * if is_known { KNOWN_BEST_FACTOR } else { 1.0 },
         }
@@ -235,10 +231,6 @@ impl Problem {
     /// The row and column warps, where measurements overrule the model.
     fn known_best(&self, warps: usize, main: &Work, card: &Card) -> Option<(usize, usize)> {
         match (self.has_small_groups(), warps / card.multiprocessors) {
-            // Of two column warps that share three units, one would idle half the time.
-            (_, ..STREAMING_WARPS) if self.prefers_small_blocks(card) => {
-                Some((2, if matches!(main.units, 1 | 3) { 1 } else { 2 }))
-            }
             // Half the card's warps, so that the down matmul can load its weights beside the one before it.
             (true, ..5) => {
                 let rounds = main.units.div_ceil(max_warps(self.tokens) / 2 * card.multiprocessors / warps);
@@ -250,11 +242,6 @@ impl Problem {
             (_, PLENTY_OF_WARPS..) => Some((if self.tokens <= 8 { 4 } else { 8 }, 1)),
             _ => None,
         }
-    }
-
-    /// Without an early start, small blocks of a few rounds each multiply some weights while others are still arriving.
-    fn prefers_small_blocks(&self, card: &Card) -> bool {
-        self.routed && self.has_one_row && !card.hopper
     }
 
     fn cycles(&self, shape: &Shape, main: &Work, card: &Card) -> f64 {
