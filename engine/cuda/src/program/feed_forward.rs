@@ -59,6 +59,8 @@ impl Builder<'_> {
         let group_tokens = match likely {
             3..=CODEBOOK_GROUP_TOKENS if has_codebook && self.role().is_none() => CODEBOOK_GROUP_TOKENS,
             65.. if self.has_tokens_for_gemm() => 128,
+            // kernels/gemm.cu takes a half-empty job faster than kernels/matmul.cu takes a block of 32 tokens.
+            17.. if self.card.hopper && self.has_tokens_for_gemm() => MIN_JOB_TOKENS,
             _ => block_tokens(likely),
         };
         let further_groups = if rows > group_tokens { rows * used / group_tokens } else { 0 };
