@@ -116,7 +116,7 @@ fn each_image_is_new_and_must_be_read(lab: &Lab) {
 }
 
 fn pronghorn_without_its_options_is_a_denominator(lab: &Lab) {
-    assert!(lab.run("cached", 0).contains("against Pronghorn with its usual prefix-cache"));
+    assert!(lab.run("cached", 0).contains("against Pronghorn without its `prefix-cache` option"));
     let starts = lab.take_starts("ours", "-c ");
     assert_eq!(starts.iter().map(|flags| flags.contains("-cram 0")).collect::<Vec<_>>(), [false, true, true, false]);
     assert!(starts.iter().all(|flags| flags.ends_with("--spec-type none")));

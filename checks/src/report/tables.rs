@@ -72,7 +72,8 @@ fn scenario_notes(record: &Record, cell: Cell) -> impl Iterator<Item = String> {
         Some(failed_setups(&record.legs, gate, cell))
             .filter(|&count| count > 0)
             .map(|count| format!("{count} of the oracle's setups failed")),
-        gate.is_against_base().then(|| format!("against Pronghorn with its usual {}", gate.options().join(" and "))),
+        gate.is_against_base()
+            .then(|| format!("against Pronghorn without its `{}` option", gate.options().join("` and `"))),
     ];
     notes.into_iter().flatten()
 }
