@@ -28,6 +28,11 @@ const IMAGE_MARK: u32 = 1 << 31;
 /// Nor has any token one of the bits from here on.
 const TAG_SHIFT: u32 = 24;
 
+/// How many tokens both begin with.
+pub fn common_length(first: &[u32], second: &[u32]) -> usize {
+    first.iter().zip(second).take_while(|(a, b)| a == b).count()
+}
+
 /// The start of a sequence, as the cache compares it.
 pub struct Prefix {
     /// All images have the same placeholders, so here those are replaced by the words of each image's id, marked.
@@ -55,7 +60,7 @@ impl Prefix {
     }
 
     pub fn common_length(&self, other: &Self) -> usize {
-        self.tokens.iter().zip(&other.tokens).take_while(|(a, b)| a == b).count()
+        common_length(&self.tokens, &other.tokens)
     }
 
     /// Whether both begin with the same `length` tokens, of the same images.
@@ -141,8 +146,7 @@ impl PrefixCache {
                 break;
             }
             let entry = self.entry(id);
-            let matching =
-                entry.prefix.tokens[start..].iter().zip(&tokens[start..]).take_while(|(a, b)| a == b).count();
+            let matching = common_length(&entry.prefix.tokens[start..], &tokens[start..]);
             let common = start + matching;
             found.tokens_read += matching + 1;
             found.common = found.common.max(common);

@@ -9,7 +9,7 @@ use super::Alignment;
 use super::block_drafts::{BlockDraft, UNSEEN};
 use crate::counts::TokenCounts;
 use crate::draft::{Acceptance, Outcome};
-use crate::prefix::Prefix;
+use crate::prefix::{Prefix, common_length};
 use crate::{DraftCounts, Drafter, Event, Finish, Guess, Guidance, Request, RequestId, SyntheticRates};
 
 pub struct Task {
@@ -138,7 +138,7 @@ impl Task {
 
     /// How many tokens could come from the cache if it had all of `other`'s.
     pub fn reusable_from(&self, other: &Self) -> usize {
-        let same_ids = self.tokens[..self.reusable()].iter().zip(&other.tokens).take_while(|(a, b)| a == b).count();
+        let same_ids = common_length(&self.tokens[..self.reusable()], &other.tokens);
         // Equal placeholders may stand for different images.
         self.prefix(same_ids).common_length(&other.prefix(same_ids))
     }
