@@ -81,14 +81,14 @@ impl<'a> Planner<'a> {
     pub fn place(self, gpu: Option<Gpu>) -> Result<Placement, Error> {
         let Choice { limits: usual_limits, mut options } = self.choose()?;
         let limits = self.with_long_batches(&usual_limits, &options).unwrap_or(usual_limits);
-        // Under the budget flags, the user wants the rest of the card left alone.
-        if is_whole(&options) && !self.card.integrated {
+        let takes_snapshots = self.demand.model.is_recurrent() && options.snapshot_budget > 0;
+        // If weights are on the host, the card is full, or the user wants the rest of it left alone.
+        if takes_snapshots && is_whole(&options) && !self.card.integrated {
             let left_over = self.room.card.saturating_sub(self.footprint(&limits, &options).card.total());
             options.idle_card_bytes = left_over / SNAPSHOT_SPARE_DIVISOR;
         }
         let Footprint { card: plan, host_bytes, .. } = footprint(&self.card, self.demand.model, &limits, &options)?;
-        let keeps_weights_on_host = options.expert_cache.is_some()
-            || options.host_layers > 0
+        let keeps_weights_on_host = !is_whole(&options)
             || self.table_bytes() > 0 && options.table_place == TablePlace::Host && !options.table_on_disk;
         let host_room = if self.card.integrated { self.room.card.saturating_sub(plan.total()) } else { self.room.host };
         if keeps_weights_on_host && host_bytes > host_room + BUFFER_BYTES {
