@@ -3,14 +3,13 @@
 //! A launch takes microseconds, so it is fastest when all its blocks are resident at once and each warp has few rounds.
 //! As for the other kernels, the choice depends only on the sizes and the card.
 
-use super::{Absorbed, Matmul, Operand, Plan, ROUND_COLUMNS};
+use super::{Absorbed, Matmul, Operand, PAIR_ROWS, Plan, ROUND_COLUMNS};
 use crate::formats::Tiling;
 use crate::launch::Launch;
 use crate::program::builder::{Builder, Role};
 
 /// The columns of an `mma`.
 pub const MAX_MATVEC_TOKENS: usize = 8;
-const PAIR_ROWS: usize = 32;
 const MAX_K_WARPS: usize = 8;
 const MAX_ROW_WARPS: usize = 4;
 /// A block takes more than one pair of tiles if that leaves it with at most this many warps.
@@ -80,12 +79,12 @@ impl Matmul<'_> {
 impl<M> Builder<'_, M> {
     fn prefers_matvec(&self, matmul: &Matmul) -> bool {
         let is_plenty = matmul.pairs(matmul.main_operand()) >= PLENTY_OF_PAIRS * self.card.multiprocessors;
-        let is_faster = match self.card.hopper {
-            // With several tokens, bulk copies stream the larger matrices as fast.
-            true => self.rows == 1 || matmul.most_parts > 1,
-            false => self.rows == 1 || matmul.routing.is_none(),
+        let suits_several_tokens = match self.card.hopper {
+            // Bulk copies stream the larger matrices as fast.
+            true => matmul.most_parts > 1,
+            false => matmul.routing.is_none(),
         };
-        self.rows <= MAX_MATVEC_TOKENS && !is_plenty && is_faster
+        self.rows <= MAX_MATVEC_TOKENS && !is_plenty && (self.rows == 1 || suits_several_tokens)
     }
 
     fn fastest_matvec(&self, matmul: &Matmul, fixed_parts: Option<usize>) -> Shape {

@@ -32,6 +32,8 @@ const MAX_PARTS: usize = 16;
 
 /// The columns that a lane's runs span, which most kernels take in one round.
 const ROUND_COLUMNS: usize = 128;
+/// The rows of both tiles of a pair together.
+const PAIR_ROWS: usize = 32;
 
 /// As in kernels/epilogue.cuh.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -151,7 +153,7 @@ impl<'a> Matmul<'a> {
 
     /// The pairs of tiles in one of an operand's matrices.
     pub fn pairs(&self, operand: &Operand) -> usize {
-        self.order().rows(operand.first.rows()) / if operand.second.is_some() { 16 } else { 32 }
+        self.order().rows(operand.first.rows()) / if operand.second.is_some() { PAIR_ROWS / 2 } else { PAIR_ROWS }
     }
 
     /// Where each operand's blocks start, and then where the last's end: see kernels/segments.cuh. A block takes
