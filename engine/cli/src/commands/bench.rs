@@ -2,12 +2,15 @@
 //! every step, since equal tokens would choose equal experts and flatter the engine.
 
 use std::io::{self, Write};
+use std::ops::Range;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use pronghorn_gguf::Random;
-use pronghorn_model::{Backend, Batch, Input, KernelTime, Output, PAGE_TOKENS, Piece, Proposal, Sequence, Step};
+use pronghorn_model::{
+    Backend, Batch, Input, KernelTime, Output, PAGE_TOKENS, Piece, Proposal, Sequence, Step, Ticket,
+};
 use serde::Serialize;
 
 use crate::device::{DeviceFlags, Workload};
@@ -153,9 +156,7 @@ impl Bench {
                 }
                 Ok(phase_seconds)
             };
-            let decode_from = |driver: &mut Driver, first: usize| {
-                (first..pp + tg).try_for_each(|position| driver.decode(pl, position, self.guesses))
-            };
+            let decode_from = |driver: &mut Driver, first: usize| driver.decode(pl, first..pp + tg, self.guesses);
             let t_pp = timed("prefill", self.profile, &|driver| driver.feed(pl, 0, pp))?;
             let t_tg = timed("decode", self.profile, &|driver| decode_from(driver, pp))?;
             if let Some(steps) = self.profile_steps {
@@ -208,8 +209,34 @@ impl Driver {
         (0..count).map(|_| self.random.below(self.vocabulary) as u32).collect()
     }
 
-    /// One step, which moves each of the first `sequences` slots on by one token.
-    fn decode(&mut self, sequences: usize, position: usize, guesses: usize) -> Result<()> {
+    /// Moves each of the first `sequences` slots through the positions, by one token a step. As in the scheduler, a step
+    /// with no guesses is submitted before the last one is collected, if the backend allows.
+    fn decode(&mut self, sequences: usize, positions: Range<usize>, guesses: usize) -> Result<()> {
+        let runs_ahead = guesses == 0 && self.backend.abilities().overlap;
+        // The scheduler could not yet know whether the last token had ended its sequence.
+        let provisional = if runs_ahead { 1 } else { guesses };
+        let mut running = None;
+        for position in positions {
+            let ticket = self.submit_decode_step(sequences, position, guesses, provisional)?;
+            let to_collect = if runs_ahead { running.replace(ticket) } else { Some(ticket) };
+            if let Some(ticket) = to_collect {
+                self.backend.collect(ticket)?;
+            }
+            (0..sequences).try_for_each(|slot| self.backend.take_back(slot, guesses))?;
+        }
+        if let Some(ticket) = running {
+            self.backend.collect(ticket)?;
+        }
+        Ok(())
+    }
+
+    fn submit_decode_step(
+        &mut self,
+        sequences: usize,
+        position: usize,
+        guesses: usize,
+        provisional: usize,
+    ) -> Result<Ticket> {
         let tokens = self.random_tokens(sequences * (1 + guesses));
         let mut step = Step::default();
         step.draft_depth = guesses.min(self.backend.abilities().draft_depth);
@@ -220,12 +247,10 @@ impl Driver {
                 step.proposals.push(proposal);
             }
             let piece = Piece::new(Input::Tokens(tokens), self.start_of(slot) + position, slot, &self.pages[slot]);
-            step.pieces.push(piece.with_provisional(guesses));
+            step.pieces.push(piece.with_provisional(provisional));
             step.outputs.extend((0..=guesses).map(|offset| Output::greedy(slot, offset)));
         }
-        let ticket = self.backend.submit(&step)?;
-        self.backend.collect(ticket)?;
-        Ok((0..sequences).try_for_each(|slot| self.backend.take_back(slot, guesses))?)
+        Ok(self.backend.submit(&step)?)
     }
 
     /// Gives each of the first `sequences` slots `length` random tokens, and draws a token after them.
