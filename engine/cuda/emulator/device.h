@@ -300,16 +300,6 @@ inline const u16* swizzled(const void* at) {
     return (const u16*)((u64)at ^ ((u64)at >> 3 & 0x70));
 }
 
-template <int COUNT>
-[[gnu::noinline]] static void wgmma(float (&c)[COUNT][4], u32 a0, u32 a1, u32 a2, u32 a3, const void* x) {
-    u32 rows[4][4];
-    gather_group(rows, exchange(std::array{a0, a1, a2, a3}), threadIdx.x % 32 / 4);
-    for (int i = 0; i < 4 * COUNT; i++) {
-        const u8* token = (const u8*)x + 128 * (i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
-        c[i / 4][i % 4] += dot_halves(rows[i % 4 / 2], rows[2 + i % 4 / 2], swizzled(token), swizzled(token + 16));
-    }
-}
-
 struct Panels {
     const u8* start;
     u32 panel_bytes;
@@ -324,6 +314,16 @@ struct Panels {
 
 inline Panels panels_at(const void* start, u32 panel_bytes) {
     return {(const u8*)start, panel_bytes};
+}
+
+template <int COUNT>
+[[gnu::noinline]] static void wgmma(float (&c)[COUNT][4], u32 a0, u32 a1, u32 a2, u32 a3, Panels x) {
+    u32 rows[4][4];
+    gather_group(rows, exchange(std::array{a0, a1, a2, a3}), threadIdx.x % 32 / 4);
+    for (int i = 0; i < 4 * COUNT; i++) {
+        const u8* token = x.start + 128 * (i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+        c[i / 4][i % 4] += dot_halves(rows[i % 4 / 2], rows[2 + i % 4 / 2], swizzled(token), swizzled(token + 16));
+    }
 }
 
 template <int COUNT>

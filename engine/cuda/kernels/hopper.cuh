@@ -87,7 +87,7 @@ DEVICE void wgmma_wait() {
 
 #define OCTET(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 #define OCTETS_FROM(i) OCTET(i), OCTET(i + 1), OCTET(i + 2), OCTET(i + 3)
-#define OPERANDS "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"(descriptor)
+#define OPERANDS "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"(x.descriptor())
 #define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define FIRST_64                                                       \
@@ -95,12 +95,33 @@ DEVICE void wgmma_wait() {
     ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
     ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 
-// Starts `mma` for a warpgroup and COUNT octets of tokens. `x` points at 16 columns of the first token, in a panel that
-// is aligned to 1,024 bytes, where each token has 128 bytes, whose 16-byte vector p lies at p ^ token % 8.
+// An operand of wgmma in panels of 64 columns. A panel is aligned to 1,024 bytes, and each of its rows has 128, whose
+// 16-byte vector p lies at p ^ row % 8. Adding bytes moves the operand within its panels.
+struct Panels {
+    u32 bits;
+
+    DEVICE Panels operator+(u32 bytes) const {
+        return {bits + bytes / 16};
+    }
+    DEVICE u64 descriptor() const {
+        return 0x4000004000000000 | bits;
+    }
+};
+
+DEVICE Panels panels_at(const void* start, u32 panel_bytes) {
+    return {panel_bytes / 16 << 16 | (shared_address(start) & 0x3ffff) / 16};
+}
+
+// Starts `mma` for a warpgroup and COUNT octets of tokens, which are the rows of `x`.
 template <int COUNT>
-DEVICE void wgmma(float (&c)[COUNT][4], u32 a0, u32 a1, u32 a2, u32 a3, const void* x) {
-    const u64 descriptor = 0x4000004000010000 | (shared_address(x) & 0x3ffff) >> 4;
-    if constexpr (COUNT == 4) {
+DEVICE void wgmma(float (&c)[COUNT][4], u32 a0, u32 a1, u32 a2, u32 a3, Panels x) {
+    if constexpr (COUNT == 2) {
+        asm volatile(
+            "wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 {%0,%1,%2,%3,%4,%5,%6,%7"
+            "}, {%8,%9,%10,%11}, %12, 1, 1, 1, 0;"
+            : OCTET(0), OCTET(1)
+            : OPERANDS);
+    } else if constexpr (COUNT == 4) {
         asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {" FIRST_16
                      "}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;"
                      : OCTETS_FROM(0)
@@ -116,22 +137,6 @@ DEVICE void wgmma(float (&c)[COUNT][4], u32 a0, u32 a1, u32 a2, u32 a3, const vo
                      : OCTETS_FROM(0), OCTETS_FROM(4), OCTETS_FROM(8), OCTETS_FROM(12)
                      : OPERANDS);
     }
-}
-
-// An operand of wgmma in panels as above, each of 64 columns. Adding bytes moves it within them.
-struct Panels {
-    u32 bits;
-
-    DEVICE Panels operator+(u32 bytes) const {
-        return {bits + bytes / 16};
-    }
-    DEVICE u64 descriptor() const {
-        return 0x4000004000000000 | bits;
-    }
-};
-
-DEVICE Panels panels_at(const void* start, u32 panel_bytes) {
-    return {panel_bytes / 16 << 16 | (shared_address(start) & 0x3ffff) / 16};
 }
 
 // Starts c = a·bᵀ over 16 columns, for 64 rows of `a` and COUNT octets of rows of `b`. Unless `is_first`, it adds to c.

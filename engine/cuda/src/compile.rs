@@ -50,6 +50,8 @@ pub const FILES: &[(&str, &str)] = &files![
     "formats/ternary.cuh",
     "fused_rope.cuh",
     "gemm.cu",
+    "gemm_jobs.cuh",
+    "gemm_loader.cuh",
     "head_rows.cuh",
     "hopper.cuh",
     "images.cuh",

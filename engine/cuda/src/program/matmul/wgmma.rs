@@ -1,13 +1,19 @@
 //! Launches of kernels/gemm.cu.
 
 use super::jobs::{JOB_PAIRS, MIN_JOB_TOKENS};
-use super::{Matmul, Operand, Plan};
+use super::{Matmul, Operand, Plan, ROUND_COLUMNS};
 use crate::formats::Tiling;
 use crate::launch::Launch;
 use crate::program::builder::Builder;
 use crate::program::experts::BACKGROUND_BLOCKS;
+use crate::scratch::Half;
 
-const MAX_STAGES: usize = 6;
+/// The stages share all the room that there is, and each takes as many rounds of a job as fit.
+const MAX_STAGES: usize = 4;
+/// The jobs of experts with few tokens gain more from larger stages than from a fourth.
+const MAX_EXPERT_STAGES: usize = 3;
+/// That of wgmma's panels.
+const STAGE_ALIGNMENT: usize = 1024;
 /// For the barriers, the jobs' descriptions and aligning the stages.
 const OTHER_SHARED_BYTES: usize = 6 << 10;
 /// The kernel wins in smaller steps too, if each multiprocessor has this many tokens times blocks of rows.
@@ -39,25 +45,31 @@ impl<M> Builder<'_, M> {
             matmul.pairs(operand).min(JOB_PAIRS)
                 * sides.iter().map(|side| 16 * side.head + 64 * side.body).sum::<usize>()
         };
-        let stage_bytes =
-            256 * tokens + matmul.operands.iter().zip(tilings.chunks(2)).map(weights).max()?.next_multiple_of(1024);
+        let round_bytes = size_of::<Half>() * ROUND_COLUMNS * tokens
+            + matmul.operands.iter().zip(tilings.chunks(2)).map(weights).max()?;
 
         // A format's table is loaded once, by the first matrix that has it.
         let formats: Vec<_> = matrices().map(|matrix| matrix.any_format()).collect();
         let owner = |index: usize| formats.iter().position(|format| *format == formats[index]).unwrap_or(index);
         let table_bytes: Vec<_> =
             (0..formats.len()).map(|index| if owner(index) == index { tilings[index].table } else { 0 }).collect();
-        let tables_at = (0..formats.len()).map(|index| table_bytes[..owner(index)].iter().sum::<usize>());
+        let table_at = |index: usize| table_bytes[..owner(index)].iter().sum::<usize>();
         let all_tables: usize = table_bytes.iter().sum();
-        let stages = ((self.card.shared_bytes - OTHER_SHARED_BYTES - all_tables) / stage_bytes).min(MAX_STAGES);
+
+        let ring_bytes = self.card.shared_bytes - OTHER_SHARED_BYTES - all_tables;
+        let most_stages = if matmul.routing.is_some() { MAX_EXPERT_STAGES } else { MAX_STAGES };
+        let stages = (ring_bytes / round_bytes.next_multiple_of(STAGE_ALIGNMENT)).min(most_stages);
+        let stage_bytes = ring_bytes / stages / STAGE_ALIGNMENT * STAGE_ALIGNMENT;
 
         let launch = Launch::new("gemm", [self.persistent_blocks(), 1], 384)
-            .shared(1024 + stages * stage_bytes + all_tables)
+            .shared(all_tables + STAGE_ALIGNMENT + stages * stage_bytes)
             .constants([("TOKENS", tokens), ("STAGES", stages), ("STAGE_BYTES", stage_bytes)])
+            .constants([("TABLES_BYTES", all_tables)])
             .array("heads", tilings.iter().map(|tiling| 16 * tiling.head))
             .array("bodies", tilings.iter().map(|tiling| 64 * tiling.body))
-            .array("tables_at", tables_at)
+            .array("tables_at", (0..formats.len()).map(table_at))
             .array("table_bytes", table_bytes.iter().copied());
-        Some(Plan { launch, parts, kinds: matmul.operands.iter().map(|operand| operand.kind(&[])).collect() })
+        let kind = |(index, operand): (usize, &Operand)| operand.kind(&[table_at(2 * index), table_at(2 * index + 1)]);
+        Some(Plan { launch, parts, kinds: matmul.operands.iter().enumerate().map(kind).collect() })
     }
 }
