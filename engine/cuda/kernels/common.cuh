@@ -30,6 +30,7 @@ struct Any {
 
 // A kernel may start while earlier ones still run. Until it calls one of these it must write nothing, and may read
 // only weights, the step descriptor, and what no earlier kernel of the step writes. Every block must call one.
+// delta_decode.cu is the one exception, and says why.
 
 // The next kernel may then also read early what any kernel before this one wrote.
 DEVICE void begin(u64* stamp) {

@@ -19,7 +19,15 @@ struct Operands {
 // A thread's share of the head's state: by value column, and then by four keys.
 using State = float4[2][HELD];
 
-// Waits for the previous kernel once the weights and the history are on their way.
+// In a step that has prompts, this kernel comes after delta_scan.cu, which cannot begin until the projections are
+// complete. The two share no data, and the scan leaves multiprocessors idle, so they run side by side.
+DEVICE void await_projections(const Args& args) {
+    if constexpr (!FOLLOWS_SCAN) {
+        begin(args.stamp);
+    }
+}
+
+// Waits for the projections once the weights and the history are on their way.
 DEVICE void convolve(const Args& args, const Piece& piece, int count, float4* stored, Operands* operands) {
     const int quad = threadIdx.x % QUADS;
     const int qkv = min(threadIdx.x / QUADS, 2);
@@ -28,7 +36,7 @@ DEVICE void convolve(const Args& args, const Piece& piece, int count, float4* st
     UNROLL for (int age = 0; age < TAPS - 1; age++) {
         convolution.window[age] = stored[history_index(piece.position + age + 1 - TAPS, qkv, quad)];
     }
-    begin(args.stamp);
+    await_projections(args);
     for (int done = 0; done < count; done += LOAD_BATCH) {
         float4 inputs[LOAD_BATCH];
         UNROLL for (int i = 0; i < LOAD_BATCH; i++) {
@@ -86,13 +94,13 @@ DEVICE void advance(State& state, Operands& token, Update* logged) {
     }
 }
 
-KERNEL(delta_decode) {
+DEVICE void decode_piece(const Args& args) {
     __shared__ Operands operands[TOKENS];
     __shared__ Update old_updates[LOG_ENTRIES];
     const Step* step = args.step;
     const Piece piece = step->find(step->pieces, blockIdx.y);
     if (!piece.is_decode) {
-        return begin(args.stamp);
+        return await_projections(args);
     }
 
     const int head = blockIdx.x;
@@ -119,7 +127,7 @@ KERNEL(delta_decode) {
         const float rate = ((const float*)args.decay)[head];
         const float bias = ((const float*)args.step_bias)[head];
         norm = ((const float4*)args.norm)[quad];
-        begin(args.stamp);
+        await_projections(args);
         gate = gate_of(min(gating_warp, count - 1));
         if (const int token = THREADS - 1 - threadIdx.x; token < count) {
             const float* projections = projections_of(args, piece.first + token);
@@ -157,5 +165,13 @@ KERNEL(delta_decode) {
         }
         const float4 result = gated(operands[token].qkv[2][quad], norm, gate, args.epsilon.real());
         store_input_quad(output_of(args, piece.first + token), head * QUADS + quad, result, to_halves);
+    }
+}
+
+KERNEL(delta_decode) {
+    decode_piece(args);
+    // The next kernel waits only for this one, so one block keeps it from ending before the scan.
+    if (FOLLOWS_SCAN && (blockIdx.x | blockIdx.y) == 0) {
+        begin_brief(args.stamp);
     }
 }

@@ -55,20 +55,27 @@ impl Builder<'_> {
                 .argument("epsilon", epsilon)
                 .argument("output", output.address)
         };
-        if self.kind == ProgramKind::Mixed {
-            self.add_chunked_recurrence(net, launch);
-        }
+        let has_prompts = self.kind == ProgramKind::Mixed;
         let matrix_bytes = size_of::<f32>() * value_heads * size * size;
         let decode = launch("delta_decode", [value_heads, self.pieces()], 2 * size)
-            .constants([("TOKENS", self.piece_tokens())])
+            .constants([("TOKENS", self.piece_tokens()), ("FOLLOWS_SCAN", has_prompts.into())])
             .resident(2)
             .traffic(Traffic { per_sequence: state_bytes + matrix_bytes / FOLD_PERIOD, ..Traffic::default() });
-        self.push(decode);
+        if has_prompts {
+            let [prepare, scan, gate] = self.chunked_recurrence(net, launch);
+            [prepare, scan, decode, gate].into_iter().for_each(|launch| self.push(launch));
+        } else {
+            self.push(decode);
+        }
         self.end_mixer("delta net out", &net.output, output);
     }
 
     /// The kernels of kernels/delta_chunk.cuh. `launch` starts each from its name, blocks and threads.
-    fn add_chunked_recurrence(&mut self, net: &DeltaNet, launch: impl Fn(&'static str, [usize; 2], usize) -> Launch) {
+    fn chunked_recurrence(
+        &mut self,
+        net: &DeltaNet,
+        launch: impl Fn(&'static str, [usize; 2], usize) -> Launch,
+    ) -> [Launch; 3] {
         let DeltaNet { key_heads, value_heads, head_size: size, .. } = *net;
         let chunks = max_chunks(self.rows, self.pieces());
         let keys_bytes = 64 * size;
@@ -85,9 +92,9 @@ impl Builder<'_> {
                 .shared(SCAN_STAGES * (keys_bytes + values_bytes)),
             launch("delta_gate", [chunks, value_heads], size),
         ];
-        for launch in launches {
+        launches.map(|launch| {
             let launch = launch.constants([("KEYS_BYTES", keys_bytes), ("VALUES_BYTES", values_bytes)]);
-            self.push(launch.argument("keys", keys).argument("values", keys.offset_by(keys_end)));
-        }
+            launch.argument("keys", keys).argument("values", keys.offset_by(keys_end))
+        })
     }
 }
