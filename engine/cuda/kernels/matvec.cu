@@ -116,6 +116,11 @@ struct Kind {
         release_next_kernel();
 #endif
         load_tables<A, B>(args, segment);
+        // On Hopper only the experts' gate and up matmul prefetches, since the memory is idle while it awaits the
+        // router.
+        if constexpr (HOPPER) {
+            Prefetch::of_step(args).request();
+        }
         if constexpr (WAITS_FIRST) {
             begin(args.stamp);
         }
@@ -171,7 +176,7 @@ struct Kind {
                 runs[i].load_global(tiles.first, tiles.second, share.half(i));
             }
         }
-        Prefetch next_kernel = Prefetch::of_step(args);
+        Prefetch next_kernel = HOPPER ? Prefetch() : Prefetch::of_step(args);
         if (ROUTED && !is_missed) {
             next_kernel =
                 Prefetch::of_expert(args, (u64)base, CACHED ? 0 : group.expert, group.count, row_block, row_blocks);

@@ -3,7 +3,7 @@
 //! A few rows of queries over a long context would occupy a few multiprocessors, so their keys are split among blocks,
 //! and kernels/merge_splits.cu joins the partial results.
 
-use pronghorn_model::{CacheTypes, Model, Piece};
+use pronghorn_model::{CacheTypes, Model, PAGE_TOKENS, Piece};
 
 use super::structs::{KeySplit, SplitToken};
 use crate::Card;
@@ -12,6 +12,8 @@ use crate::Card;
 const MAX_SPLITS: usize = 132;
 /// The (token, head) rows in a tile of the decode kernel.
 pub const DECODE_TILE_ROWS: usize = 16;
+/// The most stages of keys that a block of the decode kernel has in shared memory.
+pub const MAX_DECODE_STAGES: usize = 4;
 /// A prompt tile writes partial results the size of about 128 keys, so shorter splits than this do not pay.
 const MIN_PROMPT_SPLIT_KEYS: usize = 512;
 const MAX_WGMMA_PROMPT_WAVES: usize = 3;
@@ -43,6 +45,8 @@ pub struct AttentionShape {
     pub group: usize,
     /// Whether the prompt kernel is kernels/prompt_attention.cu.
     pub wgmma_prompts: bool,
+    /// Whether a kernel may start before the one before it has ended.
+    starts_early: bool,
     /// The (token, head) rows in a tile of the prompt kernel.
     pub prompt_tile_rows: usize,
     /// The keys that a block takes in at a time.
@@ -100,6 +104,7 @@ impl AttentionShape {
         Self {
             group: heads / kv_heads,
             wgmma_prompts,
+            starts_early: card.hopper,
             prompt_tile_rows: if size > 128 && !wgmma_prompts { 64 } else { 128 },
             stage_keys: if size > 128 { 32 } else { 64 },
             wave: wave(2),
@@ -162,6 +167,16 @@ impl AttentionShape {
             splits.div_ceil(self.prompt_wave) * (longest.unwrap_or(0) * self.stage_keys + MIN_PROMPT_SPLIT_KEYS)
         };
         (1..=self.most_prompt_waves()).map(for_waves).min_by_key(time).unwrap_or(usize::MAX)
+    }
+
+    /// The indices of a decode piece's pages, in the order in which they are worth prefetching. Where a lone token's
+    /// attention starts early, it loads each split's first stages itself, so the pages that follow those come first.
+    pub fn prefetch_order(&self, pages: usize, lists: &KeySplits, step_tokens: usize) -> impl Iterator<Item = usize> {
+        let splits = lists.decode.first().filter(|_| self.starts_early && step_tokens == 1).map(|first| first.splits);
+        let split_pages = splits.map_or(1, |splits| pages.div_ceil(splits as usize));
+        let loaded_pages = ((MAX_DECODE_STAGES - 1) * self.stage_keys).div_ceil(PAGE_TOKENS);
+        (loaded_pages..loaded_pages + split_pages)
+            .flat_map(move |page| (page % split_pages..pages).step_by(split_pages))
     }
 
     fn is_crowd(&self, tiles: usize) -> bool {
@@ -311,6 +326,7 @@ mod tests {
     const SHAPE: AttentionShape = AttentionShape {
         group: 8,
         wgmma_prompts: false,
+        starts_early: false,
         prompt_tile_rows: 128,
         stage_keys: 64,
         wave: 66,
@@ -347,6 +363,18 @@ mod tests {
         let lists = KeySplits::new(&SHAPE, &pieces);
         let split: Vec<_> = lists.split_tokens.iter().map(|token| (token.token, token.splits)).collect();
         assert_eq!((split, lists.decode[0].token), (vec![(127, 32)], 127));
+    }
+
+    #[test]
+    fn a_lone_token_prefetches_the_pages_that_an_early_start_has_not_loaded() {
+        let lists = KeySplits::new(&SHAPE, &[piece(32_767, 1)]);
+        let early = AttentionShape { starts_early: true, ..SHAPE };
+        let mut order: Vec<_> = early.prefetch_order(512, &lists, 1).collect();
+        assert_eq!((&order[..3], &order[63..65]), (&[3, 11, 19][..], &[507, 4][..]));
+        order.sort();
+        assert!(order.into_iter().eq(0..512));
+        assert!(SHAPE.prefetch_order(512, &lists, 1).eq(0..512));
+        assert!(early.prefetch_order(512, &lists, 2).eq(0..512));
     }
 
     #[test]

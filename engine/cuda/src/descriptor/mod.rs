@@ -12,7 +12,7 @@ use pronghorn_model::{
 };
 
 pub use drafts::DraftTokens;
-pub use key_splits::{AttentionShape, DECODE_TILE_ROWS, KeySplits};
+pub use key_splits::{AttentionShape, DECODE_TILE_ROWS, KeySplits, MAX_DECODE_STAGES};
 use structs::{
     Chunk, Header, Image, KeySplit, List, LogitEdit, NONE, Output, Piece, Proposal, Seed, SplitToken, Token,
 };
@@ -121,6 +121,7 @@ impl Descriptor {
         let mut tokens = Vec::new();
         let mut chunks = Vec::new();
         let mut first_pages: Vec<u32> = Vec::new();
+        let step_tokens = step.tokens();
         for ((index, piece), log) in (0..).zip(&step.pieces).zip(plan.log_steps) {
             let count = piece.token_count() as i32;
             let pages = &piece.pages[..piece.end().div_ceil(PAGE_TOKENS)];
@@ -158,7 +159,8 @@ impl Descriptor {
                 let chunk = |offset| Chunk { piece: index, offset, count: (count - offset).min(CHUNK_TOKENS as i32) };
                 chunks.extend((0..count).step_by(CHUNK_TOKENS).map(chunk));
             } else if piece.position + 1 < plan.shape.sparse_from {
-                first_pages.extend(pages.iter().take(FIRST_PAGES - first_pages.len()));
+                let order = plan.shape.prefetch_order(pages.len(), plan.key_splits, step_tokens);
+                first_pages.extend(order.map(|page| pages[page]).take(FIRST_PAGES - first_pages.len()));
             }
         }
         header.pieces = self.list(&pieces);

@@ -5,13 +5,12 @@ use pronghorn_model::{Attention, CacheTypes, Indexer, MAX_DRAFT_DEPTH, PAGE_TOKE
 use super::ProgramKind;
 use super::builder::Builder;
 use super::matmul::{Activations, Matmul, Prefetch, Projected};
-use crate::descriptor::{AttentionShape, DECODE_TILE_ROWS};
+use crate::descriptor::{AttentionShape, DECODE_TILE_ROWS, MAX_DECODE_STAGES};
 use crate::launch::{Argument, Launch, RESERVED_SHARED_BYTES, Traffic};
 use crate::layout::SlotSection;
 use crate::scratch::{self, Half};
 
 const PROMPT_STAGES: usize = 2;
-const MAX_DECODE_STAGES: usize = 4;
 /// What the driver keeps, and the angles of kernels/fused_rope.cuh.
 const OTHER_DECODE_SHARED_BYTES: usize = RESERVED_SHARED_BYTES + 1024;
 /// The rows of an `mma` come in eights.
@@ -75,11 +74,12 @@ impl Layer<'_> {
 impl Builder<'_> {
     pub fn add_attention(&mut self, index: usize, attention: &Attention, input: Activations) {
         let layer = self.project_attention(index, attention, input);
-        if self.fuses_rope(attention) {
+        if self.kind == ProgramKind::Decode && (self.fuses_rope(attention) || self.cache_types.is_quantised()) {
             // What attention reads before it waits, no kernel of a decode step writes.
             let projections = self.launch_mut(self.launch_count() - 1);
             *projections = projections.clone().switch("RELEASES_AT_ONCE", true);
-        } else {
+        }
+        if !self.fuses_rope(attention) {
             self.rope_cache(index, &layer);
         }
         let selects = |indexer: &&Indexer| self.limits.context / indexer.block_tokens > indexer.budget;
@@ -96,21 +96,25 @@ impl Builder<'_> {
         self.rope_cache(index, &layer);
     }
 
+    /// The layer's KV cache, for a matmul to prefetch those pages of it that the step lists.
+    pub fn page_prefetch(&mut self, index: usize, attention: &Attention) -> Prefetch {
+        let index_bytes = attention.indexer.as_ref().map_or(0, |indexer| index_bytes(self.cache_types, indexer));
+        let size = PAGE_TOKENS * attention.kv_heads * cached_bytes(self.cache_types, attention.head_size) + index_bytes;
+        Prefetch { what: "PAGES", start: self.layout.cache(index, self.limits.pages * size), size }
+    }
+
     fn project_attention<'a>(&mut self, index: usize, attention: &'a Attention, input: Activations) -> Layer<'a> {
-        let Attention { heads, kv_heads, head_size, .. } = *attention;
+        let Attention { heads, head_size, .. } = *attention;
         let indexer = attention.indexer.as_ref();
         let mut matrices = vec![&attention.query, &attention.key, &attention.value];
         matrices.extend(indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]));
-        let index_bytes = indexer.map_or(0, |indexer| index_bytes(self.cache_types, indexer));
-        let page_bytes = PAGE_TOKENS * kv_heads * cached_bytes(self.cache_types, head_size) + index_bytes;
-        let cache = self.layout.cache(index, self.limits.pages * page_bytes);
-        let prefetch = Some(Prefetch { what: "PAGES", start: cache, size: page_bytes });
-        let projections = Matmul { prefetch, ..Matmul::of(&matrices, input) };
+        let pages = self.page_prefetch(index, attention);
+        let projections = Matmul { prefetch: Some(pages), ..Matmul::of(&matrices, input) };
         Layer {
             attention,
             cache_types: self.cache_types,
             projected: self.project("attention in", projections, scratch::PROJECTIONS),
-            cache,
+            cache: pages.start,
             queries: self.per_row(scratch::QUERIES, heads * head_size),
             index_queries: self.per_row(scratch::INDEX_QUERIES, indexer.map_or(0, |indexer| indexer.query.rows())),
             selected: self.per_row(scratch::SELECTED, indexer.map_or(0, |indexer| indexer.budget + 1)),

@@ -280,7 +280,7 @@ impl Blocks for Builder<'_> {
     }
 
     fn dense(&mut self, layer: usize, entry: &Entry, mlp: &Mlp) -> Written {
-        self.write_block(layer, entry, |builder, input| builder.add_mlps(&[mlp], None, None, input))
+        self.write_block(layer, entry, |builder, input| builder.add_mlps(&[mlp], None, None, None, input))
     }
 
     fn experts(&mut self, layer: usize, entry: &Entry, experts: &Experts) -> Written {

@@ -1,6 +1,6 @@
 //! The feed-forward: routing, then one launch for all gate and up matrices, and one for all down matrices.
 
-use pronghorn_model::{Entry, Experts, Mlp};
+use pronghorn_model::{Entry, Experts, Mixer, Mlp};
 
 use super::builder::{Builder, Role};
 use super::experts::CachedExperts;
@@ -42,7 +42,11 @@ impl Builder<'_> {
             self.push(route.clone());
         }
         let mlps: Vec<_> = shared.map(|shared| &shared.mlp).into_iter().chain([&block.routed]).collect();
-        self.add_mlps(&mlps, Some(routing), absorbs, input);
+        let prefetch = match self.prefetches_next_layer() {
+            true => self.next_layer_prefetch(layer).filter(|_| routing.cached.is_none()),
+            false => self.down_prefetch(&routing, &block.routed),
+        };
+        self.add_mlps(&mlps, Some(routing), absorbs, prefetch, input);
         self.expert_layer_ends.push(self.launch_count());
     }
 
@@ -80,6 +84,11 @@ impl Builder<'_> {
         }
     }
 
+    fn next_layer_prefetch(&mut self, layer: usize) -> Option<Prefetch> {
+        let Mixer::Attention(attention) = &self.model.layers.get(layer + 1)?.mixer else { return None };
+        Some(self.page_prefetch(layer + 1, attention))
+    }
+
     /// What the gate and up matmul prefetches of the same experts' down matrices.
     fn down_prefetch(&mut self, routing: &Routing, Mlp { down, .. }: &Mlp) -> Option<Prefetch> {
         let start = match routing.cached {
@@ -93,13 +102,19 @@ impl Builder<'_> {
         Some(Prefetch { what: "EXPERT", start, size })
     }
 
-    /// If there is a routing, it applies to the last MLP.
-    pub fn add_mlps(&mut self, mlps: &[&Mlp], routing: Option<Routing>, absorbs: Option<Absorbed>, input: Activations) {
+    /// If there is a routing, it applies to the last MLP. `prefetch` is for the gate and up matmul.
+    pub fn add_mlps(
+        &mut self,
+        mlps: &[&Mlp],
+        routing: Option<Routing>,
+        absorbs: Option<Absorbed>,
+        prefetch: Option<Prefetch>,
+        input: Activations,
+    ) {
         let operands = |matrices: fn(&Mlp) -> Operand| {
             let routed = |index| routing.is_some() && index + 1 == mlps.len();
             mlps.iter().enumerate().map(|(index, mlp)| Operand { routed: routed(index), ..matrices(mlp) }).collect()
         };
-        let prefetch = routing.zip(mlps.last()).and_then(|(routing, routed)| self.down_prefetch(&routing, routed));
         let gate_and_up = operands(|mlp| Operand { second: Some(&mlp.up), ..Operand::plain(&mlp.gate) });
         let gate_and_up = Matmul { routing, prefetch, absorbs, ..Matmul::new(Epilogue::SwiGlu, gate_and_up, input) };
         let hidden_stride = padded(mlps.iter().map(|mlp| mlp.gate.rows()).max().unwrap_or(0));

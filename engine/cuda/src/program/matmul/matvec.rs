@@ -161,8 +161,9 @@ impl<M> Builder<'_, M> {
             .constants([("ORDER_K_WARPS", order.map_or(1, |order| order.k_warps))])
             .argument("rows", self.rows)
             .array("first_block", first_blocks);
-        // With Hopper's early start the memory is never idle, and prefetches only get in the way.
-        let launch = self.with_prefetches(launch, matmul, matmul.prefetch.filter(|_| !self.card.hopper));
+        // With Hopper's early start the memory is idle only during routing, and other prefetches get in the way.
+        let prefetch = matmul.prefetch.filter(|_| !self.card.hopper || matmul.routing.is_some());
+        let launch = self.with_prefetches(launch, matmul, prefetch);
         Some(Plan { launch, parts: shape.parts, kinds: matmul.operands.iter().map(kind).collect() })
     }
 }

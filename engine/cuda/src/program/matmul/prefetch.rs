@@ -8,6 +8,8 @@ use crate::program::builder::Builder;
 /// The most that a matmul prefetches for the next kernel, and of the next matmul's weights.
 const MAX_NEXT_KERNEL_BYTES: usize = 12 << 20;
 const MAX_CACHED_EXPERT_BYTES: usize = 6 << 20;
+/// More would still be on its way when the router ends, and would hold the router up.
+const MAX_NEXT_LAYER_BYTES: usize = 8 << 20;
 const MAX_NEXT_WEIGHT_BYTES: usize = 4 << 20;
 /// Each prefetch takes at most this part of the L2 cache, since a line that is evicted unread is loaded twice.
 const L2_DIVISOR: usize = 4;
@@ -24,11 +26,19 @@ pub struct Prefetch {
 }
 
 impl<M> Builder<'_, M> {
+    /// Whether the experts' gate and up matmul prefetches the next layer's KV cache, rather than their down matrices.
+    pub fn prefetches_next_layer(&self) -> bool {
+        self.card.hopper && self.rows == 1
+    }
+
     /// Adds what kernels/prefetch.cuh needs. The next matmul's weights are filled in when it is written.
     pub(super) fn with_prefetches(&self, launch: Launch, matmul: &Matmul, prefetch: Option<Prefetch>) -> Launch {
         let is_decoding = !matches!(self.kind, ProgramKind::Mixed | ProgramKind::Head);
-        let is_cached = matmul.routing.is_some_and(|routing| routing.cached.is_some());
-        let most_bytes = if is_cached { MAX_CACHED_EXPERT_BYTES } else { MAX_NEXT_KERNEL_BYTES };
+        let most_bytes = match matmul.routing {
+            Some(routing) if routing.cached.is_some() => MAX_CACHED_EXPERT_BYTES,
+            Some(_) if self.prefetches_next_layer() => MAX_NEXT_LAYER_BYTES,
+            _ => MAX_NEXT_KERNEL_BYTES,
+        };
         let launch = match prefetch.filter(|_| is_decoding) {
             Some(Prefetch { what, start, size }) => launch
                 .define("PREFETCH_NEXT", what)
