@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use common::{Log, Pretend, VOCABULARY, answer, request, text};
 use pronghorn_model::Mask;
-use pronghorn_runtime::{Drafting, Guidance, Scheduler, Settings, SyntheticRates};
+use pronghorn_runtime::{Drafting, Event, Guidance, Scheduler, Settings, SyntheticRates};
 
 #[test]
 fn each_step_gives_the_right_guesses_and_one_token_more() {
@@ -31,6 +31,25 @@ fn a_position_has_one_seed_whether_it_is_drafted_ahead_or_plain() {
         backend.seeds
     });
     assert!(seeds[0].len() == 40 && seeds[1] == seeds[0] && seeds[2] == seeds[0]);
+}
+
+#[test]
+fn a_request_that_is_heard_during_a_step_starts_in_the_next() {
+    for (is_heard, read_next) in [(true, 20), (false, 0)] {
+        let mut backend = Pretend::new(2, 4, 64, true).with_abilities(0, true);
+        let (mut scheduler, mut log) = (backend.scheduler(0), Log::default());
+        let first = scheduler.submit(request(text(10, 1), 40)).unwrap();
+        (0..5).for_each(|_| log.step(&mut scheduler));
+        let during = scheduler.step_listening(|_| is_heard).unwrap();
+        scheduler.submit(request(text(20, 2), 3)).unwrap();
+        let next = scheduler.step().unwrap();
+        assert_eq!((during.decoded_tokens, next.decoded_tokens, next.prompt_tokens), (1, 1, read_next));
+        let tokens = during.events.iter().chain(&next.events).filter_map(|(id, event)| match event {
+            Event::Token(draw) if *id == first => Some(draw.token),
+            _ => None,
+        });
+        assert_eq!(tokens.collect::<Vec<_>>(), answer(&text(10, 1), 7)[5..]);
+    }
 }
 
 #[test]

@@ -115,15 +115,24 @@ impl Engine<'_> {
     fn work(&mut self, inbox: &mpsc::Receiver<Order>) -> Result<(), BackendError> {
         // None if the last step found nothing to do.
         let mut deadline: Option<Instant> = None;
+        // An order that came during the last step.
+        let mut heard = None;
         loop {
             let order = match deadline {
+                _ if heard.is_some() => heard.take(),
                 None => Some(inbox.recv().unwrap_or(Order::Stop)),
                 Some(_) if self.awaited.is_empty() => inbox.try_recv().ok(),
                 Some(deadline) => inbox.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok(),
             };
             deadline.get_or_insert_with(Instant::now);
             match order {
-                None => deadline = self.step()?.map(|time| Instant::now() + time.mul_f32(PATIENCE)),
+                None => {
+                    let listen = |until: Instant| {
+                        heard = inbox.recv_timeout(until.saturating_duration_since(Instant::now())).ok();
+                        heard.is_some()
+                    };
+                    deadline = self.step(listen)?.map(|time| Instant::now() + time.mul_f32(PATIENCE));
+                }
                 Some(Order::Stop) => return Ok(()),
                 Some(Order::Guided(id, guide, guidance)) => self.guide(id, guide, guidance)?,
                 Some(Order::Start(request, client)) => match self.scheduler.submit(*request) {
@@ -134,16 +143,20 @@ impl Engine<'_> {
         }
     }
 
-    /// Returns the time taken, if there was any work.
-    fn step(&mut self) -> Result<Option<Duration>, BackendError> {
+    /// Returns the time taken, if there was any work. `listen` is as for [`Scheduler::step_listening`].
+    fn step(&mut self, listen: impl FnOnce(Instant) -> bool) -> Result<Option<Duration>, BackendError> {
         let gone: Vec<_> =
             self.clients.iter().filter(|(_, client)| client.updates.is_closed()).map(|(&id, _)| id).collect();
         gone.into_iter().try_for_each(|id| self.cancel(id))?;
         self.awaited.clear();
 
         let start = Instant::now();
-        let report = self.scheduler.step()?;
+        let report = self.scheduler.step_listening(listen)?;
         let (time, now) = (start.elapsed(), Instant::now());
+        if report.prompt_tokens > 0 {
+            let (read, decoded) = (report.prompt_tokens, report.decoded_tokens);
+            tracing::debug!("a step read {read} prompt tokens and decoded {decoded} in {time:.1?}");
+        }
         Metrics::lock(self.metrics).record(&report, time, self.scheduler.load());
         for &(id, counts) in &report.drafts {
             self.clients.get(&id).inspect(|client| drop(client.updates.send(Ok((Update::Drafts(counts), now)))));

@@ -16,6 +16,10 @@ const MAX_OUTLIER: f32 = 2.0;
 const HOPED_SHARE: f32 = 0.05;
 /// Drafts must promise this multiple of the plain rate, as both the times and the chances are estimates.
 const REQUIRED_GAIN: f32 = 1.05;
+/// To prepare the next step, the host is left this share of a step's time, and at least so many seconds. They also cover
+/// a thread that wakes late, and a step that ends early.
+const HOST_SHARE: f32 = 0.25;
+const MIN_HOST_SECONDS: f32 = 0.001;
 
 #[derive(Clone, Copy)]
 struct Timing {
@@ -84,6 +88,13 @@ impl StepCosts {
         is_trusted.then_some(timing.seconds)
     }
 
+    /// How long into a plain step the host may wait before it must prepare the next. Zero until such a step has been timed.
+    pub fn spare_time(&self, streams: usize) -> Duration {
+        let seconds = self.known_seconds(streams, Work::Verify(streams)).unwrap_or(0.0);
+        let for_host = (HOST_SHARE * seconds).max(MIN_HOST_SECONDS);
+        Duration::from_secs_f32((seconds - for_host).max(0.0))
+    }
+
     /// The seconds of a step with none to `most` draft rows, or None until a plain one has been timed.
     fn verify_seconds(&self, streams: usize, most: usize) -> Option<Vec<f32>> {
         let plain_seconds = self.known_seconds(streams, Work::Verify(streams))?;
@@ -143,6 +154,18 @@ fn best(streams: usize, gains: &[f32], required_gain: f32, seconds: impl Fn(usiz
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_step_leaves_the_host_time_to_prepare_the_next() {
+        let mut costs = StepCosts::default();
+        for (streams, microseconds, spare) in [(1, 900, 0), (2, 3000, 2000), (3, 20_000, 15_000)] {
+            for _ in 0..TRUSTED_AFTER {
+                assert_eq!(costs.spare_time(streams), Duration::ZERO);
+                costs.record(streams, streams, Duration::from_micros(microseconds));
+            }
+            assert!(costs.spare_time(streams).as_micros().abs_diff(spare) <= 1, "{streams}");
+        }
+    }
 
     /// The counts chosen in 200 steps of one stream, on a machine where a draft row costs `row_share` of a plain step.
     fn choices(costs: &mut StepCosts, row_share: f32, acceptance: f32) -> Vec<usize> {

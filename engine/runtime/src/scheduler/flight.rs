@@ -66,7 +66,11 @@ impl Scheduler<'_> {
     }
 
     /// Submits the step after `current`, if nothing about it depends on the tokens that `current` will sample.
-    pub(super) fn submit_ahead(&mut self, current: &Flight) -> Result<Option<Flight>, BackendError> {
+    pub(super) fn submit_ahead(
+        &mut self,
+        current: &Flight,
+        listen: impl FnOnce(Instant) -> bool,
+    ) -> Result<Option<Flight>, BackendError> {
         let is_plain = current.decodes
             && current.draft_depth == 0
             && current.members.iter().all(|member| member.draft.tokens.is_empty());
@@ -81,7 +85,11 @@ impl Scheduler<'_> {
         }
         // Drafts for the tokens known so far are the sign that the next step will want some too.
         let streams: Vec<_> = (0..self.running.len()).collect();
-        if !self.speculate(&streams).is_none() || !streams.iter().all(|&index| self.grow_ahead(index, 1) == 1) {
+        if !self.speculate(&streams).is_none() {
+            return Ok(None);
+        }
+        let spare_time = self.costs.spare_time(current.members.len());
+        if listen(self.start_of(current) + spare_time) || !streams.iter().all(|&index| self.grow_ahead(index, 1) == 1) {
             return Ok(None);
         }
 
@@ -95,6 +103,11 @@ impl Scheduler<'_> {
         }
         let submitted = Instant::now();
         Ok(Some(Flight { ticket: self.backend.submit(&step)?, members, decodes: true, draft_depth: 0, submitted }))
+    }
+
+    /// When the backend began the oldest step that has not been collected.
+    fn start_of(&self, flight: &Flight) -> Instant {
+        flight.submitted.max(self.last_collected)
     }
 
     /// Takes a running task out of the step that was submitted ahead, if it is in one.
@@ -111,9 +124,9 @@ impl Scheduler<'_> {
 
     /// Waits for a step, and moves its tasks on.
     pub(super) fn apply(&mut self, flight: Flight, report: &mut StepReport) -> Result<(), BackendError> {
+        let began = self.start_of(&flight);
         let mut samples = self.backend.collect(flight.ticket)?;
         self.draw_on_host(&flight.members, &mut samples)?;
-        let began = flight.submitted.max(self.last_collected);
         self.last_collected = Instant::now();
         let mut time = self.last_collected - began;
         let (streams, rows, depth) = (flight.members.len(), samples.len(), flight.draft_depth);

@@ -209,6 +209,13 @@ impl<'a> Scheduler<'a> {
 
     /// Completes one step, if there is any work. The next may be under way when this returns.
     pub fn step(&mut self) -> Result<StepReport, BackendError> {
+        self.step_listening(|_| false)
+    }
+
+    /// The same, for a caller to whom requests may come meanwhile. Before the next step is submitted ahead, `listen` may
+    /// wait for one until the given time, which leaves the backend no pause. If it returns true, no step is submitted
+    /// ahead, so a request that the caller then submits is in time for the next.
+    pub fn step_listening(&mut self, listen: impl FnOnce(Instant) -> bool) -> Result<StepReport, BackendError> {
         let mut report = StepReport::default();
         for id in std::mem::take(&mut self.newly_guided) {
             self.running.iter().position(|task| task.id == id).map_or(Ok(()), |index| self.withdraw(index))?;
@@ -226,7 +233,7 @@ impl<'a> Scheduler<'a> {
                 self.submit_step(shares)?
             }
         };
-        self.ahead = self.submit_ahead(&flight)?;
+        self.ahead = self.submit_ahead(&flight, listen)?;
         self.apply(flight, &mut report)?;
         Ok(report)
     }
