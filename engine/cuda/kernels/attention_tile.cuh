@@ -28,7 +28,7 @@ struct Tile : KeySplit {
         rows = ONE_TOKEN ? GROUP : min(ROWS, count * GROUP - first_row);
         const int dense_keys = keys_seen_by(rows - 1);
         const int keys = sparse ? BUDGET * BLOCK_TOKENS + dense_keys % BLOCK_TOKENS : dense_keys;
-        const int split_keys = divide_up(keys, max(splits, 1) * STAGE_KEYS) * STAGE_KEYS;
+        const int split_keys = max(divide_up(keys, max(splits, 1) * STAGE_KEYS) * STAGE_KEYS, least_keys);
         start = split * split_keys;
         end = min(keys, start + split_keys);
     }

@@ -269,6 +269,11 @@ impl KeySplits {
         // The longest splits start first, so that the last wave is of short ones.
         decode.sort_by_key(|queries| std::cmp::Reverse(queries.stages.div_ceil(decode_splits(queries))));
         lists.decode = lists.split(shape, &decode, DECODE_TILE_ROWS, decode_splits);
+        // All sequences are split at the same positions. Those that share a prefix then read its pages at the same
+        // time, and the L2 cache serves all but the first.
+        if shape.fixed.is_none() {
+            lists.decode.iter_mut().for_each(|split| split.least_keys = (split_stages * shape.stage_keys) as i32);
+        }
 
         let split_keys = if shape.fixed.is_some() { usize::MAX } else { shape.prompt_split_keys(&prompt) };
         lists.prompt = lists.split(shape, &prompt, shape.prompt_tile_rows, |queries| queries.prompt_splits(split_keys));
@@ -307,6 +312,7 @@ impl KeySplits {
                     first_row,
                     split,
                     splits,
+                    least_keys: 0,
                     first_partial,
                 }));
             }
@@ -363,6 +369,16 @@ mod tests {
         let lists = KeySplits::new(&SHAPE, &pieces);
         let split: Vec<_> = lists.split_tokens.iter().map(|token| (token.token, token.splits)).collect();
         assert_eq!((split, lists.decode[0].token), (vec![(127, 32)], 127));
+    }
+
+    #[test]
+    fn sequences_of_different_lengths_are_split_at_the_same_positions() {
+        let lengths = [13_000, 17_500, 21_000, 30_000];
+        let lists = KeySplits::new(&SHAPE, &lengths.map(|length| piece(length - 1, 1)));
+        for split in &lists.decode {
+            assert_eq!(split.least_keys, 20 * 64);
+            assert_eq!(split.splits as usize, lengths[split.token as usize].div_ceil(20 * 64));
+        }
     }
 
     #[test]

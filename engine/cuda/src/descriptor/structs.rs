@@ -153,6 +153,8 @@ device_structs! {
         first_row: i32,
         split: i32,
         splits: i32,
+        /// The keys are divided evenly, unless a split would then have fewer than this. Only the last may be shorter.
+        least_keys: i32,
         /// The partial results of the tokens are `[count][splits]` from this index on.
         first_partial: i32,
     }
