@@ -78,7 +78,7 @@ pub fn draw(logits: &[f32], output: &Output) -> Draw {
         }
     };
     let Some(count) = output.logprobs else { return Draw { token, ..Draw::default() } };
-    let most = logits[best(logits.iter().copied()) as usize];
+    let most = logits[argmax(logits) as usize];
     let total = most + logits.iter().map(|logit| f64::from((logit - most).exp())).sum::<f64>().ln() as f32;
     let top = largest(logits, count).into_iter().map(|token| (token, logits[token as usize] - total)).collect();
     Draw { token, logprob: logits[token as usize] - total, top }
@@ -87,6 +87,20 @@ pub fn draw(logits: &[f32], output: &Output) -> Draw {
 fn best(scores: impl Iterator<Item = f32>) -> u32 {
     let keep_first = |best: (u32, f32), next: (u32, f32)| if next.1 > best.1 { next } else { best };
     (0..).zip(scores).fold((0, f32::NEG_INFINITY), keep_first).0
+}
+
+/// The same as [`best`], but it passes over whole chunks with a vectorised comparison.
+fn argmax(logits: &[f32]) -> u32 {
+    const CHUNK: usize = 64;
+    let mut token = 0;
+    let mut most = f32::NEG_INFINITY;
+    for (first, chunk) in (0..).step_by(CHUNK).zip(logits.chunks(CHUNK)) {
+        if chunk.iter().fold(false, |has_larger, &logit| has_larger | (logit > most)) {
+            token = first + best(chunk.iter().copied());
+            most = logits[token as usize];
+        }
+    }
+    token
 }
 
 /// The ids of the `count` largest logits, in order.
@@ -102,7 +116,7 @@ fn largest(logits: &[f32], count: usize) -> Vec<u32> {
 }
 
 fn sample(logits: &[f32], sampling: &Sampling, seed: u64) -> u32 {
-    let greedy = best(logits.iter().copied());
+    let greedy = argmax(logits);
     let most = logits[greedy as usize];
     if sampling.temperature <= 0.0 || !most.is_finite() {
         return greedy;
@@ -156,6 +170,23 @@ mod tests {
         let total: f32 = expected.iter().sum();
         let close = shares.iter().zip(expected).all(|(share, weight)| (share - weight / total).abs() < 0.012);
         assert!(close, "{sampling:?}: {shares:?}");
+    }
+
+    #[test]
+    fn the_greedy_token_is_the_first_of_the_largest_and_never_a_nan() {
+        let mut random = pronghorn_gguf::Random::new(2);
+        for _ in 0..500 {
+            let length = 1 + random.below(400);
+            let any_logit = |_| match random.below(100) {
+                0..10 => f32::NAN,
+                10..20 => f32::NEG_INFINITY,
+                value => -(value as f32),
+            };
+            let logits: Vec<f32> = (0..length).map(any_logit).collect();
+            let most = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+            let first = logits.iter().position(|&logit| logit == most && most.is_finite());
+            assert_eq!(argmax(&logits) as usize, first.unwrap_or(0));
+        }
     }
 
     #[test]
