@@ -148,6 +148,11 @@ impl Sample {
     pub fn rate(&self) -> f64 {
         self.tokens as f64 / self.cost
     }
+
+    /// Of the memory's bandwidth, if the engine says.
+    pub fn bandwidth_share(&self) -> Option<f64> {
+        Some(self.least_cost? / self.cost)
+    }
 }
 
 /// Of the subject over the reference, for each pair that counts.
@@ -156,6 +161,16 @@ pub fn ratios(legs: &[Leg<Measured>], cell: Cell) -> Option<Ratios> {
         .into_iter()
         .map(|(subject, reference)| Some(reference.sample(cell)?.cost / subject.sample(cell)?.cost));
     Ratios::new(ratios.collect::<Option<_>>()?)
+}
+
+/// A pair's result over what the gate asks of it.
+fn headroom(gate: &Gate, ours: &Sample, reference: &Sample) -> Option<f64> {
+    if let Some(limit) = gate.most_seconds {
+        return Some(limit / ours.cost);
+    }
+    let by_ratio = reference.cost / ours.cost / gate.threshold?;
+    let by_bandwidth = gate.bandwidth_share().zip(ours.bandwidth_share()).map(|(wanted, reached)| reached / wanted);
+    Some(by_ratio.max(by_bandwidth.unwrap_or(0.0)))
 }
 
 /// Of one arm's figures, over the pairs that count.
@@ -190,14 +205,10 @@ impl Record {
             return self.agreement(gate, cell);
         }
         let ratios = ratios(&self.legs, cell)?;
-        let verdict = match gate.most_seconds {
-            Some(limit) => {
-                let headroom =
-                    kept_pairs(&self.legs).into_iter().map(|(ours, _)| Some(limit / ours.sample(cell)?.cost));
-                Ratios::new(headroom.collect::<Option<_>>()?)?.against(1.0)
-            }
-            None => ratios.against(gate.threshold?),
-        };
+        let headroom =
+            |(ours, reference): (&Measured, &Measured)| headroom(gate, ours.sample(cell)?, reference.sample(cell)?);
+        let headrooms = kept_pairs(&self.legs).into_iter().map(headroom).collect::<Option<_>>()?;
+        let verdict = Ratios::new(headrooms)?.against(1.0);
         Some(CellResult { verdict, figure: ratios.median(), range: ratios.range() })
     }
 

@@ -24,8 +24,11 @@ pub const TOPICS: &str = "topics";
 pub const PREFIX_CACHE: &str = "prefix-cache";
 /// `on` asks Pronghorn for `--deterministic`.
 pub const DETERMINISTIC: &str = "deterministic";
+/// A pair of a decode gate also meets its threshold if Pronghorn reached this share of the memory's bandwidth.
+pub const BANDWIDTH_SHARE: &str = "or-bandwidth-share";
 /// The decisions that the harness carries out. A change of one voids a gate's records.
-pub const OF_THE_HARNESS: [&str; 7] = [ACCEPTANCE, WORKLOAD, CARD_GIB, HOST_GIB, TOPICS, PREFIX_CACHE, DETERMINISTIC];
+pub const OF_THE_HARNESS: [&str; 8] =
+    [ACCEPTANCE, BANDWIDTH_SHARE, WORKLOAD, CARD_GIB, HOST_GIB, TOPICS, PREFIX_CACHE, DETERMINISTIC];
 
 /// What each engine leaves free of a small card.
 pub(crate) const CARD_MARGIN_MIB: u64 = 150;
@@ -66,6 +69,11 @@ impl Gate {
         self.decision(HOST_GIB)?.parse().ok()
     }
 
+    /// None unless it is above 0 and at most 1.
+    pub fn bandwidth_share(&self) -> Option<f64> {
+        self.decision(BANDWIDTH_SHARE)?.parse().ok().filter(|&share| 0.0 < share && share <= 1.0)
+    }
+
     pub fn topics(&self) -> Option<&str> {
         self.decision(TOPICS)
     }
@@ -81,8 +89,8 @@ impl Gate {
 
     /// Whether it is measured in any other way than the plain ladders and the drafting gates are.
     pub fn is_scenario(&self) -> bool {
-        let of_scenario = |id: &String| id != ACCEPTANCE && OF_THE_HARNESS.contains(&id.as_str());
-        self.decisions.keys().any(of_scenario) || self.is_against_base() || !self.cache_flags().is_empty()
+        let of_scenario = |id: &str| OF_THE_HARNESS.contains(&id) && ![ACCEPTANCE, BANDWIDTH_SHARE].contains(&id);
+        self.decisions.keys().any(|id| of_scenario(id)) || self.is_against_base() || !self.cache_flags().is_empty()
     }
 
     /// Its decisions, but for the one that only the clients act on.

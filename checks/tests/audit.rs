@@ -187,6 +187,7 @@ fn each_fault_in_a_page_is_found_at_its_line() {
         (SPEC, "threshold: 2", "threshold: 2, most_seconds: 9", "id: fast", "no first start"),
         (SPEC, "{measured: records/row/3-fast.json}", "{}", "id: idea", "no basis"),
         (SPEC, "done: true", "done: false", "state:", "it is done"),
+        (SPEC, "threshold: 2", "threshold: 2, decisions: {or-bandwidth-share: \"85\"}", "id: fast", "unusable or-band"),
         (SPEC, "threshold: 2", "threshold: 3", "state:", "it is done"),
         (SPEC, "shape: small", "shape: large", "state:", "it is done"),
         (SPEC, "owed: []", owed, "state:", "it is done"),
@@ -270,6 +271,26 @@ fn a_first_start_is_judged_by_its_seconds_though_the_oracle_is_quicker() {
     ] {
         let spec = SPEC_TEXT.replace("axis: decode", "axis: first-start");
         folder.write(SPEC, &spec.replace("threshold: 2", &format!("most_seconds: {limit}")));
+        let project = folder.project();
+        let lines = report::gate_lines(&project, &project.specs[0], &project.specs[0].gates[1]);
+        assert!(lines.contains(line), "{lines}");
+    }
+}
+
+#[test]
+fn a_pair_may_meet_a_share_of_the_bandwidth_in_place_of_the_ratio() {
+    // The pairs' ratios are 2.2 and 2.4, and both reach half of the bandwidth.
+    for (threshold, share, line) in [
+        (3.0, "0.5", "of 3.0, or 50% of the bandwidth where 50% is asked | pass |"),
+        (3.0, "0.6", "where 60% is asked | fail |"),
+        (2.3, "0.6", "| owed | inconclusive |"),
+        (2.0, "0.6", "where 60% is asked | pass |"),
+    ] {
+        let (folder, mut record) = (Folder::good(), record("fast", "decode"));
+        record["gate"]["decisions"] = json!({"or-bandwidth-share": share});
+        folder.write(SPEED, &format!("{record:#}"));
+        let asked = format!("threshold: {threshold}, decisions: {{or-bandwidth-share: \"{share}\"}}");
+        folder.write(SPEC, &SPEC_TEXT.replace("threshold: 2", &asked));
         let project = folder.project();
         let lines = report::gate_lines(&project, &project.specs[0], &project.specs[0].gates[1]);
         assert!(lines.contains(line), "{lines}");

@@ -7,7 +7,7 @@ use crate::document::Finding;
 use crate::oracle::Tool;
 use crate::project::Project;
 use crate::ratio::Verdict;
-use crate::scenario::{CARD_GIB, DETERMINISTIC, HOST_GIB, Load, OF_THE_HARNESS, PREFIX_CACHE};
+use crate::scenario::{BANDWIDTH_SHARE, CARD_GIB, DETERMINISTIC, HOST_GIB, Load, OF_THE_HARNESS, PREFIX_CACHE};
 use crate::spec::{Axis, Gate, Spec, State};
 
 /// `tests` are the names in the compiled test list.
@@ -121,6 +121,10 @@ fn gate(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec, gate: &Gate) 
     }
     for id in [PREFIX_CACHE, DETERMINISTIC].into_iter().filter(|id| gate.decisions.contains_key(*id)) {
         require(gate.options().contains(&id), &format!("has an unusable {id}"), "give `on`, or take it out");
+    }
+    if gate.decisions.contains_key(BANDWIDTH_SHARE) {
+        let usable = gate.axis == Axis::Decode && gate.bandwidth_share().is_some();
+        require(usable, &format!("has an unusable {BANDWIDTH_SHARE}"), "give a decode gate a number from 0 to 1");
     }
     let needs_a_server = gate.load() != Some(Load::Plain) || gate.card_gib().is_some() || gate.caches_prompts();
     require(

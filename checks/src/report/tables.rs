@@ -7,7 +7,7 @@ use crate::drafting::best_depth;
 use crate::pairs::Arm;
 use crate::project::Project;
 use crate::ratio::Verdict;
-use crate::record::{Record, Weights, median, median_rate};
+use crate::record::{Record, Sample, Weights, median, median_rate};
 use crate::scenario::{Note, best_setup, failed_setups};
 use crate::spec::{Axis, Cell, Device, Gate, Spec};
 
@@ -134,7 +134,11 @@ fn figures(record: &Record, gate: &Gate, cell: Cell) -> Option<[String; 3]> {
         Some(seconds) => format!("; limit {seconds} s"),
         None => format!(" of {:?}", gate.threshold?),
     };
-    let ratio = format!("{:.2} ({:.2} to {:.2}){bar}", result.figure, result.range.0, result.range.1);
+    let shares = gate.bandwidth_share().zip(median(&record.legs, Arm::Subject, cell, Sample::bandwidth_share));
+    let or_bandwidth = shares.map_or(String::new(), |(wanted, reached)| {
+        format!(", or {:.0}% of the bandwidth where {:.0}% is asked", 100.0 * reached, 100.0 * wanted)
+    });
+    let ratio = format!("{:.2} ({:.2} to {:.2}){bar}{or_bandwidth}", result.figure, result.range.0, result.range.1);
     Some([own(Arm::Subject)?, own(Arm::Reference)?, ratio])
 }
 

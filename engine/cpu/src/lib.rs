@@ -3,6 +3,7 @@
 //! Each token's arithmetic is the same whatever else is in its batch and however many threads there are.
 
 mod attention;
+mod bandwidth;
 mod cores;
 mod delta_net;
 mod draft;
@@ -313,6 +314,10 @@ impl Backend for CpuBackend {
             decisions.extend([("ngram-residency", "mapped".into()), ("table-bytes", 0.to_string())]);
         }
         decisions
+    }
+
+    fn measure_bandwidth(&self) -> Option<f64> {
+        bandwidth::measure(&self.multiplier.pool, self.multiplier.isa, self.multiplier.all_panels())
     }
 
     fn start_profile(&mut self) {

@@ -115,6 +115,12 @@ impl Repacked {
         Some(unsafe { std::slice::from_raw_parts(self.address(held, index)?, held.bytes) })
     }
 
+    /// Those of every matrix that has been packed.
+    pub fn all_panels(&self) -> impl Iterator<Item = &[u8]> {
+        let matrices = self.tensors.iter().map(|held| &held.matrix);
+        matrices.flat_map(|matrix| (0..matrix.count()).filter_map(|index| self.panels(matrix, index)))
+    }
+
     /// Packs every dense matrix, and perhaps all the experts too.
     pub fn pack_now(&self, pool: &Pool, experts_too: bool) {
         for held in self.tensors.iter().filter(|held| experts_too || held.matrix.count() == 1) {

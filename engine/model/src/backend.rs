@@ -188,6 +188,12 @@ pub trait Backend {
         Vec::new()
     }
 
+    /// Times a plain read of the weights, and returns its bytes a second. None for a device whose rate is specified, or
+    /// for a backend that cannot tell.
+    fn measure_bandwidth(&self) -> Option<f64> {
+        None
+    }
+
     /// Starts timing the kernels of each step.
     fn start_profile(&mut self);
     /// Stops timing, and returns what was seen.

@@ -164,6 +164,8 @@ impl Bench {
                 // Repeating old ones spoils the sequences, which are not used again, but the work is the same.
                 timed("decode", true, &|driver| decode_from(driver, pp + tg - steps))?;
             }
+            // A shared machine's bandwidth changes from second to second, so it is measured for each row.
+            let row_bandwidth = bandwidth.or_else(|| driver.backend.measure_bandwidth());
             let moved = model.decode_bytes_with_cache(pl, pp + tg / 2 + head_start / pl, cache_types) * tg as f64;
             let row = Row {
                 pp,
@@ -174,7 +176,7 @@ impl Bench {
                 t_tg,
                 speed_tg: (pl * tg) as f64 / t_tg,
                 bytes_per_second: moved / t_tg,
-                least_t_tg: bandwidth.map(|bandwidth| moved / bandwidth),
+                least_t_tg: row_bandwidth.map(|bandwidth| moved / bandwidth),
                 planned_bytes,
                 peak_host_bytes: peak_host_bytes(),
                 profile,

@@ -24,6 +24,7 @@ use crate::simd::Twice;
 use dot::Dot;
 use panels::Kernel;
 use tiles::Row;
+pub use unpack::{CACHE_LINE, PREFETCH_BYTES};
 
 /// Evaluates `$work` with the kernel that an instruction set has for weights that fill a byte, or for the others.
 /// `$features` is the proof to run it under. A kernel on two vectors needs 32 registers, or keeps its weights in memory.

@@ -7,8 +7,8 @@ use crate::panel::{Layout, Scales, unrolled};
 use crate::simd::Simd;
 
 /// How far ahead of the weights in use the next are asked for.
-const PREFETCH_BYTES: usize = 4096;
-const CACHE_LINE: usize = 64;
+pub const PREFETCH_BYTES: usize = 4096;
+pub const CACHE_LINE: usize = 64;
 
 pub const fn layout<S: Simd, const FORMAT: usize>() -> Layout {
     Layout::of(AnyFormat::ALL[FORMAT], S::LANES)

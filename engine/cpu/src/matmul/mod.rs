@@ -79,6 +79,10 @@ impl Multiplier {
         !self.exact
     }
 
+    pub fn all_panels(&self) -> impl Iterator<Item = &[u8]> {
+        self.repacked.all_panels()
+    }
+
     /// The weight bytes read since the last call.
     pub fn take_weight_bytes(&self) -> usize {
         self.weight_bytes.swap(0, Ordering::Relaxed)
