@@ -153,6 +153,7 @@ fn a_synthetic_model_can_be_inspected_tokenized_and_measured() {
     assert!(
         last["pl"] == 2 && last["speed_tg"].as_f64() > Some(0.0) && last["profile"][0]["bytes"].as_f64() > Some(0.0)
     );
+    assert!(last["least_t_tg"].as_f64() > Some(0.0), "the CPU's bandwidth is measured: {last}");
 
     let decode_calls = |flags: &str| {
         let row = pronghorn(&format!("bench -npp 3 -ntg 6 -npl 2 {flags} --output-format jsonl -m"), &path, "")?;
