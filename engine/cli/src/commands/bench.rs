@@ -215,11 +215,9 @@ impl Driver {
     /// with no guesses is submitted before the last one is collected, if the backend allows.
     fn decode(&mut self, sequences: usize, positions: Range<usize>, guesses: usize) -> Result<()> {
         let runs_ahead = guesses == 0 && self.backend.abilities().overlap;
-        // The scheduler could not yet know whether the last token had ended its sequence.
-        let provisional = if runs_ahead { 1 } else { guesses };
         let mut running = None;
         for position in positions {
-            let ticket = self.submit_decode_step(sequences, position, guesses, provisional)?;
+            let ticket = self.submit_decode_step(sequences, position, guesses)?;
             let to_collect = if runs_ahead { running.replace(ticket) } else { Some(ticket) };
             if let Some(ticket) = to_collect {
                 self.backend.collect(ticket)?;
@@ -232,13 +230,7 @@ impl Driver {
         Ok(())
     }
 
-    fn submit_decode_step(
-        &mut self,
-        sequences: usize,
-        position: usize,
-        guesses: usize,
-        provisional: usize,
-    ) -> Result<Ticket> {
+    fn submit_decode_step(&mut self, sequences: usize, position: usize, guesses: usize) -> Result<Ticket> {
         let tokens = self.random_tokens(sequences * (1 + guesses));
         let mut step = Step::default();
         step.draft_depth = guesses.min(self.backend.abilities().draft_depth);
@@ -249,7 +241,7 @@ impl Driver {
                 step.proposals.push(proposal);
             }
             let piece = Piece::new(Input::Tokens(tokens), self.start_of(slot) + position, slot, &self.pages[slot]);
-            step.pieces.push(piece.with_provisional(provisional));
+            step.pieces.push(piece.with_provisional(guesses));
             step.outputs.extend((0..=guesses).map(|offset| Output::greedy(slot, offset)));
         }
         Ok(self.backend.submit(&step)?)
