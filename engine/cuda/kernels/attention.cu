@@ -14,6 +14,16 @@
 
 constexpr int WARPS = THREADS / 32;
 
+// In a step that has prompts, this kernel comes after theirs, which cannot begin until the queries and the cache are
+// complete. The two write different rows, so this one takes the multiprocessors that the prompts leave idle.
+DEVICE void await_queries(const Args& args) {
+    if constexpr (FOLLOWS_PROMPTS) {
+        release_next_kernel();
+    } else {
+        begin(args.stamp);
+    }
+}
+
 // Waits for the previous kernel, and starts loading the queries and STAGES - 1 rounds of keys. It commits as many
 // groups of copies, though all are in the first. The keys before a decode piece were written by earlier steps, so their
 // loads need not wait.
@@ -60,7 +70,7 @@ DEVICE void start_loading(const Args& args, const Tile& tile, KeyLoader& loader)
         early.load_first_rounds(args, tile, [&](int key) { return key < old_keys; });
     }
     if (tile.is_first) {
-        begin(args.stamp);
+        await_queries(args);
     }
     if (tile.sparse) {
         loader.look_up(args, tile);
@@ -179,16 +189,25 @@ DEVICE void attend(const Args& args, const Tile& tile) {
 #endif
 }
 
-KERNEL(attention) {
+DEVICE void take_tiles(const Args& args) {
     for (u32 block = blockIdx.x;; block += gridDim.x) {
         const Tile tile(args.step, block);
         if (tile.count == 0) {
-            return tile.is_first ? begin(args.stamp) : void();
+            return tile.is_first ? await_queries(args) : void();
         }
         attend(args, tile);
         if constexpr (!FIXED_SPLITS) {
             return;
         }
         __syncthreads();
+    }
+}
+
+KERNEL(attention) {
+    take_tiles(args);
+    // The next kernel waits only for this one, so the block that starts last keeps it from ending before the prompts'.
+    if (FOLLOWS_PROMPTS && blockIdx.x == gridDim.x - 1) {
+        await_previous_kernel();
+        stamp_time(args.stamp, threadIdx.x == 0);
     }
 }

@@ -28,26 +28,29 @@ struct Any {
     }
 };
 
+// One thread of each launch notes when the launch before it ended, for profiles.
+DEVICE void stamp_time(u64* stamp, bool wanted) {
+    if (wanted) {
+        *stamp = nanoseconds();
+    }
+}
+
 // A kernel may start while earlier ones still run. Until it calls one of these it must write nothing, and may read
 // only weights, the step descriptor, and what no earlier kernel of the step writes. Every block must call one.
-// delta_decode.cu is the one exception, and says why.
+// attention.cu and delta_decode.cu make exceptions for steps with prompts, and say why.
 
 // The next kernel may then also read early what any kernel before this one wrote.
 DEVICE void begin(u64* stamp) {
     await_previous_kernel();
     release_next_kernel();
-    if ((threadIdx.x | blockIdx.x | blockIdx.y) == 0) {
-        *stamp = nanoseconds();
-    }
+    stamp_time(stamp, (threadIdx.x | blockIdx.x | blockIdx.y) == 0);
 }
 
 // For a brief kernel: the next may load its weights while the one before this is still running.
 DEVICE void begin_brief(u64* stamp) {
     release_next_kernel();
     await_previous_kernel();
-    if ((threadIdx.x | blockIdx.x | blockIdx.y) == 0) {
-        *stamp = nanoseconds();
-    }
+    stamp_time(stamp, (threadIdx.x | blockIdx.x | blockIdx.y) == 0);
 }
 
 DEVICE constexpr int divide_up(int a, int b) {

@@ -1,4 +1,4 @@
-// Normalises and rotates queries and keys, and appends to the cache. A warp is one head of one token.
+// Normalises and rotates queries and keys, and appends to the cache. A warp has WARP_HEADS heads of one token.
 #include "cache.cuh"
 #include "images.cuh"
 #include "quantised_cache.cuh"
@@ -6,9 +6,21 @@
 
 constexpr int LARGEST = HEAD_SIZE > INDEX_SIZE ? HEAD_SIZE : INDEX_SIZE;
 
+// The cosine and sine of each rotated pair that a lane has.
+struct Angles {
+    float2 of_pairs[PAIRS > 0 ? divide_up(PAIRS, 32) : 1];
+
+    DEVICE Angles(const Args& args, Position position) {
+        UNROLL for (int i = 0; 32 * i < PAIRS; i++) {
+            const int pair = min(32 * i + (int)threadIdx.x % 32, PAIRS - 1);
+            of_pairs[i] = rope_angle(position.of_pair(pair), ((const float*)args.frequencies)[pair]);
+        }
+    }
+};
+
 // `read(i)` gives the head's elements. `norm` is null if it has none.
 template <int SIZE, class Read>
-DEVICE void normalise_and_rotate(const Args& args, Read read, const float* norm, Position position, u16* out) {
+DEVICE void normalise_and_rotate(const Args& args, Read read, const float* norm, const Angles& angles, u16* out) {
     __shared__ float staged[THREADS / 32][LARGEST];
     float* head = staged[threadIdx.x / 32];
     float squares = 0;
@@ -21,14 +33,18 @@ DEVICE void normalise_and_rotate(const Args& args, Read read, const float* norm,
     const float factor = norm ? rsqrtf(warp_reduce(squares, Sum()) / SIZE + args.epsilon.real()) : 1;
     __syncwarp();
     ToHalves to_halves{args.saturations};
-    UNROLL for (int pair = lane; pair < SIZE / 2; pair += 32) {
+    UNROLL for (int i = 0; 32 * i < SIZE / 2; i++) {
+        const int pair = 32 * i + lane;
+        if (pair >= SIZE / 2) {
+            break;
+        }
         const bool apart = !NEIGHBOURS && pair < PAIRS;
         const int a = apart ? pair : 2 * pair;
         const int b = apart ? pair + PAIRS : 2 * pair + 1;
         float first = factor * head[a];
         float second = factor * head[b];
-        if (pair < PAIRS) {
-            rotate(first, second, rope_angle(position.of_pair(pair), ((const float*)args.frequencies)[pair]));
+        if (32 * i < PAIRS && pair < PAIRS) {
+            rotate(first, second, angles.of_pairs[i]);
         }
         const u32 rotated = to_halves(first, second);
         out[a] = (u16)rotated;
@@ -39,30 +55,31 @@ DEVICE void normalise_and_rotate(const Args& args, Read read, const float* norm,
 // The same for a query or a key that then takes the Hadamard rotation of a quantised cache. Here every SIZE is a power
 // of two, so the rotation spans the whole head.
 template <int SIZE, class Read>
-DEVICE RotatedHead<SIZE, SIZE> for_quantised_keys(const Args& args, Read read, const float* norm, Position position) {
+DEVICE RotatedHead<SIZE, SIZE> for_quantised_keys(const Args& args, Read read, const float* norm,
+                                                  const Angles& angles) {
     __shared__ u16 staged[THREADS / 32][SIZE];
     u16* head = staged[threadIdx.x / 32];
-    normalise_and_rotate<SIZE>(args, read, norm, position, head);
+    normalise_and_rotate<SIZE>(args, read, norm, angles, head);
     __syncwarp();
     return RotatedHead<SIZE, SIZE>([&](int i) { return from_half(head[i]); });
 }
 
 // For keys that are cached with BITS each.
 template <int SIZE, int BITS, class Read>
-DEVICE void store_query(const Args& args, Read read, const float* norm, Position position, u16* out) {
+DEVICE void store_query(const Args& args, Read read, const float* norm, const Angles& angles, u16* out) {
     if constexpr (BITS < 16) {
-        for_quantised_keys<SIZE>(args, read, norm, position).store_halves(args, out);
+        for_quantised_keys<SIZE>(args, read, norm, angles).store_halves(args, out);
     } else {
-        normalise_and_rotate<SIZE>(args, read, norm, position, out);
+        normalise_and_rotate<SIZE>(args, read, norm, angles, out);
     }
 }
 
 template <int SIZE, int BITS, class Read>
-DEVICE void store_key(const Args& args, Read read, const float* norm, Position position, u16* out, u16* scales) {
+DEVICE void store_key(const Args& args, Read read, const float* norm, const Angles& angles, u16* out, u16* scales) {
     if constexpr (BITS < 16) {
-        for_quantised_keys<SIZE>(args, read, norm, position).template store_quantised<BITS>(args, out, scales);
+        for_quantised_keys<SIZE>(args, read, norm, angles).template store_quantised<BITS>(args, out, scales);
     } else {
-        normalise_and_rotate<SIZE>(args, read, norm, position, out);
+        normalise_and_rotate<SIZE>(args, read, norm, angles, out);
     }
 }
 
@@ -89,8 +106,9 @@ DEVICE void pool_index_key(const Args& args, const Token& token, int row) {
             return sum / BLOCK_TOKENS;
         };
         const u32 first_row = cache_row(step, token, start);
-        store_key<INDEX_SIZE, INDEX_BITS>(args, mean, args.index_key_norm, position_at(step, token, start),
-                                          index_key_at(args.cache, first_row), index_scales_at(args.cache, first_row));
+        const Angles angles(args, position_at(step, token, start));
+        store_key<INDEX_SIZE, INDEX_BITS>(args, mean, args.index_key_norm, angles, index_key_at(args.cache, first_row),
+                                          index_scales_at(args.cache, first_row));
     }
     if (start <= piece.position && (finishes || token.position == end - 1)) {
         const int first_open = (end - piece.provisional) / BLOCK_TOKENS * BLOCK_TOKENS;
@@ -103,33 +121,18 @@ DEVICE void pool_index_key(const Args& args, const Token& token, int row) {
 }
 #endif
 
-KERNEL(rope_cache) {
-    const Step* step = args.step;
-    const int row = blockIdx.x;
-    const int head = blockIdx.y * (THREADS / 32) + threadIdx.x / 32;
-    const bool exists = row < step->tokens.count;
-    const Token token = step->find(step->tokens, row);
-    const u32 row_in_cache = exists ? cache_row(step, token, token.position) : 0;
-    // The norms' weights would otherwise come from memory while the step waits.
-    if (const int first = 32 * threadIdx.x; row == 0 && first < HEAD_SIZE && args.query_norm.bits) {
-        prefetch_line((const float*)args.query_norm + first);
-        prefetch_line((const float*)args.key_norm + first);
-    }
-    begin_brief(args.stamp);
-    if (!exists) {
-        return;
-    }
-
-    const Position position = position_at(step, token, token.position);
+// Heads are numbered through the queries, the keys, the values, and then any index queries and the index key.
+DEVICE void store_head(const Args& args, const Token& token, int row, u32 row_in_cache, int head,
+                       const Angles& angles) {
     const float* projections = (const float*)args.projections + (u64)row * STRIDE;
     auto from = [&](int column) { return [=](int i) { return projections[column + i]; }; };
     if (head < HEADS) {
         u16* out = (u16*)args.queries + (row * HEADS + head) * HEAD_SIZE;
-        store_query<HEAD_SIZE, KEY_BITS>(args, from(head * HEAD_SIZE * (1 + GATED)), args.query_norm, position, out);
+        store_query<HEAD_SIZE, KEY_BITS>(args, from(head * HEAD_SIZE * (1 + GATED)), args.query_norm, angles, out);
     } else if (const int key = head - HEADS; key < KV_HEADS) {
         u16* out = key_at(args.cache, row_in_cache, key);
         u16* scales = scales_at(args.cache, row_in_cache, key);
-        store_key<HEAD_SIZE, KEY_BITS>(args, from(KEY_COLUMN + key * HEAD_SIZE), args.key_norm, position, out, scales);
+        store_key<HEAD_SIZE, KEY_BITS>(args, from(KEY_COLUMN + key * HEAD_SIZE), args.key_norm, angles, out, scales);
     } else if (const int value = key - KV_HEADS; value < KV_HEADS && VALUE_BITS < 16) {
         const RotatedHead<HEAD_SIZE, VALUE_ROTATION> rotated(from(VALUE_COLUMN + value * HEAD_SIZE));
         u16* scales = scales_at(args.cache, row_in_cache, value) + VALUE_SCALES_AT;
@@ -145,9 +148,33 @@ KERNEL(rope_cache) {
     } else if (const int index = value - KV_HEADS; index < INDEX_HEADS) {
         u16* out = (u16*)args.index_queries + (row * INDEX_HEADS + index) * INDEX_SIZE;
         const auto read = from(INDEX_QUERY_COLUMN + index * INDEX_SIZE);
-        store_query<INDEX_SIZE, INDEX_BITS>(args, read, args.index_query_norm, position, out);
+        store_query<INDEX_SIZE, INDEX_BITS>(args, read, args.index_query_norm, angles, out);
     } else if (index == INDEX_HEADS) {
         pool_index_key(args, token, row);
 #endif
+    }
+}
+
+KERNEL(rope_cache) {
+    const Step* step = args.step;
+    const int row = blockIdx.x;
+    const int first_head = (blockIdx.y * (THREADS / 32) + threadIdx.x / 32) * WARP_HEADS;
+    if (row >= step->tokens.count) {
+        return begin_brief(args.stamp);
+    }
+    const Token token = step->at(step->tokens, row);
+    const u32 row_in_cache = cache_row(step, token, token.position);
+    const Angles angles(args, position_at(step, token, token.position));
+    // The norms' weights would otherwise come from memory while the step waits.
+    if (const int first = 32 * threadIdx.x; row == 0 && first < HEAD_SIZE && args.query_norm.bits) {
+        prefetch_line((const float*)args.query_norm + first);
+        prefetch_line((const float*)args.key_norm + first);
+    }
+    begin_brief(args.stamp);
+
+    NO_UNROLL for (int head = first_head; head < first_head + WARP_HEADS; head++) {
+        store_head(args, token, row, row_in_cache, head, angles);
+        // The next head is staged in the same memory.
+        __syncwarp();
     }
 }

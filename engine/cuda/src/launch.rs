@@ -132,6 +132,8 @@ pub struct Launch {
     pub traffic: Traffic,
     /// Whether it may start before the launch before it has ended.
     pub starts_early: bool,
+    /// The start and size of memory that it reads only once, and that should therefore be first to leave the L2 cache.
+    pub streams: Option<(Argument, usize)>,
 }
 
 impl Launch {
@@ -143,6 +145,7 @@ impl Launch {
             arguments: Vec::new(),
             traffic: Traffic::default(),
             starts_early: false,
+            streams: None,
         }
     }
 

@@ -1,7 +1,7 @@
 //! How attention's work is divided among thread blocks (split-KV, as in flash decoding).
 //!
 //! A few rows of queries over a long context would occupy a few multiprocessors, so their keys are split among blocks,
-//! and kernels/merge_splits.cu joins the partial results.
+//! and kernels/merge_splits.cu joins the partial results. `prompt_splits.rs` chooses the splits of prompts.
 
 use pronghorn_model::{CacheTypes, Model, PAGE_TOKENS, Piece};
 
@@ -9,13 +9,11 @@ use super::structs::{KeySplit, SplitToken};
 use crate::Card;
 
 /// The most splits of one token's keys.
-const MAX_SPLITS: usize = 132;
+pub(super) const MAX_SPLITS: usize = 132;
 /// The (token, head) rows in a tile of the decode kernel.
 pub const DECODE_TILE_ROWS: usize = 16;
-/// The most stages of keys that a block of the decode kernel has in shared memory.
-pub const MAX_DECODE_STAGES: usize = 4;
-/// A prompt tile writes partial results the size of about 128 keys, so shorter splits than this do not pay.
-const MIN_PROMPT_SPLIT_KEYS: usize = 512;
+/// The stages of an f16 cache that a block of the decode kernel loads before it waits for the previous kernel.
+const EARLY_STAGES: usize = 2;
 const MAX_WGMMA_PROMPT_WAVES: usize = 3;
 /// Every decode tile reads the keys again. Drafts that would read more keys than this again take the prompt kernel.
 const MAX_REREAD_KEYS: usize = 16_384;
@@ -54,7 +52,7 @@ pub struct AttentionShape {
     /// The key splits that the card runs at once.
     pub wave: usize,
     /// The same for the prompt kernel.
-    prompt_wave: usize,
+    pub(super) prompt_wave: usize,
     /// The shortest context at which some layer is sparse.
     pub sparse_from: usize,
     /// The most keys that any layer reads for a token.
@@ -71,11 +69,11 @@ pub struct SplitBounds {
 
 /// Tokens of one piece that share their tiles, and so their number of splits.
 #[derive(Clone, Copy)]
-struct Queries {
-    token: usize,
-    count: usize,
-    position: usize,
-    tiles: usize,
+pub(super) struct Queries {
+    pub token: usize,
+    pub count: usize,
+    pub position: usize,
+    pub tiles: usize,
     /// The keys of the last token, in stages.
     stages: usize,
 }
@@ -131,7 +129,8 @@ impl AttentionShape {
     /// For steps of at most these tokens and pieces, in which a decode piece has at most `piece_tokens`.
     pub fn bounds(&self, tokens: usize, pieces: usize, piece_tokens: usize, has_prompts: bool) -> SplitBounds {
         let split_prompt_tiles = self.most_prompt_waves() * self.prompt_wave;
-        let prompt_splits = tokens * self.group / self.prompt_tile_rows + pieces + split_prompt_tiles;
+        // Each piece may end in a partial tile, and one may be cut in two.
+        let prompt_splits = tokens * self.group / self.prompt_tile_rows + pieces + 1 + split_prompt_tiles;
         if let Some(FixedSplits { most, .. }) = self.fixed {
             let splits = most * tokens.min(pieces * piece_tokens);
             let partials = if has_prompts { 0 } else { splits };
@@ -152,21 +151,8 @@ impl AttentionShape {
     }
 
     /// That split prompt tiles may make. The kernel with one block to a multiprocessor loses most by a ragged last wave.
-    fn most_prompt_waves(&self) -> usize {
+    pub(super) fn most_prompt_waves(&self) -> usize {
         if self.wgmma_prompts { MAX_WGMMA_PROMPT_WAVES } else { 1 }
-    }
-
-    /// A prompt tile gets a split for each so many of the keys before its piece.
-    fn prompt_split_keys(&self, all: &[Queries]) -> usize {
-        let for_waves = |waves: usize| {
-            (total_stages(all).div_ceil(waves * self.prompt_wave) * self.stage_keys).max(MIN_PROMPT_SPLIT_KEYS)
-        };
-        let time = |&split_keys: &usize| {
-            let splits: usize = all.iter().map(|queries| queries.tiles * queries.prompt_splits(split_keys)).sum();
-            let longest = all.iter().map(|queries| queries.stages.div_ceil(queries.prompt_splits(split_keys))).max();
-            splits.div_ceil(self.prompt_wave) * (longest.unwrap_or(0) * self.stage_keys + MIN_PROMPT_SPLIT_KEYS)
-        };
-        (1..=self.most_prompt_waves()).map(for_waves).min_by_key(time).unwrap_or(usize::MAX)
     }
 
     /// The indices of a decode piece's pages, in the order in which they are worth prefetching. Where a lone token's
@@ -174,7 +160,7 @@ impl AttentionShape {
     pub fn prefetch_order(&self, pages: usize, lists: &KeySplits, step_tokens: usize) -> impl Iterator<Item = usize> {
         let splits = lists.decode.first().filter(|_| self.starts_early && step_tokens == 1).map(|first| first.splits);
         let split_pages = splits.map_or(1, |splits| pages.div_ceil(splits as usize));
-        let loaded_pages = ((MAX_DECODE_STAGES - 1) * self.stage_keys).div_ceil(PAGE_TOKENS);
+        let loaded_pages = (EARLY_STAGES * self.stage_keys).div_ceil(PAGE_TOKENS);
         (loaded_pages..loaded_pages + split_pages)
             .flat_map(move |page| (page % split_pages..pages).step_by(split_pages))
     }
@@ -183,7 +169,7 @@ impl AttentionShape {
         tiles * CROWDED_FROM_WAVE_SHARE > self.wave
     }
 
-    fn queries(&self, token: usize, count: usize, position: usize, tile_rows: usize) -> Queries {
+    pub(super) fn queries(&self, token: usize, count: usize, position: usize, tile_rows: usize) -> Queries {
         let tiles = (count * self.group).div_ceil(tile_rows);
         Queries { token, count, position, tiles, stages: self.max_keys.min(position + count).div_ceil(self.stage_keys) }
     }
@@ -219,12 +205,6 @@ impl FixedSplits {
     fn is_decode_step(&self, pieces: &[Piece]) -> bool {
         let tokens: usize = pieces.iter().map(Piece::token_count).sum();
         tokens == pieces.len() || tokens <= self.verified_tokens && pieces.iter().all(Piece::is_decode)
-    }
-}
-
-impl Queries {
-    fn prompt_splits(&self, split_keys: usize) -> usize {
-        (self.position / split_keys).clamp(1, MAX_SPLITS)
     }
 }
 
@@ -267,33 +247,30 @@ impl KeySplits {
             Some(_) => 1,
         };
         // The longest splits start first, so that the last wave is of short ones.
-        decode.sort_by_key(|queries| std::cmp::Reverse(queries.stages.div_ceil(decode_splits(queries))));
-        lists.decode = lists.split(shape, &decode, DECODE_TILE_ROWS, decode_splits);
+        let mut decode: Vec<_> = decode.iter().map(|queries| (*queries, decode_splits(queries))).collect();
+        decode.sort_by_key(|&(queries, splits)| std::cmp::Reverse(queries.stages.div_ceil(splits)));
+        lists.decode = lists.split(shape, &decode, DECODE_TILE_ROWS);
         // All sequences are split at the same positions. Those that share a prefix then read its pages at the same
         // time, and the L2 cache serves all but the first.
         if shape.fixed.is_none() {
             lists.decode.iter_mut().for_each(|split| split.least_keys = (split_stages * shape.stage_keys) as i32);
         }
 
-        let split_keys = if shape.fixed.is_some() { usize::MAX } else { shape.prompt_split_keys(&prompt) };
-        lists.prompt = lists.split(shape, &prompt, shape.prompt_tile_rows, |queries| queries.prompt_splits(split_keys));
+        let mut prompt = shape.divide_prompts(&prompt, decode_keys);
+        prompt.sort_by_key(|(queries, _)| queries.token);
+        lists.prompt = lists.split(shape, &prompt, shape.prompt_tile_rows);
         lists.prompt.sort_by_cached_key(|split| {
-            let queries = prompt[prompt.partition_point(|queries| queries.token < split.token as usize)];
+            let (queries, _) = prompt[prompt.partition_point(|(queries, _)| queries.token < split.token as usize)];
             std::cmp::Reverse((queries.position + split.first_row as usize / shape.group) / split.splits as usize)
         });
         lists
     }
 
-    fn split(
-        &mut self,
-        shape: &AttentionShape,
-        all: &[Queries],
-        tile_rows: usize,
-        splits_of: impl Fn(&Queries) -> usize,
-    ) -> Vec<KeySplit> {
+    /// `all` has each run of tokens with its number of splits.
+    fn split(&mut self, shape: &AttentionShape, all: &[(Queries, usize)], tile_rows: usize) -> Vec<KeySplit> {
         let mut list = Vec::new();
-        for queries in all {
-            let splits = splits_of(queries) as i32;
+        for &(queries, splits) in all {
+            let splits = splits as i32;
             let (token, count, first_partial) = (queries.token as i32, queries.count as i32, self.partials as i32);
             if splits > 1 {
                 self.partials += queries.count * splits as usize;
@@ -341,7 +318,7 @@ mod tests {
         max_keys: usize::MAX,
         fixed: None,
     };
-    const TOKENS: [u32; 512] = [0; 512];
+    const TOKENS: [u32; 1024] = [0; 1024];
 
     fn piece(position: usize, count: usize) -> Piece<'static> {
         Piece::new(Input::Tokens(&TOKENS[..count]), position, 0, &[])
@@ -358,8 +335,20 @@ mod tests {
     #[test]
     fn a_prompt_is_split_if_its_last_wave_would_be_mostly_idle() {
         let shape = AttentionShape { wgmma_prompts: true, prompt_wave: 24, ..SHAPE };
-        assert_eq!(KeySplits::new(&shape, &[piece(12_000, 512)]).prompt.len(), 2 * 32);
+        assert_eq!(KeySplits::new(&shape, &[piece(12_000, 512)]).prompt.len(), 24 + 3 * 8);
         assert_eq!(KeySplits::new(&shape, &[piece(12_000, 384)]).prompt.len(), 24);
+    }
+
+    #[test]
+    fn a_turn_splits_only_its_last_wave_and_leaves_room_for_the_streams() {
+        let shape = AttentionShape { wgmma_prompts: true, prompt_wave: 33, ..SHAPE };
+        let splits_of = |pieces: &[Piece]| -> Vec<_> {
+            KeySplits::new(&shape, pieces).prompt.iter().map(|split| split.splits).collect()
+        };
+        let mut pieces = vec![piece(21_000, 700)];
+        assert_eq!(splits_of(&pieces), [vec![1; 33], vec![3; 33]].concat());
+        pieces.extend(vec![piece(21_000, 1); 7]);
+        assert_eq!(splits_of(&pieces), [vec![1; 33], vec![2; 22]].concat());
     }
 
     #[test]
@@ -386,7 +375,7 @@ mod tests {
         let lists = KeySplits::new(&SHAPE, &[piece(32_767, 1)]);
         let early = AttentionShape { starts_early: true, ..SHAPE };
         let mut order: Vec<_> = early.prefetch_order(512, &lists, 1).collect();
-        assert_eq!((&order[..3], &order[63..65]), (&[3, 11, 19][..], &[507, 4][..]));
+        assert_eq!((&order[..3], &order[63..65]), (&[2, 10, 18][..], &[506, 3][..]));
         order.sort();
         assert!(order.into_iter().eq(0..512));
         assert!(SHAPE.prefetch_order(512, &lists, 1).eq(0..512));

@@ -2,6 +2,7 @@
 
 mod drafts;
 mod key_splits;
+mod prompt_splits;
 pub mod structs;
 
 use std::mem::offset_of;
@@ -12,7 +13,7 @@ use pronghorn_model::{
 };
 
 pub use drafts::DraftTokens;
-pub use key_splits::{AttentionShape, DECODE_TILE_ROWS, KeySplits, MAX_DECODE_STAGES};
+pub use key_splits::{AttentionShape, DECODE_TILE_ROWS, KeySplits};
 use structs::{
     Chunk, Header, Image, KeySplit, List, LogitEdit, NONE, Output, Piece, Proposal, Seed, SplitToken, Token,
 };

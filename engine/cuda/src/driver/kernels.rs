@@ -36,6 +36,30 @@ impl Recording<'_> {
     }
 }
 
+fn launch_attribute(id: sys::CUlaunchAttributeID) -> sys::CUlaunchAttribute {
+    sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad: [0; 64] } }
+}
+
+fn early_start() -> sys::CUlaunchAttribute {
+    let mut attribute =
+        launch_attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+    attribute.value.programmaticStreamSerializationAllowed = 1;
+    attribute
+}
+
+/// What a kernel reads from this memory is the first to leave the L2 cache.
+fn streaming_window(start: u64, bytes: usize) -> sys::CUlaunchAttribute {
+    let mut attribute = launch_attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW);
+    attribute.value.accessPolicyWindow = sys::CUaccessPolicyWindow {
+        base_ptr: start as *mut _,
+        num_bytes: bytes,
+        hitRatio: 1.0,
+        hitProp: sys::CUaccessProperty::CU_ACCESS_PROPERTY_STREAMING,
+        missProp: sys::CUaccessProperty::CU_ACCESS_PROPERTY_STREAMING,
+    };
+    attribute
+}
+
 impl Gpu {
     pub(crate) fn load(&self, cubin: &[u8], name: &str) -> Result<Function> {
         let mut loaded = Function { module: null_mut(), function: null_mut() };
@@ -55,6 +79,7 @@ impl Gpu {
     }
 
     /// `arguments` is the kernel's whole `Args`. If `early`, the kernel may start before the one before it has ended.
+    /// `streamed` is the address and size of memory that it reads only once.
     pub(crate) fn launch(
         &self,
         stream: Stream,
@@ -62,13 +87,15 @@ impl Gpu {
         geometry: Geometry,
         arguments: &[u64],
         early: bool,
+        streamed: Option<(u64, usize)>,
     ) -> Result<()> {
-        let mut attribute = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
-        };
-        attribute.value.programmaticStreamSerializationAllowed = 1;
+        let mut attributes = Vec::new();
+        if early && self.card.hopper {
+            attributes.push(early_start());
+        }
+        if let Some((start, bytes)) = streamed.filter(|_| self.max_window_bytes > 0) {
+            attributes.push(streaming_window(start, bytes.min(self.max_window_bytes)));
+        }
         let config = sys::CUlaunchConfig {
             gridDimX: geometry.blocks[0] as u32,
             gridDimY: geometry.blocks[1] as u32,
@@ -78,8 +105,8 @@ impl Gpu {
             blockDimZ: 1,
             sharedMemBytes: geometry.shared_bytes as u32,
             hStream: self.handle(stream),
-            attrs: &mut attribute,
-            numAttrs: u32::from(early && self.card.hopper),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
         };
         let mut parameters = [arguments.as_ptr().cast_mut().cast()];
         call!(cuLaunchKernelEx(&config, function.function, parameters.as_mut_ptr(), null_mut()))

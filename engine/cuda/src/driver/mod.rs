@@ -58,6 +58,8 @@ pub struct Gpu {
     pub(crate) card: Card,
     context: sys::CUcontext,
     pub(crate) driver_major: c_int,
+    /// The most memory that one launch can mark as read only once.
+    max_window_bytes: usize,
     stream: sys::CUstream,
     background: sys::CUstream,
 }
@@ -115,7 +117,8 @@ impl Gpu {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         call!(cuStreamCreateWithPriority(&mut stream, flags, priority))?;
         call!(cuStreamCreateWithPriority(&mut background, flags, priority))?;
-        let mut gpu = Self { card, driver_major: version / 1000, context, stream, background };
+        let max_window_bytes = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_ACCESS_POLICY_WINDOW_SIZE)?;
+        let mut gpu = Self { card, driver_major: version / 1000, context, max_window_bytes, stream, background };
         if gpu.card.hopper && version < OLDEST_HOPPER_DRIVER {
             tracing::warn!("using the portable kernels, which are slower, as Hopper's need a driver for CUDA 12.3");
             gpu.make_portable();

@@ -5,17 +5,20 @@ use pronghorn_model::{Attention, CacheTypes, Indexer, MAX_DRAFT_DEPTH, PAGE_TOKE
 use super::ProgramKind;
 use super::builder::Builder;
 use super::matmul::{Activations, Matmul, Prefetch, Projected};
-use crate::descriptor::{AttentionShape, DECODE_TILE_ROWS, MAX_DECODE_STAGES};
+use crate::descriptor::{AttentionShape, DECODE_TILE_ROWS};
 use crate::launch::{Argument, Launch, RESERVED_SHARED_BYTES, Traffic};
 use crate::layout::SlotSection;
 use crate::scratch::{self, Half};
 
 const PROMPT_STAGES: usize = 2;
+const MAX_DECODE_STAGES: usize = 4;
 /// What the driver keeps, and the angles of kernels/fused_rope.cuh.
 const OTHER_DECODE_SHARED_BYTES: usize = RESERVED_SHARED_BYTES + 1024;
 /// The rows of an `mma` come in eights.
 const ROW_OCTET: usize = 8;
 const MAX_SCORING_BLOCKS: usize = 32;
+const MIN_TOKENS_TO_SHARE_ANGLES: usize = 512;
+const ROPE_WARPS_FOR_TOKEN: usize = 8;
 const FIXED_MERGE_PAIRS: usize = 64;
 /// The least that a kernel copies to shared memory.
 const VECTOR_BYTES: usize = 16;
@@ -42,6 +45,7 @@ struct Layer<'a> {
     cache_types: CacheTypes,
     projected: Projected,
     cache: Argument,
+    cache_bytes: usize,
     queries: Argument,
     index_queries: Argument,
     selected: Argument,
@@ -74,7 +78,7 @@ impl Layer<'_> {
 impl Builder<'_> {
     pub fn add_attention(&mut self, index: usize, attention: &Attention, input: Activations) {
         let layer = self.project_attention(index, attention, input);
-        if self.kind == ProgramKind::Decode && (self.fuses_rope(attention) || self.cache_types.is_quantised()) {
+        if self.kind == ProgramKind::Decode {
             // What attention reads before it waits, no kernel of a decode step writes.
             let projections = self.launch_mut(self.launch_count() - 1);
             *projections = projections.clone().switch("RELEASES_AT_ONCE", true);
@@ -115,6 +119,7 @@ impl Builder<'_> {
             cache_types: self.cache_types,
             projected: self.project("attention in", projections, scratch::PROJECTIONS),
             cache: pages.start,
+            cache_bytes: self.limits.pages * pages.size,
             queries: self.per_row(scratch::QUERIES, heads * head_size),
             index_queries: self.per_row(scratch::INDEX_QUERIES, indexer.map_or(0, |indexer| indexer.query.rows())),
             selected: self.per_row(scratch::SELECTED, indexer.map_or(0, |indexer| indexer.budget + 1)),
@@ -161,8 +166,11 @@ impl Builder<'_> {
         let state = indexer.map_or(Argument::NULL, |indexer| {
             self.layout.state(SlotSection::IndexKeys(index), size_of::<f32>() * ring * indexer.head_size)
         });
+        // With many tokens, a warp takes several heads, which share their angles.
+        let warp_heads = if self.rows >= MIN_TOKENS_TO_SHARE_ANGLES { heads.div_ceil(ROPE_WARPS_FOR_TOKEN) } else { 1 };
         let launch = self
-            .with_rope(layer.launch("rope_cache", [self.rows, heads.div_ceil(WARPS)], 32 * WARPS), layer)
+            .with_rope(layer.launch("rope_cache", [self.rows, heads.div_ceil(WARPS * warp_heads)], 32 * WARPS), layer)
+            .constants([("WARP_HEADS", warp_heads)])
             .constants([("INDEX_QUERY_COLUMN", column(3)), ("INDEX_KEY_COLUMN", column(4)), ("INDEX_RING", ring)])
             .switch("INDEXED", indexer.is_some())
             .switch("IMAGES", self.takes_images)
@@ -197,6 +205,7 @@ impl Builder<'_> {
             .launch("attention", [blocks, 1], 32 * WARPS)
             .constants([("ROWS", rows), ("TILES", rows / WARPS / 16), ("STAGES", PROMPT_STAGES)])
             .constants([("STAGE_KEYS", stage_keys), ("WARP_KEYS", stage_keys)])
+            .constants([("FOLLOWS_PROMPTS", 0)])
             .switch("FUSED_ROPE", false)
             .shared(rows * size_of::<Half>() * head_size + PROMPT_STAGES * stage_bytes)
     }
@@ -258,16 +267,19 @@ impl Builder<'_> {
             .switch("PROMPT", false)
             .constants([("ONE_TOKEN", has_one_token.into()), ("TILES", 1)])
             .constants([("WARP_KEYS", 16), ("STAGES", stages), ("FIXED_SPLITS", is_fixed.into())])
-            .constants([("ROWS", rows), ("STAGE_KEYS", stage_keys)])
+            .constants([("ROWS", rows), ("STAGE_KEYS", stage_keys), ("FOLLOWS_PROMPTS", has_prompts.into())])
             .switch("HAS_EIGHT_ROWS", rows == ROW_OCTET)
             .switch("FUSED_ROPE", fuses_rope)
             .shared(merged_bytes.max(query_bytes + stages * stage_bytes))
             .traffic(Traffic { per_key: kv_heads * key_bytes, ..Traffic::default() })
             .argument("partials", partials);
-        let launch = if fuses_rope { self.with_rope(launch, layer) } else { launch };
+        let mut launch = if fuses_rope { self.with_rope(launch, layer) } else { launch };
+        // A long sequence's keys would otherwise flush the L2 cache. Several sequences may read the same pages.
+        launch.streams = (self.rows == 1).then_some((layer.cache, layer.cache_bytes));
         self.push(launch);
 
-        let tokens_at_once = self.rows.min(self.attention.wave / 2).max(1);
+        let most_tokens = if has_prompts { 2 * self.attention.wave } else { self.attention.wave / 2 };
+        let tokens_at_once = self.rows.min(most_tokens).max(1);
         // This sets the order in which the splits are joined.
         let pairs = if is_fixed { FIXED_MERGE_PAIRS } else { (16 * tokens_at_once.next_power_of_two()).min(256) };
         let launch = layer

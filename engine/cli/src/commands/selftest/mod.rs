@@ -144,14 +144,16 @@ fn check_model(gpu: Gpu, name: &str) -> Result<String> {
     trial::run(gpu, model, &steps)
 }
 
-/// One attention layer over a long sequence, whose keys are split: for a token, for drafts, for a short turn, and among
-/// short sequences.
+/// One attention layer over a long sequence, whose keys are split: for a token, for drafts, for a short turn, in steps
+/// with both prompts and streams, and among short sequences.
 fn check_depth(gpu: Gpu, name: &str) -> Result<String> {
     let mut model = reduced(name, EXPERTS)?;
     model.layers.drain(..LAYER_PERIOD - 1);
     let mut steps = vec![prompts(&[PREFILL_TOKENS]); DEPTH / PREFILL_TOKENS];
     let alone = [Feed::DECODE, Feed::verify(2, 1), Feed::verify(9, 6), Feed::prompt(16), Feed::prompt(200)];
     steps.extend(alone.map(|feed| vec![feed]));
+    steps.push(vec![Feed::prompt(700), Feed::DECODE, Feed::DECODE]);
+    steps.push(vec![Feed::DECODE, Feed::prompt(100)]);
     steps.extend([8, 32, 128].map(|sequences| vec![Feed::DECODE; sequences]));
     trial::run(gpu, model, &steps)
 }
