@@ -58,7 +58,7 @@ template <int OCTETS>
 DEVICE void epilogue(const Args& args, const Sums<OCTETS>& sums, int segment, int pair, const u32* output_rows,
                      int tokens) {
     // A batch's loads are all asked for before its first store.
-    constexpr int BATCH = 2 * OCTETS < 8 ? 2 * OCTETS : 8;
+    constexpr int BATCH = OCTETS % 4 == 0 ? 8 : OCTETS % 2 == 0 ? 4 : 2;
     const u32 g = threadIdx.x % 32 / 4;
     const u32 t = threadIdx.x % 4;
     const u32 index = pair * 8 + g;

@@ -73,7 +73,7 @@ struct Kind {
             const u8* first_tile = ring.stage() + pair_at;
             const u8* second_tile = first_tile + FIRST.of_rounds(stage_rounds);
             const int stage_end = min(round + stage_rounds, rounds);
-            NO_UNROLL do {
+            NO_UNROLL for (; round < stage_end; round++) {
                 UNROLL for (int r = 0; r < 2; r++) {
                     first[r].load_half(first_tile, row + r, round % 2);
                     second[r].load_half(second_tile, row + r, round % 2);
@@ -83,8 +83,6 @@ struct Kind {
                 first_tile += FIRST.body + round % 2 * FIRST.head;
                 second_tile += SECOND.body + round % 2 * SECOND.head;
             }
-            while (++round < stage_end)
-                ;
             if (threadIdx.x % 32 == 0) {
                 arrive(&common.emptied[ring.index]);
             }
@@ -100,11 +98,12 @@ struct Kind {
         }
     }
 
-    template <int JOB_WIDTH = TOKENS>
+    template <int INDEX = 0>
     static DEVICE void run(const Args& args, Common& common, const Job& job, Ring& ring) {
-        if constexpr (ROUTED && JOB_WIDTH > NARROWEST_JOB) {
-            if (job_width(job.tokens, ROUTED) < JOB_WIDTH) {
-                return run<JOB_WIDTH / 2>(args, common, job, ring);
+        constexpr int JOB_WIDTH = nth_width(INDEX);
+        if constexpr (ROUTED && INDEX + 1 < WIDTH_COUNT) {
+            if (job.tokens <= nth_width(INDEX + 1)) {
+                return run<INDEX + 1>(args, common, job, ring);
             }
         }
         multiply<JOB_WIDTH / 8>(args, common, job, ring);

@@ -50,13 +50,18 @@ struct Ring {
     }
 };
 
-// An expert may have few tokens. Its job then multiplies only half or a quarter of TOKENS, but at least this many.
-constexpr int NARROWEST_JOB = TOKENS == 64 ? 16 : 64;
+// An expert may have few tokens. Its job then multiplies the narrowest of JOB_WIDTHS that holds them. The list descends
+// from TOKENS, and each width in it is compiled separately.
+DEVICE constexpr int nth_width(int index) {
+    constexpr int WIDTHS[] = {JOB_WIDTHS};
+    return WIDTHS[index];
+}
+static_assert(nth_width(0) == TOKENS);
 
 DEVICE int job_width(int tokens, bool is_routed) {
     int width = TOKENS;
-    while (is_routed && width > NARROWEST_JOB && tokens <= width / 2) {
-        width /= 2;
+    UNROLL for (int i = 1; i < WIDTH_COUNT; i++) {
+        width = is_routed && tokens <= nth_width(i) ? nth_width(i) : width;
     }
     return width;
 }

@@ -3,7 +3,6 @@
 #include "expert_cache.cuh"
 #include "gemm_jobs.cuh"
 
-constexpr int MAX_STAGE_ROUNDS = 4;
 // An expert's weights are read once if its tokens fit one job, and should not push the activations out of the L2 cache.
 constexpr bool READS_WEIGHTS_ONCE = EXPERTS && TOKENS < 128;
 
@@ -100,10 +99,10 @@ struct JobTile {
         return sizes[0].of_rounds(stage_rounds) + sizes[1].of_rounds(stage_rounds);
     }
 
-    // As many as fit. Larger copies cost fewer instructions, and the memory serves them faster.
+    // Four, two or one, whichever fits. Larger copies cost fewer instructions, and the memory serves them faster.
     DEVICE u32 stage_rounds(u32 panel_bytes) const {
         const u32 two_rounds = 4 * panel_bytes + pairs * pair_bytes(2);
-        return MAX_STAGE_ROUNDS / 2 * two_rounds <= STAGE_BYTES ? MAX_STAGE_ROUNDS : two_rounds <= STAGE_BYTES ? 2 : 1;
+        return 2 * two_rounds <= STAGE_BYTES ? 4 : two_rounds <= STAGE_BYTES ? 2 : 1;
     }
 };
 
@@ -129,6 +128,7 @@ DEVICE void begin_loading(const Args& args) {
 DEVICE void copy_round_input(u8* to, const u16* from, const u32 (&rows)[TOKENS / 8], int tokens) {
     from = opaque(from);
     UNROLL for (int i = 0; i < TOKENS / 8; i++) {
+        // Most experts' jobs can skip the second half's instructions.
         if (EXPERTS && i == TOKENS / 16 && tokens <= TOKENS / 2) {
             break;
         }

@@ -15,6 +15,8 @@ use crate::scratch;
 
 /// One warp adds up all the parts of a token's logits.
 const MAX_ROUTER_PARTS: usize = 4;
+/// Up to an average of 48 tokens for each expert, jobs of 64 measure faster.
+const MIN_TOKENS_FOR_WIDE_JOBS: usize = 73;
 
 impl Builder<'_> {
     pub fn add_experts(&mut self, layer: usize, entry: &Entry, block: &Experts) {
@@ -62,7 +64,7 @@ impl Builder<'_> {
         let has_codebook = Tiling::of(block.routed.gate.any_format()).table > 0;
         let group_tokens = match likely {
             3..=CODEBOOK_GROUP_TOKENS if has_codebook && self.role().is_none() => CODEBOOK_GROUP_TOKENS,
-            65.. if self.has_tokens_for_gemm() => 128,
+            MIN_TOKENS_FOR_WIDE_JOBS.. if self.has_tokens_for_gemm() => 128,
             // kernels/gemm.cu takes a half-empty job faster than kernels/matmul.cu takes a block of 32 tokens.
             17.. if self.card.hopper && self.has_tokens_for_gemm() => MIN_JOB_TOKENS,
             _ => block_tokens(likely),

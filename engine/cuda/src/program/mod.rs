@@ -18,7 +18,7 @@ mod route;
 mod support;
 mod vision;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;
 
 use pronghorn_model::{CacheTypes, Limits, MAX_DRAFT_DEPTH, Model, forward};
@@ -43,6 +43,8 @@ const MAX_PROPOSALS: usize = 64;
 /// The smallest program for prompts, and two sizes whose kernels are not worth compiling.
 const SMALLEST_MIXED: usize = 16;
 const SKIPPED_MIXED: [usize; 2] = [32, 128];
+/// Here a matmul is only a wave or two of jobs, so the best size of job changes between one doubling and the next.
+const FURTHER_MIXED: [usize; 2] = [768, 1536];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProgramKind {
@@ -143,9 +145,11 @@ fn program_sizes(limits: &Limits, draft_tokens: usize) -> Vec<(ProgramKind, usiz
     if draft_tokens > 0 && verified > 1 {
         sizes.extend(doubling(2, verified).map(|rows| (ProgramKind::Verify, rows)));
     }
-    let mixed = doubling(SMALLEST_MIXED, limits.batch_tokens)
-        .filter(|rows| *rows == limits.batch_tokens || !SKIPPED_MIXED.contains(rows));
-    sizes.extend(mixed.map(|rows| (ProgramKind::Mixed, rows)));
+    let mixed: BTreeSet<usize> = doubling(SMALLEST_MIXED, limits.batch_tokens)
+        .filter(|rows| *rows == limits.batch_tokens || !SKIPPED_MIXED.contains(rows))
+        .chain(FURTHER_MIXED.into_iter().filter(|&rows| rows < limits.batch_tokens))
+        .collect();
+    sizes.extend(mixed.into_iter().map(|rows| (ProgramKind::Mixed, rows)));
     sizes.extend(doubling(1, limits.batch_outputs.max(1)).map(|rows| (ProgramKind::Head, rows)));
     sizes
 }

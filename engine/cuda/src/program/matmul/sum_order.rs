@@ -17,6 +17,8 @@ const MIDDLING_ROWS: usize = 32;
 const MIDDLING_GROUP_TOKENS: usize = 8;
 /// A block may take fewer tokens than usual, down to this, to make room for more columns.
 const LEAST_BLOCK_TOKENS: usize = 8;
+/// Routers are this small, and so are the gated residual's matrices.
+const MAX_SMALL_MATRIX_BYTES: usize = 4 << 20;
 
 /// The constants of the same names in kernels/matmul.cu.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -86,6 +88,14 @@ impl Shapes {
     }
 }
 
+/// The rows of activations that a block takes. Blocks of 64 leave a multiprocessor few warps, so they measure fastest
+/// only for more rows than that, and a small matrix needs still more blocks to cover the GPU.
 fn usual_tokens(matmul: &Matmul, rows: usize) -> usize {
-    matmul.routing.map_or(block_tokens(rows), |routing| routing.group_tokens)
+    let is_small = matmul.traffic().fixed <= MAX_SMALL_MATRIX_BYTES;
+    let most = match rows {
+        ..=32 if is_small => 16,
+        65.. if !is_small => 64,
+        _ => 32,
+    };
+    matmul.routing.map_or(block_tokens(rows).min(most), |routing| routing.group_tokens)
 }

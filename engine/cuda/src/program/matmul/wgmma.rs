@@ -1,7 +1,7 @@
 //! Launches of kernels/gemm.cu.
 
 use super::jobs::{JOB_PAIRS, MIN_JOB_TOKENS};
-use super::{Matmul, Operand, Plan, ROUND_COLUMNS};
+use super::{Epilogue, Matmul, Operand, Plan, ROUND_COLUMNS};
 use crate::formats::Tiling;
 use crate::launch::Launch;
 use crate::program::builder::Builder;
@@ -17,7 +17,14 @@ const STAGE_ALIGNMENT: usize = 1024;
 /// For the barriers, the jobs' descriptions and aligning the stages.
 const OTHER_SHARED_BYTES: usize = 6 << 10;
 /// The kernel wins in smaller steps too, if each multiprocessor has this many tokens times blocks of rows.
-const MIN_TOKEN_ROW_BLOCKS: usize = 48;
+const MIN_TOKEN_ROW_BLOCKS: usize = 32;
+/// So it does from this many tokens for a mixer's output, whose columns it can split.
+const MIN_OUTPUT_TOKENS: usize = 128;
+
+/// The numbers of tokens that an expert's job may multiply, if it has at most `tokens`.
+fn job_widths(tokens: usize) -> &'static [&'static str] {
+    if tokens == MIN_JOB_TOKENS { &["64", "48", "32", "16"] } else { &["128", "64"] }
+}
 
 impl<M> Builder<'_, M> {
     /// Each takes a whole multiprocessor, so some are left to the copies that go on in the background.
@@ -29,10 +36,11 @@ impl<M> Builder<'_, M> {
     /// None where kernels/matmul.cu is the faster.
     pub fn plan_wgmma(&mut self, matmul: &Matmul) -> Option<Plan> {
         // Fewer tokens will do if the matrix has many rows.
-        let is_tall = self.role().is_none()
-            && self.rows >= MIN_JOB_TOKENS
+        let is_tall = self.rows >= MIN_JOB_TOKENS
             && self.rows * matmul.row_blocks() >= MIN_TOKEN_ROW_BLOCKS * self.card.multiprocessors;
-        if !self.card.hopper || !(self.has_tokens_for_gemm() || is_tall) {
+        let is_wide = self.rows >= MIN_OUTPUT_TOKENS && matmul.epilogue == Epilogue::BlockOutput;
+        let wins_early = self.role().is_none() && (is_tall || is_wide);
+        if !self.card.hopper || !(self.has_tokens_for_gemm() || wins_early) {
             return None;
         }
         let (tokens, parts) = self.divide_jobs(matmul);
@@ -65,6 +73,8 @@ impl<M> Builder<'_, M> {
             .shared(all_tables + STAGE_ALIGNMENT + stages * stage_bytes)
             .constants([("TOKENS", tokens), ("STAGES", stages), ("STAGE_BYTES", stage_bytes)])
             .constants([("TABLES_BYTES", all_tables)])
+            .constants([("WIDTH_COUNT", job_widths(tokens).len())])
+            .define("JOB_WIDTHS", job_widths(tokens).join(", "))
             .array("heads", tilings.iter().map(|tiling| 16 * tiling.head))
             .array("bodies", tilings.iter().map(|tiling| 64 * tiling.body))
             .array("tables_at", (0..formats.len()).map(table_at))
