@@ -136,6 +136,20 @@ fn portable_kernels_give_the_same_bits_wherever_the_weights_are() {
     check(&Fixture::open("qwen4exp").model, LIMITS, &SMALL_STEPS, true, &PLACEMENTS[..6]);
 }
 
+/// On Hopper these steps take kernels/grouped_matmul.cu, which fills the cache itself.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_few_sequences_get_the_same_bits_from_cached_k_quant_experts() {
+    const FEW_TOKENS: Limits = Limits { slots: 4, pages: 4, batch_tokens: 4, batch_outputs: 4, context: 64 };
+    let mut shape = Shape::open("qwen3.6-35b-a3b").unwrap();
+    shape.keep_layers(4).unwrap();
+    shape.set_experts(24).unwrap();
+    shape.set_vocabulary(512).unwrap();
+    let mut model = common::synthesize(&shape);
+    model.layers.drain(..3);
+    check(&model, FEW_TOKENS, &[1, 4, 1], false, &PLACEMENTS[..2]);
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn a_portable_cache_comes_to_hold_the_experts_that_are_used() {

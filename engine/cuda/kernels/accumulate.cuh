@@ -91,7 +91,9 @@ DEVICE void accumulate_by_run(Sums<OCTETS>& sums, const Runs<F, F>& runs, const 
     auto factor = [&](int pair) { return is_own_run ? F16_ONES - F::CODE_SHIFT * pair * F16_OCTAVES : 0; };
     auto code_of_one = [](int pair) { return 0x10001u << F::CODE_SHIFT * pair; };
     auto run = [&](int i) -> const Run<F>& { return i < 2 ? runs.first[i % 2] : runs.second[i % 2]; };
+    // By tile. High nibbles have sums of their own.
     float of_codes[2][4] = {};
+    float of_high_nibbles[2][4] = {};
     float of_ones[4] = {};
     UNROLL for (int eighth = 0; eighth < 4; eighth++) {
         const uint4 loaded = load_matrices<false>(activations + token * ROW_BYTES + eighth_offset(eighth, token));
@@ -101,25 +103,31 @@ DEVICE void accumulate_by_run(Sums<OCTETS>& sums, const Runs<F, F>& runs, const 
         UNROLL for (int i = 0; i < 4; i++) {
             F::codes(run(i).body, eighth, table, w[i / 2][i % 2]);
         }
-        UNROLL for (int i = 0; i < 4; i += 2) {
+        // Each `mma` takes two pairs of a row: neighbours, or else the low nibbles and then the high ones.
+        UNROLL for (int step = 0; step < 2; step++) {
+            const int a = HAS_HIGH_NIBBLES<F> ? step : 2 * step;
+            const int b = HAS_HIGH_NIBBLES<F> ? a + 2 : a + 1;
+            auto& of_step = HAS_HIGH_NIBBLES<F> && step == 1 ? of_high_nibbles : of_codes;
             UNROLL for (int t = 0; t < 2; t++) {
-                mma(of_codes[t], w[t][0][i], w[t][1][i], w[t][0][i + 1], w[t][1][i + 1], x[i], x[i + 1]);
+                mma(of_step[t], w[t][0][a], w[t][1][a], w[t][0][b], w[t][1][b], x[a], x[b]);
             }
-            mma(of_ones, code_of_one(i), code_of_one(i), code_of_one(i + 1), code_of_one(i + 1), x[i], x[i + 1]);
+            mma(of_ones, code_of_one(a), code_of_one(a), code_of_one(b), code_of_one(b), x[a], x[b]);
         }
     }
     UNROLL for (int i = 0; i < 4; i++) {
-        const Scaling scaling = F::scaling(run(i).head, run(i).body);
-        UNROLL for (int j = 0; j < MAX_TOKENS_BY_RUN; j++) {
-            float& sum = sums[i / 2][0][i % 2 * 2 + j];
-            sum = fmaf(scaling.scale, fmaf(scaling.offset, of_ones[j], of_codes[i / 2][i % 2 * 2 + j]), sum);
+        const auto scaling = F::scaling(run(i).head, run(i).body, run(i).index);
+        UNROLL for (int j = 0; j < MAX_TOKENS_BY_RUN && j < TOKENS; j++) {
+            const int at = i % 2 * 2 + j;
+            const float codes = of_codes[i / 2][at];
+            const float all_codes = HAS_HIGH_NIBBLES<F> ? fmaf(of_high_nibbles[i / 2][at], 1.0f / 16, codes) : codes;
+            sums[i / 2][0][at] = scaling.add_run(sums[i / 2][0][at], all_codes, of_ones[j]);
         }
     }
 }
 
 // Leaves the sums as `accumulate` would have.
 DEVICE void add_runs(Sums<OCTETS>& sums) {
-    UNROLL for (int i = 0; i < 8; i++) {
+    UNROLL for (int i = 0; i < 8; i += TOKENS > 1 ? 1 : 2) {
         sums[i / 4][0][i % 4] = warp_reduce<4>(sums[i / 4][0][i % 4], Sum()) * (1 / F16_SMALLEST);
     }
 }

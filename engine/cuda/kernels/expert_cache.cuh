@@ -32,3 +32,11 @@ template <class Arguments>
 DEVICE u8* staging_address(const Arguments& args, int place) {
     return (u8*)args.staging + (place - args.own_slots.number()) * args.bytes.bits;
 }
+
+// A warp copies a tile from a stage to a slot.
+template <int BYTES>
+DEVICE void store_tile(u8* to, const u8* tile) {
+    for (int at = 16 * (threadIdx.x % 32); at < BYTES; at += 16 * 32) {
+        *(uint4*)(to + at) = *(const uint4*)(tile + at);
+    }
+}

@@ -9,6 +9,7 @@
 #include "accumulate.cuh"
 #include "expert_group.cuh"
 #include "segments.cuh"
+#include "tile_pair.cuh"
 
 // With few tokens, one copy of the inner loop's body measures faster than two.
 constexpr int LOOP_COPIES = TOKENS <= 16 ? 1 : 2;
@@ -42,14 +43,6 @@ DEVICE void add_across_warps(Sums<OCTETS>& sums, int k_warp) {
     }
 }
 
-// A warp copies a tile from a stage to global memory.
-template <int BYTES>
-DEVICE void store_tile(u8* to, const u8* tile) {
-    for (int at = 16 * (threadIdx.x % 32); at < BYTES; at += 16 * 32) {
-        *(uint4*)(to + at) = *(const uint4*)(tile + at);
-    }
-}
-
 // What a block keeps beside its stages.
 struct Common {
     u64 barriers[THREADS / 32][MAX_STAGES];
@@ -76,7 +69,8 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     constexpr int WEIGHTS_AT = TOKENS * ROW_BYTES;
     constexpr int STAGE_BYTES = divide_up(WEIGHTS_AT + WEIGHT_BYTES, 128) * 128;
     constexpr int IN_FLIGHT = STAGES > 1 ? STAGES - 1 : 1;
-    constexpr bool CAN_GO_BY_RUN = MAY_GO_BY_RUN && SAME<A, B> && HAS_CODES<A>;
+    // In this kernel, `accumulate_by_run` is worth its registers only for a codebook.
+    constexpr bool CAN_GO_BY_RUN = MAY_GO_BY_RUN && SAME<A, B> && HAS_CODES<A> && A::TABLE > 0;
     // The router has just run, so even the weights' addresses must wait for it.
     constexpr bool WAITS_FIRST = ROUTED && EPILOGUE == SWIGLU;
 

@@ -11,6 +11,7 @@
 #include "expert_group.cuh"
 #include "segments.cuh"
 #include "stored_sums.cuh"
+#include "tile_pair.cuh"
 #if COMPUTES_LOW_RANK
 #include "low_rank.cuh"
 #elif COMPUTES_NORM
@@ -94,7 +95,9 @@ template <class A, class B, bool ROUTED, int ROUNDS, int DEPTH>
 struct Kind {
     static_assert(!ROUTED || TOKENS == 1, "an expert has one group of tokens");
     static constexpr int UNIT = A::HEAD || B::HEAD ? 2 : 1;
-    static constexpr bool CAN_GO_BY_RUN = !IN_FIXED_ORDER && SAME<A, B> && HAS_CODES<A>;
+    // For more tokens the kernel needs both ways of multiplying, which is worth the registers only for a codebook.
+    static constexpr bool CAN_GO_BY_RUN =
+        !IN_FIXED_ORDER && SAME<A, B> && HAS_CODES<A> && (TOKENS <= MAX_TOKENS_BY_RUN || A::TABLE > 0);
     // The router has just run, so even the weights' addresses must wait for it.
     static constexpr bool WAITS_FIRST = !HOPPER || ROUTED && EPILOGUE == SWIGLU;
 
@@ -240,7 +243,7 @@ struct Kind {
         if constexpr (IN_FIXED_ORDER) {
             __syncthreads();
             if (warp % K_WARPS == 0) {
-                add_in_fixed_order<UNIT, K_WARPS * ROUNDS>(sums, of_halves, share.part_halves);
+                add_in_fixed_order<ORDER_K_WARPS, UNIT, K_WARPS * ROUNDS>(sums, of_halves, share.part_halves);
             }
         } else {
             add_across_warps(sums, warp);

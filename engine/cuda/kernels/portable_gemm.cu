@@ -7,6 +7,7 @@
 #include "accumulate.cuh"
 #include "expert_group.cuh"
 #include "segments.cuh"
+#include "tile_pair.cuh"
 
 constexpr int WARPS = THREADS / 32;
 constexpr int STAGE_BYTES = TOKENS * HALF_INPUT_BYTES;

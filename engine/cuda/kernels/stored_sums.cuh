@@ -1,4 +1,4 @@
-// How the K_WARPS of kernels/matvec.cu that share a pair of tiles add up their sums.
+// How the K_WARPS of kernels/matvec.cu or kernels/grouped_matmul.cu that share a pair of tiles add up their sums.
 #pragma once
 #include "accumulate.cuh"
 
@@ -47,13 +47,13 @@ DEVICE void add_across_warps(Sums<1>& sums, u32 warp) {
 }
 
 // Adds up the sums of a pair's `halves`, of which there are at most MOST, bit for bit as matmul.cu does. There
-// ORDER_K_WARPS take units of UNIT halves in turn.
-template <int UNIT, int MOST>
+// ORDER_WARPS take units of UNIT halves in turn.
+template <int ORDER_WARPS, int UNIT, int MOST>
 DEVICE void add_in_fixed_order(Sums<1>& sums, const StoredSums* of_halves, u32 halves) {
-    UNROLL for (u32 k_warp = 0; k_warp < ORDER_K_WARPS; k_warp++) {
+    UNROLL for (u32 k_warp = 0; k_warp < ORDER_WARPS; k_warp++) {
         Sums<1> of_warp = {};
         UNROLL for (u32 half = 0; half < MOST; half++) {
-            if (half / UNIT % ORDER_K_WARPS == k_warp && half < halves) {
+            if (half / UNIT % ORDER_WARPS == k_warp && half < halves) {
                 of_halves[half].add_to(of_warp);
             }
         }

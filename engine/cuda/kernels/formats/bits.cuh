@@ -27,14 +27,33 @@ constexpr bool SHARES_SCALE = false;
 
 // Whether a format can also give its weights as unscaled codes, which takes fewer instructions. It then has
 //   codes(body, eighth, table, out)  eight whole numbers, as subnormal f16, with pair i shifted left by i × CODE_SHIFT
-//   scaling(head, body)              what makes weights of the run's codes
+//   scaling(head, body, run)         what makes weights of the run's codes
 template <class F>
 constexpr bool HAS_CODES = false;
+
+// Whether the codes of odd pairs are nibbles that stay where they lie, and so are 16 times too large.
+template <class F>
+constexpr bool HAS_HIGH_NIBBLES = false;
 
 // weight = scale × (code + offset)
 struct Scaling {
     float scale;
     float offset;
+
+    // Given the sums of a run's activations times its codes, and times 1.
+    DEVICE float add_run(float sum, float of_codes, float of_ones) const {
+        return fmaf(scale, fmaf(offset, of_ones, of_codes), sum);
+    }
+};
+
+// weight = scale × code + minimum
+struct AffineScaling {
+    float scale;
+    float minimum;
+
+    DEVICE float add_run(float sum, float of_codes, float of_ones) const {
+        return fmaf(scale, of_codes, fmaf(minimum, of_ones, sum));
+    }
 };
 
 // What a subnormal f16 counts in.
@@ -80,16 +99,25 @@ struct Planes {
     template <int CENTRE>
     static DEVICE u32 get(const u32* words, int pair) {
         // A nibble at bit 4 is used where it lies, in an f16 of 64, which counts in sixteenths.
-        int bit = LOW == 4 && pair % 2 ? 4 : 0;
-        u32 base = bit ? 0x54005400 : BASE;
-        u32 value = merge_field<LOW>(words, pair, bit, base);
+        const int bit = lowest_bit(pair);
+        const u32 base = bit ? 0x54005400 : BASE;
+        return sub2(merge(words, pair, base), base + (CENTRE << bit) * 0x10001);
+    }
+
+    // Sets the bits of the same two weights in `into`.
+    static DEVICE u32 merge(const u32* words, int pair, u32 into) {
+        const u32 low = merge_field<LOW>(words, pair, lowest_bit(pair), into);
         if constexpr (HIGH > 0) {
-            value = merge_field<HIGH>(words + LOW, pair, bit + LOW, value);
+            return merge_field<HIGH>(words + LOW, pair, lowest_bit(pair) + LOW, low);
         }
-        return sub2(value, base + (CENTRE << bit) * 0x10001);
+        return low;
     }
 
   private:
+    static DEVICE int lowest_bit(int pair) {
+        return LOW == 4 && pair % 2 ? 4 : 0;
+    }
+
     template <int BITS>
     static DEVICE void put_field(u32* words, int k, u32 value) {
         words[k / 2 * BITS / 16] |= value << (k / 2 * BITS % 16 + k % 2 * 16);

@@ -62,7 +62,7 @@ struct IQ1_S {
         }
     }
 
-    static DEVICE Scaling scaling(const u32* head, const u32* body) {
+    static DEVICE Scaling scaling(const u32* head, const u32* body, int) {
         return {odd_multiple(low_half(head[0]), small_scale(body)), body[1] >> 15 ? -1.125f : -0.875f};
     }
 };
@@ -170,7 +170,7 @@ struct IQ2_XXS {
         }
     }
 
-    static DEVICE Scaling scaling(const u32* head, const u32* body) {
+    static DEVICE Scaling scaling(const u32* head, const u32* body, int) {
         return {odd_multiple(low_half(head[0]) / 8, small_scale(body) >> 28), -128};
     }
 };

@@ -11,6 +11,7 @@ struct Affine {
     static constexpr int HEAD = 8;
     static constexpr int BODY = 17 + 4 * FIFTH;
     static constexpr int TABLE = 0;
+    static constexpr int CODE_SHIFT = 0;
 
     static DEVICE u32 factors(const u8* block, int run) {
         const u8* s = block + 4;
@@ -33,17 +34,37 @@ struct Affine {
         }
     }
 
-    static DEVICE void decode(const u32* head, const u32* body, int run, int eighth, const u8*, u32 (&out)[4]) {
+    static DEVICE u32 scale_and_minimum(const u32* head, const u32* body, int run) {
         u32 twelve = pick_bytes(body[Integers::WORDS], head[1] >> 4 * run, 0x1140) & 0xfff;
-        u32 both = mul2(sub2(and_or(twelve | twelve << 10, 0x3f003f, BASE), BASE), head[0]);
+        return mul2(sub2(and_or(twelve | twelve << 10, 0x3f003f, BASE), BASE), head[0]);
+    }
+
+    static DEVICE void decode(const u32* head, const u32* body, int run, int eighth, const u8*, u32 (&out)[4]) {
+        u32 both = scale_and_minimum(head, body, run);
         UNROLL for (int i = 0; i < 4; i++) {
             out[i] = fma2(Integers::template get<0>(body, 4 * eighth + i), both_low(both), both_high(both));
         }
+    }
+
+    static DEVICE void codes(const u32* body, int eighth, const u8*, u32 (&out)[4]) {
+        UNROLL for (int i = 0; i < 4; i++) {
+            out[i] = Integers::merge(body, 4 * eighth + i, 0);
+        }
+    }
+
+    static DEVICE AffineScaling scaling(const u32* head, const u32* body, int run) {
+        const u32 both = scale_and_minimum(head, body, run);
+        return {low_half(both), high_half(both)};
     }
 };
 
 using Q4_K = Affine<false>;
 using Q5_K = Affine<true>;
+// Joining Q5_K's two planes takes most of its time, so codes would not speed it up.
+template <>
+constexpr bool HAS_CODES<Q4_K> = true;
+template <>
+constexpr bool HAS_HIGH_NIBBLES<Q4_K> = true;
 
 struct Q2_K {
     using Integers = Planes<2, 0>;

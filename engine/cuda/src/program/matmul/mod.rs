@@ -1,6 +1,7 @@
 //! Matmuls of weights and activations, whichever kernel works them out.
 
 mod absorb;
+mod grouped;
 mod jobs;
 mod matvec;
 mod mma;
@@ -272,6 +273,7 @@ impl<M> Builder<'_, M> {
     fn plan(&mut self, matmul: &Matmul) -> Plan {
         self.plan_wgmma(matmul)
             .or_else(|| self.plan_portable_gemm(matmul))
+            .or_else(|| self.plan_grouped(matmul))
             .or_else(|| self.plan_matvec(matmul))
             .unwrap_or_else(|| self.plan_mma(matmul))
     }
