@@ -108,7 +108,7 @@ fn a_long_prompt_stalls_neither_streams_nor_later_short_prompts() {
 }
 
 #[test]
-fn steps_are_larger_than_usual_only_while_every_request_has_that_much_to_read() {
+fn steps_are_larger_than_usual_only_while_every_request_has_much_to_read() {
     let mut backend = Pretend::new(2, 100, 400, false);
     let mut settings = Settings::new(VOCABULARY, false, 0);
     settings.usual_batch_tokens = 100;
@@ -122,6 +122,10 @@ fn steps_are_larger_than_usual_only_while_every_request_has_that_much_to_read() 
     // It takes a step to read, and then one more to end its answer.
     scheduler.submit(request(text(20, 1), 2)).unwrap();
     assert_eq!([(); 4].map(|()| step_tokens(&mut scheduler)), [100, 100, 400, 321]);
+    // Each of these is shorter than a usual step.
+    scheduler.submit(request(text(80, 2), 1)).unwrap();
+    scheduler.submit(request(text(90, 3), 1)).unwrap();
+    assert_eq!(step_tokens(&mut scheduler), 160);
 }
 
 #[test]

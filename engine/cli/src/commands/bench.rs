@@ -94,7 +94,6 @@ struct Driver {
     backend: Box<dyn Backend>,
     random: Random,
     vocabulary: usize,
-    usual_batch_tokens: usize,
     /// For each slot.
     pages: Vec<Vec<u32>>,
     /// The tokens that slot 0 holds before each cell's own.
@@ -123,7 +122,6 @@ impl Bench {
             (0..slots as u32).map(|slot| (slot * each..(slot + 1) * each).collect()).collect();
         pages[0].extend((slots as u32 * each..).take(extra / PAGE_TOKENS));
         let mut driver = Driver {
-            usual_batch_tokens: placement.usual_batch_tokens,
             backend: placement.start()?,
             random: Random::new(0),
             vocabulary: model.vocabulary,
@@ -250,8 +248,8 @@ impl Driver {
     /// Gives each of the first `sequences` slots `length` random tokens, and draws a token after them.
     fn feed(&mut self, sequences: usize, position: usize, length: usize) -> Result<()> {
         let tokens = self.random_tokens(sequences * length);
-        // As in the server, only long prompts get larger steps.
-        let batch_tokens = length.max(self.usual_batch_tokens).min(self.backend.limits().batch_tokens);
+        // No stream is waiting, so the steps are as large as they can be, as in the server.
+        let batch_tokens = self.backend.limits().batch_tokens;
         let mut next = 0;
         while next < tokens.len() {
             let (end, mut batch) = (tokens.len().min(next + batch_tokens), Batch::default());

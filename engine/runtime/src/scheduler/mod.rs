@@ -38,8 +38,8 @@ pub struct Settings {
     /// Host memory for snapshots.
     pub snapshot_budget: usize,
     pub drafting: Option<Drafting>,
-    /// A step has more tokens than this only if every running request has more left to read. Larger steps read long
-    /// prompts faster, but would hold up streams and short prompts.
+    /// A step has more tokens than this only if every running request has an equal share of them left to read. Larger
+    /// steps read prompts faster, but would hold up streams and short prompts.
     pub usual_batch_tokens: usize,
 }
 

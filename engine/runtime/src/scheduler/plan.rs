@@ -46,11 +46,11 @@ impl Scheduler<'_> {
         if self.prompts_went_last { prompts } else { others }
     }
 
-    /// The most tokens in the next step.
+    /// The most tokens in the next step. A stream or a short prompt keeps it to the usual size.
     fn batch_tokens(&self) -> usize {
         let least_remaining = self.running.iter().map(Task::remaining).min().unwrap_or(0);
         let usual = self.settings.usual_batch_tokens.max(self.limits.slots).max(self.abilities.prompt_alignment);
-        least_remaining.max(usual).min(self.limits.batch_tokens)
+        (least_remaining * self.running.len()).max(usual).min(self.limits.batch_tokens)
     }
 
     /// How many tokens each running task computes. After the streams, the oldest prompt gets half of the room, so it
