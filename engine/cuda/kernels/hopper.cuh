@@ -91,10 +91,8 @@ DEVICE void wgmma_wait() {
 #define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define FIRST_24 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define FIRST_32 FIRST_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define FIRST_64                                                           \
-    FIRST_32                                                               \
-        ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-        ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define FIRST_48 FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define FIRST_64 FIRST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 
 // An operand of wgmma in panels of 64 columns. A panel is aligned to 1,024 bytes, and each of its rows has 128, whose
 // 16-byte vector p lies at p ^ row % 8. Adding bytes moves the operand within its panels.

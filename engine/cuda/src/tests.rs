@@ -74,6 +74,19 @@ fn one_of_each(blueprint: &Blueprint) -> Vec<Variant> {
     variants.chain(blueprint.variants().into_iter().filter(|variant| variant.kernel == "pack")).collect()
 }
 
+/// The experts' launches of kernels/grouped_matmul.cu in one layer of a decode step. The fixtures' formats have none.
+fn grouped_variants(card: &Card, sequences: usize) -> Vec<Variant> {
+    let limits = Limits { slots: sequences, pages: sequences, batch_outputs: sequences, context: 64, ..LIMITS };
+    let mut blueprint = Blueprint::new(&published_model("qwen3.6-35b-a3b"), &limits, card, &options()).unwrap();
+    blueprint.programs.retain(|program| program.kind == ProgramKind::Decode && program.rows == sequences);
+    one_of_each(&blueprint).into_iter().filter(|variant| variant.kernel == "grouped_matmul").collect()
+}
+
+#[test]
+fn only_a_few_sequences_take_the_grouped_matmul() {
+    assert_eq!([1, 2, 16, 32].map(|sequences| grouped_variants(&card(90), sequences).len()), [0, 2, 2, 0]);
+}
+
 #[test]
 fn every_kernel_compiles_for_every_supported_architecture() {
     let block = DraftBlock::load(&Gguf::open("../cli/tests/fixtures/mtp-qwen4exp.gguf").unwrap(), &fixture()).unwrap();
@@ -93,9 +106,11 @@ fn every_kernel_compiles_for_every_supported_architecture() {
         let mut variants = one_of_each(&Blueprint::new(&fixture(), &LIMITS, &card, &options).unwrap());
         let of_encoder = one_of_each(&Blueprint::of_encoder(&vision, 64, &card).unwrap());
         variants.extend(of_encoder.into_iter().filter(|variant| !MATMULS.contains(&variant.kernel)));
+        variants.extend(grouped_variants(&card, 4));
         for kernel in FILES.iter().filter_map(|file| file.0.strip_suffix(".cu")) {
             let launched = variants.iter().any(|variant| variant.kernel == kernel);
-            let left_out: &[&str] = if card.hopper { &["portable_gemm"] } else { &["gemm", "prompt_attention"] };
+            let left_out: &[&str] =
+                if card.hopper { &["portable_gemm"] } else { &["gemm", "grouped_matmul", "prompt_attention"] };
             assert_eq!(launched, !left_out.contains(&kernel), "{kernel}");
         }
         compile(&card, &variants);
