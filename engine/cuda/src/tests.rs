@@ -174,7 +174,7 @@ fn sum_orders(program: &crate::program::Program) -> Vec<(&'static str, Vec<Optio
             "matvec" => &["K_WARPS", "PARTS"],
             "attention" | "prompt_attention" => &["THREADS", "WARP_KEYS"],
             "merge_splits" => &["PAIRS"],
-            "rope_cache" => &[],
+            "rope_cache" => &["WARP_HEADS"],
             _ => return None,
         };
         Some((launch.variant.kernel, constants.iter().map(|name| launch.variant.constant(name)).collect()))

@@ -3,7 +3,7 @@
 use pronghorn_model::{Attention, CacheTypes, Indexer, MAX_DRAFT_DEPTH, PAGE_TOKENS};
 
 use super::ProgramKind;
-use super::builder::Builder;
+use super::builder::{Builder, Role};
 use super::matmul::{Activations, Matmul, Prefetch, Projected};
 use crate::descriptor::{AttentionShape, DECODE_TILE_ROWS};
 use crate::launch::{Argument, Launch, RESERVED_SHARED_BYTES, Traffic};
@@ -166,8 +166,10 @@ impl Builder<'_> {
         let state = indexer.map_or(Argument::NULL, |indexer| {
             self.layout.state(SlotSection::IndexKeys(index), size_of::<f32>() * ring * indexer.head_size)
         });
-        // With many tokens, a warp takes several heads, which share their angles.
-        let warp_heads = if self.rows >= MIN_TOKENS_TO_SHARE_ANGLES { heads.div_ceil(ROPE_WARPS_FOR_TOKEN) } else { 1 };
+        // With many tokens, a warp takes several heads, which share their angles. The compiler may round the two forms
+        // differently, so all programs of one role take the same.
+        let shares_angles = self.role().map_or(self.rows >= MIN_TOKENS_TO_SHARE_ANGLES, |role| role == Role::Prompt);
+        let warp_heads = if shares_angles { heads.div_ceil(ROPE_WARPS_FOR_TOKEN) } else { 1 };
         let launch = self
             .with_rope(layer.launch("rope_cache", [self.rows, heads.div_ceil(WARPS * warp_heads)], 32 * WARPS), layer)
             .constants([("WARP_HEADS", warp_heads)])
