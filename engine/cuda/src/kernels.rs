@@ -26,7 +26,7 @@ impl Kernels {
             Argument::Address(region, offset) => address(region) + offset as u64,
         };
         let arguments: Vec<u64> = launch.arguments.iter().map(resolve).collect();
-        let streamed = launch.streams.map(|(start, bytes)| (resolve(&start), bytes));
-        gpu.launch(stream, &self.0[&launch.variant], launch.geometry, &arguments, launch.starts_early, streamed)
+        let read_once = launch.read_once.map(|(start, bytes)| (resolve(&start), bytes));
+        gpu.launch(stream, &self.0[&launch.variant], launch.geometry, &arguments, launch.starts_early, read_once)
     }
 }

@@ -133,7 +133,7 @@ pub struct Launch {
     /// Whether it may start before the launch before it has ended.
     pub starts_early: bool,
     /// The start and size of memory that it reads only once, and that should therefore be first to leave the L2 cache.
-    pub streams: Option<(Argument, usize)>,
+    pub read_once: Option<(Argument, usize)>,
 }
 
 impl Launch {
@@ -145,7 +145,7 @@ impl Launch {
             arguments: Vec::new(),
             traffic: Traffic::default(),
             starts_early: false,
-            streams: None,
+            read_once: None,
         }
     }
 

@@ -79,7 +79,7 @@ impl Gpu {
     }
 
     /// `arguments` is the kernel's whole `Args`. If `early`, the kernel may start before the one before it has ended.
-    /// `streamed` is the address and size of memory that it reads only once.
+    /// `read_once` is the address and size of memory that it reads only once.
     pub(crate) fn launch(
         &self,
         stream: Stream,
@@ -87,13 +87,13 @@ impl Gpu {
         geometry: Geometry,
         arguments: &[u64],
         early: bool,
-        streamed: Option<(u64, usize)>,
+        read_once: Option<(u64, usize)>,
     ) -> Result<()> {
         let mut attributes = Vec::new();
         if early && self.card.hopper {
             attributes.push(early_start());
         }
-        if let Some((start, bytes)) = streamed.filter(|_| self.max_window_bytes > 0) {
+        if let Some((start, bytes)) = read_once.filter(|_| self.max_window_bytes > 0) {
             attributes.push(streaming_window(start, bytes.min(self.max_window_bytes)));
         }
         let config = sys::CUlaunchConfig {

@@ -277,7 +277,7 @@ impl Builder<'_> {
             .argument("partials", partials);
         let mut launch = if fuses_rope { self.with_rope(launch, layer) } else { launch };
         // A long sequence's keys would otherwise flush the L2 cache. Several sequences may read the same pages.
-        launch.streams = (self.rows == 1).then_some((layer.cache, layer.cache_bytes));
+        launch.read_once = (self.rows == 1).then_some((layer.cache, layer.cache_bytes));
         self.push(launch);
 
         let most_tokens = if has_prompts { 2 * self.attention.wave } else { self.attention.wave / 2 };
