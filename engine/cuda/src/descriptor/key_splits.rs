@@ -68,7 +68,7 @@ pub struct SplitBounds {
 }
 
 /// Tokens of one piece that share their tiles, and so their number of splits.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Queries {
     pub token: usize,
     pub count: usize,

@@ -47,6 +47,8 @@ impl AttentionShape {
                 }
             }
         }
+        // Neighbours are often the same: with no decode tokens, or with too many tiles to split.
+        divisions.dedup();
         divisions.into_iter().min_by_key(|division| self.estimate(division, decode_keys)).unwrap_or_default()
     }
 
