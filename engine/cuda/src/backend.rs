@@ -17,7 +17,7 @@ use crate::layout::{input_index, padded};
 use crate::memory::{HostRegions, Memory};
 use crate::program::{Blueprint, ProgramKind, head_input};
 use crate::slots::SlotLog;
-use crate::snapshots::Snapshots;
+use crate::snapshots::{Snapshots, Supply};
 use crate::{CudaOptions, PROMPT_ALIGNMENT, Result, STEPS_IN_FLIGHT, TablePlace, graphs, image_rows, profile, scratch};
 
 type Answer<T> = std::result::Result<T, BackendError>;
@@ -61,6 +61,8 @@ impl CudaBackend {
             kernels = Kernels::load(&gpu, blueprint.variants())?;
         }
         tracing::debug!("the host's memory is claimed");
+        // Pinning slows the steps that run beside it, so the first buffers are pinned while the weights load.
+        let supply = Supply::start(gpu.context(), blueprint.layout.slot_bytes, &limits, &options);
         let memory = Memory::load(&gpu, &kernels, model.ngram(), &blueprint.layout, on_host)?;
         tracing::debug!("the weights are on the card");
         let graphs = blueprint.programs.iter().map(|program| graphs::record(&gpu, &kernels, &memory, &model, program));
@@ -72,8 +74,7 @@ impl CudaBackend {
         let flights = (0..STEPS_IN_FLIGHT).map(flight).collect::<Result<_>>()?;
         gpu.finish()?;
         tracing::debug!("the graphs are recorded");
-        let snapshots =
-            Snapshots::new(&gpu, memory.address(Region::State), blueprint.layout.slot_bytes, &limits, &options)?;
+        let snapshots = Snapshots::new(&gpu, memory.address(Region::State), supply, &limits, &options)?;
         Ok(Self {
             model,
             limits,

@@ -14,7 +14,7 @@ use pronghorn_model::{BackendError, Limits, Snapshot};
 use crate::driver::{Event, Gpu, HostMemory, Stream};
 use crate::slots::SlotLog;
 use crate::{CudaOptions, Result};
-use supply::{Reserve, Supply};
+pub use supply::Supply;
 
 /// Few streams lose little by waiting, and a card that has few slots is usually short of memory.
 const SLOTS_FOR_A_SPARE: usize = 8;
@@ -52,9 +52,7 @@ pub struct Snapshots {
     spare_slots: Vec<SpareSlot>,
     taken: usize,
     unused: Unused,
-    reserve: Reserve,
-    /// If there is no budget, the first snapshot starts it.
-    supply: Option<Supply>,
+    supply: Supply,
 }
 
 struct Saved {
@@ -73,23 +71,20 @@ impl Drop for Saved {
 
 impl Snapshots {
     /// `states` is the address of slot 0.
-    pub fn new(gpu: &Gpu, states: u64, slot_bytes: usize, limits: &Limits, options: &CudaOptions) -> Result<Self> {
+    pub fn new(gpu: &Gpu, states: u64, supply: Supply, limits: &Limits, options: &CudaOptions) -> Result<Self> {
+        let slot_bytes = supply.bytes;
         let spare_slot = |index: usize| {
             Ok(SpareSlot { address: states + ((limits.slots + index) * slot_bytes) as u64, emptied: gpu.event()? })
         };
         let spare_slots = (0..spare_slots(limits, options, slot_bytes)).map(spare_slot).collect::<Result<_>>()?;
-        let reserve =
-            Reserve { slots: limits.slots, budget: options.snapshot_budget.checked_div(slot_bytes).unwrap_or(0) };
-        let supply = (reserve.budget > 0).then(|| Supply::start(gpu.context(), slot_bytes, reserve));
-        Ok(Self { slot_bytes, spare_slots, taken: 0, unused: Unused::default(), reserve, supply })
+        Ok(Self { slot_bytes, spare_slots, taken: 0, unused: Unused::default(), supply })
     }
 
     fn take_copy(&mut self, gpu: &Gpu) -> Result<HostCopy> {
         if let Some(copy) = self.unused.borrow_mut().pop() {
             return Ok(copy);
         }
-        let supply = self.supply.get_or_insert_with(|| Supply::start(gpu.context(), self.slot_bytes, self.reserve));
-        Ok(HostCopy { memory: supply.take()?, filled: gpu.event()? })
+        Ok(HostCopy { memory: self.supply.take()?, filled: gpu.event()? })
     }
 
     /// None once a later snapshot has taken it over.

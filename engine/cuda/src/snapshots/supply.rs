@@ -4,19 +4,21 @@ use std::sync::Once;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
+use pronghorn_model::Limits;
+
 use crate::driver::{Context, HostMemory};
-use crate::{Error, Result};
+use crate::{CudaOptions, Error, Result};
 
 /// A turn of a conversation takes one snapshot in its prompt and one at its end.
 const SNAPSHOTS_A_TURN: usize = 2;
 
 /// How many buffers are kept ready.
 #[derive(Clone, Copy)]
-pub struct Reserve {
+struct Reserve {
     /// Each may start a turn at the same moment.
-    pub slots: usize,
+    slots: usize,
     /// The snapshots that the user's budget has room for.
-    pub budget: usize,
+    budget: usize,
 }
 
 impl Reserve {
@@ -28,7 +30,7 @@ impl Reserve {
 
 /// A thread that pins a buffer for each order.
 pub struct Supply {
-    bytes: usize,
+    pub bytes: usize,
     reserve: Reserve,
     ordered: usize,
     taken: usize,
@@ -38,7 +40,9 @@ pub struct Supply {
 }
 
 impl Supply {
-    pub fn start(context: Context, bytes: usize, reserve: Reserve) -> Self {
+    /// If there is no budget, nothing is pinned until the first snapshot.
+    pub fn start(context: Context, bytes: usize, limits: &Limits, options: &CudaOptions) -> Self {
+        let reserve = Reserve { slots: limits.slots, budget: options.snapshot_budget.checked_div(bytes).unwrap_or(0) };
         let (orders, pending) = channel();
         let (deliveries, buffers) = channel();
         let warning = Once::new();
@@ -53,7 +57,9 @@ impl Supply {
             std::thread::spawn(move || while pending.recv().is_ok() && deliveries.send(fresh_buffer()).is_ok() {});
         let mut supply =
             Self { bytes, reserve, ordered: 0, taken: 0, channels: Some((orders, buffers)), thread: Some(thread) };
-        supply.order();
+        if reserve.budget > 0 {
+            supply.order();
+        }
         supply
     }
 
@@ -66,9 +72,9 @@ impl Supply {
 
     /// Waits for a buffer if none is ready.
     pub fn take(&mut self) -> Result<HostMemory> {
-        let delivery = self.channels.as_ref().and_then(|(_, buffers)| buffers.recv().ok());
         self.taken += 1;
         self.order();
+        let delivery = self.channels.as_ref().and_then(|(_, buffers)| buffers.recv().ok());
         let ended = || std::io::Error::other("the thread that pins snapshots has ended");
         delivery.ok_or_else(|| Error::HostMemory { length: self.bytes, cause: ended() })?
     }
