@@ -4,6 +4,7 @@
 
 mod attention;
 mod bandwidth;
+mod board;
 mod cores;
 mod delta_net;
 mod draft;

@@ -5,11 +5,12 @@
 //! reason, threads that have no job can do chores.
 
 use std::mem::MaybeUninit;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+
+use crate::board::{Board, Task};
 
 const SPIN: Duration = Duration::from_micros(200);
 /// Values that are worth handing to another thread for a simple pass over them.
@@ -17,61 +18,26 @@ const TASK_VALUES: usize = 1 << 15;
 
 /// Does a short piece of work, and says whether there may be more.
 type Chore = dyn Fn() -> bool + Send + Sync;
-type Task<'a> = dyn Fn(usize) + Sync + 'a;
 
-struct Job {
-    task: *const Task<'static>,
-    count: usize,
-    claimed: AtomicUsize,
-    finished: AtomicUsize,
-    panicked: AtomicBool,
-}
-
-// SAFETY: `task` points to a `Sync` closure, and is followed only as `Job::work` explains.
-unsafe impl Send for Job {}
-// SAFETY: as above.
-unsafe impl Sync for Job {}
-
-impl Job {
-    fn work(&self) {
-        let mut done = 0;
-        loop {
-            let index = self.claimed.fetch_add(1, Ordering::Relaxed);
-            if index >= self.count {
-                break;
-            }
-            // SAFETY: a claimed task is unfinished, and `Pool::run` keeps the closure alive until all are finished.
-            let task = unsafe { &*self.task };
-            if catch_unwind(AssertUnwindSafe(|| task(index))).is_err() {
-                self.panicked.store(true, Ordering::Relaxed);
-            }
-            done += 1;
-        }
-        if done > 0 {
-            self.finished.fetch_add(done, Ordering::Release);
-        }
-    }
-}
-
+/// What the caller shares with the workers.
 #[derive(Default)]
-struct Board {
-    job: RwLock<Option<Arc<Job>>>,
+struct Shared {
+    board: Board,
     chore: RwLock<Option<Box<Chore>>>,
-    posted: AtomicUsize,
     closed: AtomicBool,
 }
 
 pub struct Pool {
-    board: Arc<Board>,
+    shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
 }
 
 impl Pool {
     pub fn new(threads: usize) -> std::io::Result<Self> {
-        let mut pool = Self { board: Arc::default(), workers: Vec::new() };
+        let mut pool = Self { shared: Arc::default(), workers: Vec::new() };
         for _ in 1..threads {
-            let board = pool.board.clone();
-            pool.workers.push(thread::Builder::new().name("compute".into()).spawn(move || serve(&board))?);
+            let shared = pool.shared.clone();
+            pool.workers.push(thread::Builder::new().name("compute".into()).spawn(move || serve(&shared))?);
         }
         Ok(pool)
     }
@@ -114,7 +80,11 @@ impl Pool {
 
     /// Threads other than the caller's will call this whenever they have no job, until it returns false.
     pub fn set_chore(&self, chore: impl Fn() -> bool + Send + Sync + 'static) {
-        *self.board.chore.write().unwrap() = Some(Box::new(chore));
+        *self.shared.chore.write().unwrap() = Some(Box::new(chore));
+        self.wake_workers();
+    }
+
+    fn wake_workers(&self) {
         self.workers.iter().for_each(|worker| worker.thread().unpark());
     }
 
@@ -122,15 +92,12 @@ impl Pool {
         if count < 2 || self.workers.is_empty() {
             return (0..count).for_each(task);
         }
-        // SAFETY: only the lifetime changes, and this function does not return while a task is running.
-        let task = unsafe { std::mem::transmute::<*const Task<'_>, *const Task<'static>>(task) };
-        let job = Arc::new(Job { task, count, claimed: 0.into(), finished: 0.into(), panicked: false.into() });
-        *self.board.job.write().unwrap() = Some(job.clone());
-        self.board.posted.fetch_add(1, Ordering::Release);
-        self.workers.iter().for_each(|worker| worker.thread().unpark());
-        job.work();
-        wait(|| job.finished.load(Ordering::Acquire) == count, thread::yield_now);
-        assert!(!job.panicked.load(Ordering::Relaxed), "a compute task panicked");
+        let mut waiting_since = None;
+        let pause = || {
+            let waited = waiting_since.get_or_insert_with(Instant::now).elapsed();
+            if waited < SPIN { std::hint::spin_loop() } else { thread::yield_now() }
+        };
+        self.shared.board.run(count, task, || self.wake_workers(), pause);
     }
 }
 
@@ -141,38 +108,62 @@ pub fn zeroed(values: &mut [MaybeUninit<f32>]) -> &mut [f32] {
     unsafe { values.assume_init_mut() }
 }
 
-fn wait(ready: impl Fn() -> bool, rest: impl Fn()) {
-    let start = Instant::now();
-    while !ready() {
-        if start.elapsed() < SPIN { std::hint::spin_loop() } else { rest() }
-    }
-}
-
-fn serve(board: &Board) {
-    let chore_or_sleep = || {
-        if !board.chore.read().unwrap().as_ref().is_some_and(|chore| chore()) {
+fn serve(shared: &Shared) {
+    let do_chore = || shared.chore.read().unwrap().as_ref().is_some_and(|chore| chore());
+    let mut waiting_since = Instant::now();
+    while !shared.closed.load(Ordering::Relaxed) {
+        if shared.board.has_tasks() {
+            shared.board.work();
+            waiting_since = Instant::now();
+        } else if waiting_since.elapsed() < SPIN {
+            std::hint::spin_loop();
+        } else if !do_chore() {
             thread::park();
+            // The job that woke it may be over, but the next will come soon.
+            waiting_since = Instant::now();
         }
-    };
-    let mut seen = 0;
-    loop {
-        wait(|| board.posted.load(Ordering::Acquire) != seen, chore_or_sleep);
-        seen = board.posted.load(Ordering::Acquire);
-        if board.closed.load(Ordering::Relaxed) {
-            return;
-        }
-        let job = board.job.read().unwrap().clone();
-        job.inspect(|job| job.work());
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.board.closed.store(true, Ordering::Relaxed);
-        self.board.posted.fetch_add(1, Ordering::Release);
-        for worker in self.workers.drain(..) {
-            worker.thread().unpark();
-            worker.join().ok();
-        }
+        self.shared.closed.store(true, Ordering::Relaxed);
+        self.wake_workers();
+        self.workers.drain(..).for_each(|worker| drop(worker.join()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+    use std::sync::atomic::AtomicUsize;
+
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_even_if_jobs_are_nested_or_come_from_two_threads() {
+        let pool = Pool::new(5).unwrap();
+        let post_jobs = || {
+            for count in (0..3000).map(|job| job % 23) {
+                let calls = AtomicUsize::new(0);
+                let sums = pool.map(0..count, |outer| {
+                    calls.fetch_add(1, Ordering::Relaxed);
+                    pool.map(0..outer % 4, |inner| inner + 1).into_iter().sum::<usize>()
+                });
+                assert_eq!(calls.into_inner(), count);
+                assert_eq!(sums, Vec::from_iter([0, 1, 3, 6].into_iter().cycle().take(count)));
+            }
+        };
+        thread::scope(|scope| {
+            scope.spawn(post_jobs);
+            post_jobs();
+        });
+    }
+
+    #[test]
+    fn a_panic_in_a_task_reaches_the_caller_and_spoils_no_later_job() {
+        let pool = Pool::new(3).unwrap();
+        assert!(catch_unwind(AssertUnwindSafe(|| pool.map(0..9, |index| assert_ne!(index, 7)))).is_err());
+        assert_eq!(pool.map(0..4, |index| 2 * index), [0, 2, 4, 6]);
     }
 }

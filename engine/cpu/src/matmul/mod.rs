@@ -39,12 +39,11 @@ pub struct Multiplier {
     weight_bytes: AtomicUsize,
 }
 
-/// Some rows of a matmul. `out` has each token's results for them.
+/// Some rows of a matmul.
 struct Task<'a> {
     matmul: Matmul<'a>,
     tiles: &'a [Tile],
     first_row: usize,
-    out: Vec<&'a mut [MaybeUninit<f32>]>,
 }
 
 impl Matmul<'_> {
@@ -116,6 +115,8 @@ impl Multiplier {
         let work: usize = matmuls.iter().map(|matmul| matmul.input.len() * matmul.matrix.rows()).sum();
         let task_work = TASK_WORK.max(work / (8 * self.pool.threads()));
         let (mut tasks, mut tiles, mut outs) = (Vec::new(), &tiles[..], results.iter_mut());
+        // `[tasks][tokens]`, where each task has its own number of tokens.
+        let mut shares = Vec::new();
         for matmuls in sharing {
             let tiles = tiles.split_off(..self.tile_count(matmuls)).unwrap_or_default();
             for (&matmul, out) in matmuls.iter().zip(&mut outs) {
@@ -123,13 +124,15 @@ impl Multiplier {
                 let out = &mut out.spare_capacity_mut()[..size(&matmul)];
                 let mut tokens: Vec<_> = out.chunks_mut(rows).map(|token| token.chunks_mut(step)).collect();
                 for first_row in (0..if tokens.is_empty() { 0 } else { rows }).step_by(step) {
-                    let out = tokens.iter_mut().map(|token| token.next().unwrap_or_default()).collect();
-                    tasks.push(Task { matmul, tiles, first_row, out });
+                    shares.extend(tokens.iter_mut().map(|token| token.next().unwrap_or_default()));
+                    tasks.push(Task { matmul, tiles, first_row });
                 }
                 self.weight_bytes.fetch_add(rows * matmul.matrix.row_bytes(), Ordering::Relaxed);
             }
         }
-        self.pool.map(tasks, |task| self.run(task));
+        let mut shares = &mut shares[..];
+        let tasks = tasks.into_iter().map(|task| (shares.split_off_mut(..task.matmul.tokens()), task));
+        self.pool.map(tasks, |(out, task)| self.run(task, out.unwrap_or_default()));
         for (result, matmul) in results.iter_mut().zip(matmuls) {
             // SAFETY: the tasks had every row of every token between them, and each began by zeroing its share.
             unsafe { result.set_len(size(matmul)) };
@@ -172,8 +175,9 @@ impl Multiplier {
         (task_work / matmul.input.len().max(1)).min(most).max(1).next_multiple_of(TASK_ROWS.max(panel_rows))
     }
 
-    fn run(&self, Task { matmul, tiles, first_row, out }: Task) {
-        let mut out: Vec<_> = out.into_iter().map(zeroed).collect();
+    /// `out` has room for each token's results.
+    fn run(&self, Task { matmul, tiles, first_row }: Task, out: &mut [&mut [MaybeUninit<f32>]]) {
+        let mut out: Vec<_> = out.iter_mut().map(|share| zeroed(share)).collect();
         self.multiply_rows(matmul, tiles, first_row, &mut out);
         out.into_iter().for_each(|results| matmul.matrix.apply_scale(matmul.index, results));
     }
