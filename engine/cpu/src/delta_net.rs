@@ -1,4 +1,5 @@
-//! Gated DeltaNet. A slot holds the convolution's history, then each value head's state.
+//! Gated DeltaNet. A slot holds the convolution's history, which is a ring indexed by position, and then each value
+//! head's state.
 //!
 //! A state is too large to save for every draft. So provisional tokens update a copy of it, and their inputs are kept
 //! until [`apply_updates`] replays those that were not taken back.
@@ -8,7 +9,7 @@ use std::ops::Range;
 use pronghorn_model::{DeltaNet, OutputGate};
 
 use crate::isa::Isa;
-use crate::math::{exp, remember, sigmoid, softplus};
+use crate::math::{exp, sigmoid, softplus};
 use crate::matmul::Multiplier;
 use crate::pass::Pass;
 use crate::recurrence::HeadInput;
@@ -61,8 +62,9 @@ pub fn apply_updates(
 impl Pass<'_> {
     pub fn run_delta_net(&mut self, layer: usize, net: &DeltaNet, input: &[f32]) -> Vec<f32> {
         let DeltaNet { value_heads, head_size: size, .. } = *net;
-        let [channels, gates, betas, alphas] =
-            self.multiplier.each([&net.qkv, &net.gate, &net.beta, &net.alpha], input);
+        // The small matrices are floats, whose tasks are the longest. They go first, so that no thread waits for them.
+        let [betas, alphas, channels, gates] =
+            self.multiplier.each([&net.beta, &net.alpha, &net.qkv, &net.gate], input);
         let channels = self.convolve_pieces(layer, net, &channels);
 
         let rows = channels.chunks(net.channels()).zip(alphas.chunks(value_heads).zip(betas.chunks(value_heads)));
@@ -111,23 +113,34 @@ impl Pass<'_> {
     fn convolve_pieces(&mut self, layer: usize, net: &DeltaNet, inputs: &[f32]) -> Vec<f32> {
         let DeltaNet { key_heads, head_size: size, taps, .. } = *net;
         let (isa, channels, range) = (self.isa(), net.channels(), &self.state.ranges[layer]);
-        let history = range.start..states_range(net, range).start;
-        let convolved = self.multiplier.pool.make_rows(self.tokens.len(), channels, |row, out| {
-            let token = &self.tokens[row];
-            let earlier = self.state.slots[token.piece.slot].values[history.clone()].chunks(channels);
-            let in_piece = token.position - token.piece.position;
-            let recent = earlier.chain(inputs[(row - in_piece) * channels..].chunks(channels));
-            isa.convolve(&Vec::from_iter(recent.skip(in_piece).take(taps)), &net.convolution, out);
-            let (queries, rest) = out.split_at_mut(key_heads * size);
-            isa.l2_norm(queries, size, 1.0 / (size as f32).sqrt(), self.model.epsilon);
-            isa.l2_norm(&mut rest[..key_heads * size], size, 1.0, self.model.epsilon);
+        // Where the history keeps the input of a position.
+        let kept_at = |position: usize| range.start + position % (taps - 1) * channels;
+        // A lone token's heads are shared out too, as its weights and history come from memory.
+        let pool = &self.multiplier.pool;
+        let task_channels = (channels / size).div_ceil(pool.threads().div_ceil(self.tokens.len())) * size;
+        let mut convolved = pool.make_rows(self.tokens.len(), channels, |_, _| {});
+        let tasks = convolved.chunks_mut(channels).enumerate().flat_map(|(row, out)| {
+            (0..).step_by(task_channels).zip(out.chunks_mut(task_channels)).map(move |(first, out)| (row, first, out))
         });
-        self.multiplier.pool.map(slots_of_pieces(&self.piece_rows, &mut self.state.slots), |(rows, slot)| {
-            let settled = rows.len() - self.tokens[rows.start].piece.provisional;
-            let (settled, drafts) = inputs[rows.start * channels..rows.end * channels].split_at(settled * channels);
-            remember(slot.edit(history.clone(), None), settled);
-            for (draft, input) in drafts.chunks(channels).enumerate() {
-                remember(slot.edit(history.clone(), Some(draft)), input);
+        pool.map(tasks, |(row, first, out)| {
+            let token = &self.tokens[row];
+            let values = &self.state.slots[token.piece.slot].values;
+            let input_before = |distance: usize| match distance <= token.position - token.piece.position {
+                true => &inputs[(row - distance) * channels + first..],
+                false => &values[kept_at(token.position + (taps - 1) - distance) + first..],
+            };
+            isa.convolve(&Vec::from_iter((0..taps).rev().map(input_before)), &net.convolution[first * taps..], out);
+            for (head, values) in (first / size..2 * key_heads).zip(out.chunks_mut(size)) {
+                let length = if head < key_heads { 1.0 / (size as f32).sqrt() } else { 1.0 };
+                isa.l2_norm(values, size, length, self.model.epsilon);
+            }
+        });
+        pool.map(slots_of_pieces(&self.piece_rows, &mut self.state.slots), |(rows, slot)| {
+            let kept = if taps > 1 { taps - 1 + self.tokens[rows.start].piece.provisional } else { 0 };
+            for row in rows.end - kept.min(rows.len())..rows.end {
+                let start = kept_at(self.tokens[row].position);
+                let history = slot.edit(start..start + channels, self.tokens[row].draft);
+                history.copy_from_slice(&inputs[row * channels..][..channels]);
             }
         });
         convolved

@@ -19,19 +19,26 @@ impl Pass<'_> {
 
     pub fn run_experts(&mut self, experts: &Experts, input: &[f32]) -> Vec<f32> {
         let (Multiplier { pool, .. }, width) = (self.multiplier, self.model.width);
-        let routes = self.route(experts, input);
+        let (logits, shared_gates) = match &experts.shared {
+            Some(shared) => self.multiplier.each([&experts.router, &shared.gate], input).into(),
+            None => (self.multiplier.one(&experts.router, input), Vec::new()),
+        };
+        let routes = self.route(experts, &logits);
         // Each choice as its expert, its token and its place in that token's route, with an expert's choices together.
         let mut choices = Vec::new();
         for (token, route) in routes.iter().enumerate() {
             choices.extend(route.iter().enumerate().map(|(place, &(expert, _))| (expert, token, place)));
         }
         choices.sort_unstable();
-        let inputs = pool.make_rows(choices.len(), width, |choice, row| {
+        // All the experts of a lone token share its input, which is then rounded only once.
+        let is_lone = routes.len() == 1;
+        let inputs = pool.make_rows(if is_lone { 0 } else { choices.len() }, width, |choice, row| {
             row.copy_from_slice(&input[choices[choice].1 * width..][..width]);
         });
         let (mut calls, mut inputs) = (Vec::new(), &inputs[..]);
         for group in choices.chunk_by(|a, b| a.0 == b.0) {
-            calls.push((&experts.routed, group[0].0, inputs.split_off(..group.len() * width).unwrap_or_default()));
+            let input = if is_lone { input } else { inputs.split_off(..group.len() * width).unwrap_or_default() };
+            calls.push((&experts.routed, group[0].0, input));
         }
         calls.extend(experts.shared.as_ref().map(|shared| (&shared.mlp, 0, input)));
         let results = self.run_mlps(&calls);
@@ -42,20 +49,19 @@ impl Pass<'_> {
             routed[token * experts.used + place] = row;
         }
         let shared_rows: Vec<_> = rows.collect();
-        let shared_gates = experts.shared.as_ref().map(|shared| self.multiplier.one(&shared.gate, input));
         pool.make_rows(routes.len(), width, |token, sum| {
             for (&(_, weight), row) in routes[token].iter().zip(&routed[token * experts.used..]) {
                 add_scaled(sum, weight, row);
             }
-            if let Some(gates) = &shared_gates {
-                add_scaled(sum, sigmoid(gates[token]), shared_rows[token]);
+            if let Some(&gate) = shared_gates.get(token) {
+                add_scaled(sum, sigmoid(gate), shared_rows[token]);
             }
         })
     }
 
     /// Each token's experts in ascending order, with their weights.
-    fn route(&mut self, experts: &Experts, input: &[f32]) -> Vec<Vec<(usize, f32)>> {
-        let (logits, wants_margins) = (self.multiplier.one(&experts.router, input), self.margins.is_kept());
+    fn route(&mut self, experts: &Experts, logits: &[f32]) -> Vec<Vec<(usize, f32)>> {
+        let wants_margins = self.margins.is_kept();
         let routes = self.multiplier.pool.map(logits.chunks(experts.router.rows()), |logits| {
             let chosen = top_indices(logits, experts.used);
             let margin = wants_margins.then(|| margin(logits, &chosen));

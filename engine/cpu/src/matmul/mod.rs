@@ -14,7 +14,7 @@ use crate::repack::Repacked;
 use crate::rounded::{TILE_TOKENS, Tile};
 
 /// Multiplications that make a task worth handing to another thread.
-const TASK_WORK: usize = 1 << 16;
+const TASK_WORK: usize = 1 << 15;
 /// The most bytes of weights in a task of several tiles, so that they stay in the L2 cache from one to the next.
 const TASK_BYTES: usize = 1 << 17;
 /// A task's rows are a multiple of this: whole panels, and whole cache lines of results.
