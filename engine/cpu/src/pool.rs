@@ -20,7 +20,6 @@ const TASK_VALUES: usize = 1 << 15;
 type Chore = dyn Fn() -> bool + Send + Sync;
 
 /// What the caller shares with the workers.
-#[derive(Default)]
 struct Shared {
     board: Board,
     chore: RwLock<Option<Box<Chore>>>,
@@ -34,10 +33,11 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(threads: usize) -> std::io::Result<Self> {
-        let mut pool = Self { shared: Arc::default(), workers: Vec::new() };
-        for _ in 1..threads {
+        let shared = Shared { board: Board::new(threads.max(1)), chore: RwLock::default(), closed: false.into() };
+        let mut pool = Self { shared: shared.into(), workers: Vec::new() };
+        for number in 1..threads {
             let shared = pool.shared.clone();
-            pool.workers.push(thread::Builder::new().name("compute".into()).spawn(move || serve(&shared))?);
+            pool.workers.push(thread::Builder::new().name("compute".into()).spawn(move || serve(&shared, number))?);
         }
         Ok(pool)
     }
@@ -108,12 +108,12 @@ pub fn zeroed(values: &mut [MaybeUninit<f32>]) -> &mut [f32] {
     unsafe { values.assume_init_mut() }
 }
 
-fn serve(shared: &Shared) {
+fn serve(shared: &Shared, number: usize) {
     let do_chore = || shared.chore.read().unwrap().as_ref().is_some_and(|chore| chore());
     let mut waiting_since = Instant::now();
     while !shared.closed.load(Ordering::Relaxed) {
-        if shared.board.has_tasks() {
-            shared.board.work();
+        if shared.board.has_tasks_for(number) {
+            shared.board.work(number);
             waiting_since = Instant::now();
         } else if waiting_since.elapsed() < SPIN {
             std::hint::spin_loop();
