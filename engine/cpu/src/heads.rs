@@ -32,6 +32,17 @@ pub fn attend_group(
     let positions: Vec<_> = visible.iter().cloned().flatten().collect();
     let (size, count) = (heads[0].query.len(), heads.len());
     let (strips, groups) = (size.div_ceil(SIDE), positions.len().div_ceil(SIDE));
+    let columns = kv_head * size..(kv_head + 1) * size;
+    // All the groups of keys are read, and then those of values. Each is prefetched while the one before it is used.
+    let mut upcoming = [&cache.keys, &cache.values]
+        .into_iter()
+        .flat_map(|paged| positions.chunks(SIDE).map(move |rows| (paged, rows)));
+    let mut prefetch_next_group = || {
+        if let Some((paged, rows)) = upcoming.next() {
+            paged.prefetch(isa, pages, rows, columns.clone());
+        }
+    };
+    prefetch_next_group();
     let mut memory = Vec::new();
     let memory = aligned(&mut memory, SIDE * (strips * SIDE + (2 * strips + groups) * count)).as_chunks_mut().0;
     // The keys or the values of a group, a tile for each strip of columns.
@@ -50,14 +61,16 @@ pub fn attend_group(
         }
     }
     for (positions, scores) in positions.chunks(SIDE).zip(scores.chunks_mut(count)) {
-        cache.keys.read_columns(isa, pages, positions, kv_head * size, &mut tiles[..size]);
+        cache.keys.read_columns(isa, pages, positions, columns.start, &mut tiles[..size]);
+        prefetch_next_group();
         for (queries, keys) in queries.chunks(count).zip(tiles[..size].chunks(SIDE)) {
             isa.add_tile_products(scores, queries, keys);
         }
     }
     let totals: Vec<_> = (0..count).map(|head| isa.weigh(&mut scores[head..], count, heads[head].keys)).collect();
     for (positions, weights) in positions.chunks(SIDE).zip(scores.chunks(count)) {
-        cache.values.read_tiles(isa, pages, positions, kv_head * size..(kv_head + 1) * size, tiles);
+        cache.values.read_tiles(isa, pages, positions, columns.clone(), tiles);
+        prefetch_next_group();
         for (sums, values) in sums.chunks_mut(count).zip(tiles.chunks(SIDE)) {
             isa.add_tile_products(sums, weights, &values[..positions.len()]);
         }

@@ -8,6 +8,7 @@ use half::slice::HalfFloatSliceExt;
 use pronghorn_model::{CACHE_RUN, CacheType};
 
 use crate::isa::{Isa, with_simd};
+use crate::kernels::CACHE_LINE;
 use crate::kernels::tiles::{Row, SIDE};
 use crate::quantise::{self, hadamard};
 use crate::simd::Simd;
@@ -46,6 +47,15 @@ impl<Item: Pod> Grid<Item> {
     #[inline(always)]
     fn block_of(&self, pages: &[u32], row: usize, columns: &Range<usize>) -> &[Item] {
         &self.items[self.start(pages, row) + columns.start * self.block..][..columns.len() * self.block]
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, simd: impl Simd, pages: &[u32], rows: &[usize], columns: &Range<usize>) {
+        for &row in rows.iter().step_by(self.block) {
+            for line in self.block_of(pages, row, columns).chunks(CACHE_LINE / size_of::<Item>()) {
+                simd.prefetch(line.as_ptr().cast());
+            }
+        }
     }
 
     fn write(&mut self, pages: &[u32], row: usize, items: &[Item]) {
@@ -155,6 +165,21 @@ impl Paged {
     /// Where some quantised columns have their scales, and their integers.
     fn quantised_columns(&self, columns: Range<usize>) -> [Range<usize>; 2] {
         [1, self.run_bytes()].map(|each| columns.start / CACHE_RUN * each..columns.end / CACHE_RUN * each)
+    }
+
+    /// Asks for some columns of these rows from memory. One head's are too scattered for the processor to foresee.
+    pub fn prefetch(&self, isa: Isa, pages: &[u32], rows: &[usize], columns: Range<usize>) {
+        with_simd!(
+            isa,
+            |simd| if self.cache_type.is_quantised() {
+                let [runs, bytes] = self.quantised_columns(columns);
+                self.halves.prefetch(simd, pages, rows, &runs);
+                self.codes.prefetch(simd, pages, rows, &bytes);
+            } else {
+                self.halves.prefetch(simd, pages, rows, &columns);
+            },
+            scalar => ()
+        )
     }
 
     /// For f16 or `q8_0` in blocks of one row.

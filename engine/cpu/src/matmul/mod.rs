@@ -42,6 +42,8 @@ pub struct Multiplier {
 /// Some rows of a matmul.
 struct Task<'a> {
     matmul: Matmul<'a>,
+    /// None unless the matrix has been packed.
+    panels: Option<&'a [u8]>,
     tiles: &'a [Tile],
     first_row: usize,
 }
@@ -121,11 +123,12 @@ impl Multiplier {
             let tiles = tiles.split_off(..self.tile_count(matmuls)).unwrap_or_default();
             for (&matmul, out) in matmuls.iter().zip(&mut outs) {
                 let (rows, step) = (matmul.matrix.rows(), self.task_rows(&matmul, task_work));
+                let panels = self.repacked.panels(matmul.matrix, matmul.index);
                 let out = &mut out.spare_capacity_mut()[..size(&matmul)];
                 let mut tokens: Vec<_> = out.chunks_mut(rows).map(|token| token.chunks_mut(step)).collect();
                 for first_row in (0..if tokens.is_empty() { 0 } else { rows }).step_by(step) {
                     shares.extend(tokens.iter_mut().map(|token| token.next().unwrap_or_default()));
-                    tasks.push(Task { matmul, tiles, first_row });
+                    tasks.push(Task { matmul, panels, tiles, first_row });
                 }
                 self.weight_bytes.fetch_add(rows * matmul.matrix.row_bytes(), Ordering::Relaxed);
             }
@@ -176,13 +179,14 @@ impl Multiplier {
     }
 
     /// `out` has room for each token's results.
-    fn run(&self, Task { matmul, tiles, first_row }: Task, out: &mut [&mut [MaybeUninit<f32>]]) {
+    fn run(&self, task: Task, out: &mut [&mut [MaybeUninit<f32>]]) {
         let mut out: Vec<_> = out.iter_mut().map(|share| zeroed(share)).collect();
-        self.multiply_rows(matmul, tiles, first_row, &mut out);
+        let matmul = task.matmul;
+        self.multiply_rows(task, &mut out);
         out.into_iter().for_each(|results| matmul.matrix.apply_scale(matmul.index, results));
     }
 
-    fn multiply_rows(&self, matmul: Matmul, tiles: &[Tile], first_row: usize, out: &mut [&mut [f32]]) {
+    fn multiply_rows(&self, Task { matmul, panels, tiles, first_row }: Task, out: &mut [&mut [f32]]) {
         let Matmul { matrix, index, input } = matmul;
         let (format, columns, rows) = (matrix.any_format(), matrix.columns(), out[0].len());
         let stored = &matrix.bytes(index)[first_row * matrix.row_bytes()..][..rows * matrix.row_bytes()];
@@ -194,7 +198,7 @@ impl Multiplier {
             return tiles.for_each(|(input, out)| self.isa.multiply_floats(format, stored, input, out));
         }
         let (layout, mut fresh) = (self.isa.layout(format), Vec::new());
-        let panels = match self.repacked.panels(matrix, index) {
+        let panels = match panels {
             Some(panels) => &panels[layout.bytes(first_row, columns)..][..layout.bytes(rows, columns)],
             None => {
                 fresh.resize(layout.bytes(rows, columns), 0);
