@@ -100,6 +100,9 @@ struct Driver {
     head_start: usize,
 }
 
+/// A phase of a row.
+type Work<'a> = dyn Fn(&mut Driver) -> Result<()> + 'a;
+
 impl Bench {
     pub fn run(self) -> Result<()> {
         let is_long_enough = |&tg: &usize| self.profile_steps.is_none_or(|steps| steps <= tg);
@@ -139,12 +142,12 @@ impl Bench {
         for (pp, tg, pl) in cells.flat_map(|(pp, tg)| self.npl.iter().map(move |&pl| (pp, tg, pl))) {
             driver.give_head_start(head_start)?;
             let mut profile = Vec::new();
-            let mut timed = |phase, is_profiled, work: &dyn Fn(&mut Driver) -> Result<()>| -> Result<f64> {
+            let mut timed = |driver: &mut Driver, phase, is_profiled, work: &Work| -> Result<f64> {
                 if is_profiled {
                     driver.backend.start_profile();
                 }
                 let start = Instant::now();
-                work(&mut driver)?;
+                work(driver)?;
                 // The last step's draft block may still be running.
                 driver.backend.take_drafts()?;
                 let phase_seconds = start.elapsed().as_secs_f64();
@@ -155,15 +158,18 @@ impl Bench {
                 Ok(phase_seconds)
             };
             let decode_from = |driver: &mut Driver, first: usize| driver.decode(pl, first..pp + tg, self.guesses);
-            let t_pp = timed("prefill", self.profile, &|driver| driver.feed(pl, 0, pp))?;
-            let t_tg = timed("decode", self.profile, &|driver| decode_from(driver, pp))?;
+            let t_pp = timed(&mut driver, "prefill", self.profile, &|driver| driver.feed(pl, 0, pp))?;
+            // A shared machine's bandwidth changes from moment to moment, so it is measured on both sides of decoding.
+            let bandwidth_now = |driver: &Driver| bandwidth.or_else(|| driver.backend.measure_bandwidth());
+            let bandwidth_before = bandwidth_now(&driver);
+            let t_tg = timed(&mut driver, "decode", self.profile, &|driver| decode_from(driver, pp))?;
+            let row_bandwidth =
+                bandwidth_before.zip(bandwidth_now(&driver)).map(|(before, after)| before.midpoint(after));
             if let Some(steps) = self.profile_steps {
                 // New positions would need more pages, and so another memory plan than the one that is to be timed.
                 // Repeating old ones spoils the sequences, which are not used again, but the work is the same.
-                timed("decode", true, &|driver| decode_from(driver, pp + tg - steps))?;
+                timed(&mut driver, "decode", true, &|driver| decode_from(driver, pp + tg - steps))?;
             }
-            // A shared machine's bandwidth changes from second to second, so it is measured for each row.
-            let row_bandwidth = bandwidth.or_else(|| driver.backend.measure_bandwidth());
             let moved = model.decode_bytes_with_cache(pl, pp + tg / 2 + head_start / pl, cache_types) * tg as f64;
             let row = Row {
                 pp,
