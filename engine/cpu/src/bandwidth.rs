@@ -28,7 +28,9 @@ pub fn measure<'a>(pool: &Pool, isa: Isa, regions: impl Iterator<Item = &'a [u8]
 fn read<S: Simd>(simd: S, bytes: &[u8]) {
     let mut all = S::Ints::zeroed();
     for line in bytes.chunks_exact(CACHE_LINE) {
-        simd.prefetch(line.as_ptr().wrapping_add(PREFETCH_BYTES));
+        for ahead in PREFETCH_BYTES {
+            simd.prefetch(line.as_ptr().wrapping_add(ahead));
+        }
         for vector in line.chunks_exact(size_of::<S::Ints>()) {
             all = simd.xor(all, pod_read_unaligned(vector));
         }

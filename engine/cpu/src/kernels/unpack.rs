@@ -6,8 +6,9 @@ use pronghorn_gguf::AnyFormat;
 use crate::panel::{Layout, Scales, unrolled};
 use crate::simd::Simd;
 
-/// How far ahead of the weights in use the next are asked for.
-pub const PREFETCH_BYTES: usize = 4096;
+/// How far ahead of the weights in use the next are asked for. A processor may drop a prefetch, and asking twice
+/// measures 3 to 4% faster in decoding on an EPYC.
+pub const PREFETCH_BYTES: [usize; 2] = [6144, 2048];
 pub const CACHE_LINE: usize = 64;
 
 pub const fn layout<S: Simd, const FORMAT: usize>() -> Layout {
@@ -54,7 +55,9 @@ impl<'a, S: Simd, const FORMAT: usize> StoredRun<'a, S, FORMAT> {
         let (head_bytes, run_bytes) = const { (Self::LAYOUT.head_bytes(), Self::LAYOUT.run_bytes()) };
         let stored = &block[head_bytes + index * run_bytes..][..run_bytes];
         for line in 0..const { (Self::LAYOUT.block_bytes() / Self::LAYOUT.runs).div_ceil(CACHE_LINE) } {
-            simd.prefetch(stored.as_ptr().wrapping_add(PREFETCH_BYTES + line * CACHE_LINE));
+            for ahead in PREFETCH_BYTES {
+                simd.prefetch(stored.as_ptr().wrapping_add(ahead + line * CACHE_LINE));
+            }
         }
         Self { simd, stored, factor, minimum }
     }
