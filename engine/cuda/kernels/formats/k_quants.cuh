@@ -3,9 +3,9 @@
 #include "formats/bits.cuh"
 
 // Q4_K and Q5_K. A run's 6-bit scale and minimum are a byte of its body and a nibble of the head's second word.
-template <bool FIFTH>
+template <class Integers>
 struct Affine {
-    using Integers = Planes<4, FIFTH>;
+    static constexpr bool FIFTH = Integers::WORDS == 5;
     static constexpr int BLOCK_RUNS = 8;
     static constexpr int BLOCK_BYTES = 144 + 32 * FIFTH;
     static constexpr int HEAD = 8;
@@ -58,9 +58,8 @@ struct Affine {
     }
 };
 
-using Q4_K = Affine<false>;
-using Q5_K = Affine<true>;
-// Joining Q5_K's two planes takes most of its time, so codes would not speed it up.
+using Q4_K = Affine<Planes<4, 0>>;
+using Q5_K = Affine<FiveBits>;
 template <>
 constexpr bool HAS_CODES<Q4_K> = true;
 template <>
@@ -92,9 +91,9 @@ struct Q2_K {
 };
 
 // Q3_K and Q6_K: centred integers, then a byte for each half of the run with its scale plus 128.
-template <int LOW, int HIGH>
+template <class Stored>
 struct Centred {
-    using Integers = Planes<LOW, HIGH>;
+    using Integers = Stored;
     static constexpr int BLOCK_RUNS = 8;
     static constexpr int HEAD = 2;
     static constexpr int BODY = 4 * Integers::WORDS + 2;
@@ -103,13 +102,13 @@ struct Centred {
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8*, u32 (&out)[4]) {
         u32 scales = mul2(bytes_to_halves(body[Integers::WORDS], 0), both_low(head[0]));
         UNROLL for (int i = 0; i < 4; i++) {
-            u32 q = Integers::template get<1 << (LOW + HIGH - 1)>(body, 4 * eighth + i);
+            u32 q = Integers::template get<1 << (Integers::WORDS - 1)>(body, 4 * eighth + i);
             out[i] = mul2(q, eighth < 2 ? both_low(scales) : both_high(scales));
         }
     }
 };
 
-struct Q3_K : Centred<2, 1> {
+struct Q3_K : Centred<Planes<2, 1>> {
     static constexpr int BLOCK_BYTES = 110;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
@@ -126,7 +125,7 @@ struct Q3_K : Centred<2, 1> {
     }
 };
 
-struct Q6_K : Centred<4, 2> {
+struct Q6_K : Centred<SixBits> {
     static constexpr int BLOCK_BYTES = 210;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {

@@ -2,9 +2,9 @@
 #pragma once
 #include "formats/bits.cuh"
 
-template <bool MINIMUM, bool FIFTH>
+template <bool MINIMUM, class Integers>
 struct Simple {
-    using Integers = Planes<4, FIFTH>;
+    static constexpr bool FIFTH = Integers::WORDS == 5;
     static constexpr int BLOCK_RUNS = 1;
     static constexpr int BLOCK_BYTES = 18 + 2 * MINIMUM + 4 * FIFTH;
     static constexpr int HEAD = 0;
@@ -28,10 +28,10 @@ struct Simple {
     }
 };
 
-using Q4_0 = Simple<false, false>;
-using Q4_1 = Simple<true, false>;
-using Q5_0 = Simple<false, true>;
-using Q5_1 = Simple<true, true>;
+using Q4_0 = Simple<false, Planes<4, 0>>;
+using Q4_1 = Simple<true, Planes<4, 0>>;
+using Q5_0 = Simple<false, FiveBits>;
+using Q5_1 = Simple<true, FiveBits>;
 
 struct Q8_0 {
     static constexpr int BLOCK_RUNS = 1;
