@@ -188,6 +188,7 @@ NOTHING(cuInit);
 NOTHING(cuDeviceGet);
 NOTHING(cuDevicePrimaryCtxRetain);
 NOTHING(cuCtxSetCurrent);
+NOTHING(cuCtxSetLimit);
 NOTHING(cuEventCreate);
 NOTHING(cuEventDestroy_v2);
 NOTHING(cuEventRecord);

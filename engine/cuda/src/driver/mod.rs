@@ -11,6 +11,7 @@ mod memory;
 
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
+use std::sync::Once;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
@@ -114,6 +115,7 @@ impl Gpu {
         let (mut context, mut stream, mut background) = (null_mut(), null_mut(), null_mut());
         call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         call!(cuCtxSetCurrent(context))?;
+        free_unused_stacks();
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         call!(cuStreamCreateWithPriority(&mut stream, flags, priority))?;
         call!(cuStreamCreateWithPriority(&mut background, flags, priority))?;
@@ -161,6 +163,14 @@ impl Gpu {
     pub(crate) fn finish(&self) -> Result<()> {
         call!(cuStreamSynchronize(self.stream))
     }
+}
+
+/// The driver reserves a stack of 1 KiB for every thread that the card can run at once. The kernels need almost none, and
+/// the driver enlarges the stacks for any that does. If it refuses, the memory merely stays reserved.
+fn free_unused_stacks() {
+    // The context is the whole process's, and a later call could disturb a backend that is already running.
+    static FIRST_OPENING: Once = Once::new();
+    FIRST_OPENING.call_once(|| _ = call!(cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 0)));
 }
 
 impl Drop for Gpu {
