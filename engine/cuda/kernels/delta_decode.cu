@@ -1,6 +1,7 @@
 // Gated DeltaNet for decode pieces, of up to TOKENS tokens, from projections to gated output. A block is one value head
 // (x) of one piece (y). It reads the state once, and writes it only if the piece folds.
 #include "delta.cuh"
+#include "prefetch.cuh"
 
 // The first warps convolve the query, key and value, and the rest gate the results.
 constexpr int CONVOLVING_WARPS = divide_up(3 * QUADS, 32);
@@ -94,6 +95,17 @@ DEVICE void advance(State& state, Operands& token, Update* logged) {
     }
 }
 
+// Few blocks fit a multiprocessor, and they load nothing while they compute. So each asks for the state of a block that
+// starts BLOCKS_AHEAD after it.
+DEVICE void prefetch_later_state(const Args& args) {
+    const Step* step = args.step;
+    const u32 block = blockIdx.y * VALUE_HEADS + blockIdx.x + BLOCKS_AHEAD;
+    if (const Piece piece = step->find(step->pieces, block / VALUE_HEADS); piece.is_decode) {
+        const u8* state = (const u8*)state_of(args, piece.slot, block % VALUE_HEADS);
+        Prefetch{state, (u32)sizeof(float4) * (LOG_START + piece.logged * UPDATE_QUADS)}.request();
+    }
+}
+
 DEVICE void decode_piece(const Args& args) {
     __shared__ Operands operands[TOKENS];
     __shared__ Update old_updates[LOG_ENTRIES];
@@ -114,6 +126,9 @@ DEVICE void decode_piece(const Args& args) {
         copy_async((float4*)old_updates + i, stored + LOG_START + i);
     }
     commit_copies();
+    if (BLOCKS_AHEAD > 0 && threadIdx.x >= THREADS - PREFETCH_THREADS) {
+        prefetch_later_state(args);
+    }
 
     // Gating warps count from the last, and take the tokens in turn.
     const int gating_warp = THREADS / 32 - 1 - threadIdx.x / 32;

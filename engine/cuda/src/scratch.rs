@@ -54,19 +54,19 @@ buffers! {
     /// `[token][part][stride]`: the results of matmuls that kernels other than matmuls read.
     PROJECTIONS: f32,
 
-    /// The normalised residual. This and the next four are inputs of matmuls: see kernels/input.cuh.
+    /// The normalised residual, and later what attention or DeltaNet gives its output matrix. This and the next four are
+    /// inputs of matmuls: see kernels/input.cuh.
     NORMED: Half,
     /// The middle of the gated residual.
     LOW_RANK: Half,
     /// The gated residual's mix of the streams, or the gathered n-gram rows.
     MIXED: Half,
-    /// What attention or DeltaNet gives its output matrix.
+    /// The vision encoder's patches, and what its attention gives its output matrix.
     ATTENDED: Half,
-    /// Between a feed-forward's up and down matrices.
+    /// Between a feed-forward's up and down matrices. Attention keeps its rotated queries here, as
+    /// `[token][head][head size]`.
     HIDDEN: Half,
 
-    /// `[token][head][head size]`, rotated.
-    QUERIES: Half,
     INDEX_QUERIES: Half,
     /// `[token][candidate block]`
     INDEX_SCORES: u32,

@@ -120,10 +120,10 @@ impl Builder<'_> {
             projected: self.project("attention in", projections, scratch::PROJECTIONS),
             cache: pages.start,
             cache_bytes: self.limits.pages * pages.size,
-            queries: self.per_row(scratch::QUERIES, heads * head_size),
+            queries: self.per_row(scratch::HIDDEN, heads * head_size),
             index_queries: self.per_row(scratch::INDEX_QUERIES, indexer.map_or(0, |indexer| indexer.query.rows())),
             selected: self.per_row(scratch::SELECTED, indexer.map_or(0, |indexer| indexer.budget + 1)),
-            attended: self.activations(scratch::ATTENDED, heads * head_size),
+            attended: self.activations(scratch::NORMED, heads * head_size),
         }
     }
 

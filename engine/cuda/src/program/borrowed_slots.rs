@@ -12,15 +12,13 @@ use crate::launch::{Argument, Region};
 use crate::scratch::{self, Scratch};
 
 /// They grow with a step's tokens, and no kernel's results depend on what was left in them.
-const LENDING_BUFFERS: [Scratch; 8] = [
+const LENDING_BUFFERS: [Scratch; 6] = [
     scratch::PROJECTIONS.0,
     scratch::RESULTS.0,
     scratch::RESIDUAL.0,
     scratch::NORMED.0,
     scratch::MIXED.0,
-    scratch::ATTENDED.0,
     scratch::HIDDEN.0,
-    scratch::QUERIES.0,
 ];
 
 struct Lender {

@@ -12,6 +12,8 @@ use crate::scratch;
 use crate::slots::{FOLD_PERIOD, log_entries};
 
 const SCAN_STAGES: usize = 5;
+/// The state takes most of a thread's registers.
+const DECODE_RESIDENT_BLOCKS: usize = 2;
 /// A head's state starts on a cache line.
 const LINE_FLOATS: usize = 32;
 /// Of `Values` in kernels/delta_chunk.cuh, beside the values themselves.
@@ -33,7 +35,7 @@ impl Builder<'_> {
         let prefetch = Some(Prefetch { what: "SLOTS", start: state, size: state_bytes });
         let projected = self.project("delta net in", Matmul { prefetch, ..projections }, scratch::PROJECTIONS);
 
-        let output = self.activations(scratch::ATTENDED, value_heads * size);
+        let output = self.activations(scratch::NORMED, value_heads * size);
         let epsilon = self.model.epsilon;
         let is_grouped = self.model.groups_value_heads();
         let [convolution, decay, step_bias, norm] =
@@ -57,9 +59,11 @@ impl Builder<'_> {
         };
         let has_prompts = self.kind == ProgramKind::Mixed;
         let matrix_bytes = size_of::<f32>() * value_heads * size * size;
+        let fits_one_wave = value_heads * self.pieces() <= DECODE_RESIDENT_BLOCKS * self.card.multiprocessors;
         let decode = launch("delta_decode", [value_heads, self.pieces()], 2 * size)
             .constants([("TOKENS", self.piece_tokens()), ("FOLLOWS_SCAN", has_prompts.into())])
-            .resident(2)
+            .constants([("BLOCKS_AHEAD", if fits_one_wave { 0 } else { self.card.multiprocessors })])
+            .resident(DECODE_RESIDENT_BLOCKS)
             .traffic(Traffic { per_sequence: state_bytes + matrix_bytes / FOLD_PERIOD, ..Traffic::default() });
         if has_prompts {
             let [prepare, scan, gate] = self.chunked_recurrence(net, launch);
