@@ -8,10 +8,13 @@ use crate::room::{HOST_RESERVE, Room};
 use crate::{Defaults, Demand, EncoderPlacement, Error, Placement, Target};
 
 const DEFAULTS: Defaults = Defaults { slots: 32, batch_tokens: 2048, max_pool: usize::MAX };
-/// A long prompt is read faster in steps of this many tokens, because each expert then has enough to fill its tiles.
-const LONG_BATCH_TOKENS: usize = 8192;
+/// Prompts are read faster in steps of this many tokens, because each expert then has enough to fill its tiles. The plan
+/// takes the first size that it has memory for.
+const LONG_BATCH_TOKENS: [usize; 2] = [8192, 4096];
 /// The scratch memory for such steps may take one in so many of the KV cache's pages.
 const LONG_BATCH_PAGE_DIVISOR: usize = 16;
+/// If only a crowd of short prompts could fill such a step, that memory may also add at most one part in so many to the plan.
+const CROWD_BATCH_GROWTH_DIVISOR: usize = 40;
 /// Recent snapshots may take one in so many of the bytes that a plan leaves unused on the card.
 const SNAPSHOT_SPARE_DIVISOR: usize = 4;
 /// Weights leave the card sooner than an unset context falls below this.
@@ -132,15 +135,21 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Limits with larger steps, if the slots have room for long prompts and the card has the memory to spare.
+    /// Limits with larger steps, if the KV cache has room for that many prompt tokens and the card has memory to spare.
     fn with_long_batches(&self, usual: &Limits, options: &CudaOptions) -> Option<Limits> {
-        let tokens_per_slot = usual.context.min(usual.pages * PAGE_TOKENS / usual.slots);
-        if !is_whole(options) || tokens_per_slot < LONG_BATCH_TOKENS || self.demand.preferences.batch_tokens.is_some() {
+        if !is_whole(options) || self.demand.preferences.batch_tokens.is_some() {
             return None;
         }
-        let long = self.fit(&Defaults { batch_tokens: LONG_BATCH_TOKENS, ..DEFAULTS }, options).ok()?;
-        let keeps_pages = long.pages >= usual.pages - usual.pages / LONG_BATCH_PAGE_DIVISOR;
-        (keeps_pages && long.slots == usual.slots && long.context == usual.context).then_some(long)
+        let tokens_per_slot = usual.context.min(usual.pages * PAGE_TOKENS / usual.slots);
+        let bytes = |limits: &Limits| self.footprint(limits, options).card.total();
+        let mut sizes = LONG_BATCH_TOKENS.into_iter().filter(|&size| size <= tokens_per_slot * usual.slots);
+        sizes.find_map(|batch_tokens| {
+            let long = self.fit(&Defaults { batch_tokens, ..DEFAULTS }, options).ok()?;
+            let keeps_pages = long.pages >= usual.pages - usual.pages / LONG_BATCH_PAGE_DIVISOR;
+            let keeps_room = keeps_pages && long.slots == usual.slots && long.context == usual.context;
+            let grows_little = || bytes(&long) <= bytes(usual) + bytes(usual) / CROWD_BATCH_GROWTH_DIVISOR;
+            (keeps_room && (tokens_per_slot >= batch_tokens || grows_little())).then_some(long)
+        })
     }
 
     /// Of one sequence: with all weights on the card, and with as few as the host allows.

@@ -91,3 +91,18 @@ fn long_prompts_get_larger_steps_only_from_memory_that_is_to_spare() {
     assert_eq!(steps(60_000, |preferences| preferences.batch_tokens = Some(1024)), (1024, 1024));
     assert_eq!(steps(60_000, |preferences| preferences.max_batch_tokens = Some(4096)), (2048, 4096));
 }
+
+#[test]
+fn a_crowd_of_short_prompts_gets_larger_steps_only_if_they_add_little_memory() {
+    let step = |shape: &str, slots: usize| {
+        let model = load(&Shape::open(shape).unwrap());
+        let workload = Workload::new(Some(slots * 1280), Some(slots), None);
+        estimate(&model, &Preferences::default(), workload, 80_000 * MIB).unwrap().placement.limits.batch_tokens
+    };
+    assert_eq!(step("qwen3-30b-a3b", 32), 8192);
+    assert_eq!(step("qwen3.6-35b-a3b", 32), 4096);
+
+    // So few slots cannot fill a larger step.
+    assert_eq!(step("qwen3-30b-a3b", 4), 4096);
+    assert_eq!(step("qwen3-30b-a3b", 2), 2048);
+}
