@@ -155,10 +155,10 @@ impl AttentionShape {
         if self.wgmma_prompts { MAX_WGMMA_PROMPT_WAVES } else { 1 }
     }
 
-    /// The indices of a decode piece's pages, in the order in which they are worth prefetching. Where a lone token's
-    /// attention starts early, it loads each split's first stages itself, so the pages that follow those come first.
-    pub fn prefetch_order(&self, pages: usize, lists: &KeySplits, step_tokens: usize) -> impl Iterator<Item = usize> {
-        let splits = lists.decode.first().filter(|_| self.starts_early && step_tokens == 1).map(|first| first.splits);
+    /// The indices of a decode piece's pages, in the order in which they are worth prefetching. Where attention
+    /// starts early, it loads each split's first stages itself, so the pages that follow those come first.
+    pub fn prefetch_order(&self, pages: usize, lists: &KeySplits) -> impl Iterator<Item = usize> {
+        let splits = lists.decode.first().filter(|_| self.starts_early).map(|first| first.splits);
         let split_pages = splits.map_or(1, |splits| pages.div_ceil(splits as usize));
         let loaded_pages = (EARLY_STAGES * self.stage_keys).div_ceil(PAGE_TOKENS);
         (loaded_pages..loaded_pages + split_pages)
@@ -374,12 +374,11 @@ mod tests {
     fn a_lone_token_prefetches_the_pages_that_an_early_start_has_not_loaded() {
         let lists = KeySplits::new(&SHAPE, &[piece(32_767, 1)]);
         let early = AttentionShape { starts_early: true, ..SHAPE };
-        let mut order: Vec<_> = early.prefetch_order(512, &lists, 1).collect();
+        let mut order: Vec<_> = early.prefetch_order(512, &lists).collect();
         assert_eq!((&order[..3], &order[63..65]), (&[2, 10, 18][..], &[506, 3][..]));
         order.sort();
         assert!(order.into_iter().eq(0..512));
-        assert!(SHAPE.prefetch_order(512, &lists, 1).eq(0..512));
-        assert!(early.prefetch_order(512, &lists, 2).eq(0..512));
+        assert!(SHAPE.prefetch_order(512, &lists).eq(0..512));
     }
 
     #[test]

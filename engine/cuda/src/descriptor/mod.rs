@@ -121,8 +121,8 @@ impl Descriptor {
         let mut pieces = Vec::new();
         let mut tokens = Vec::new();
         let mut chunks = Vec::new();
-        let mut first_pages: Vec<u32> = Vec::new();
-        let step_tokens = step.tokens();
+        // Each with its rank among its piece's.
+        let mut ranked_pages: Vec<(usize, u32)> = Vec::new();
         for ((index, piece), log) in (0..).zip(&step.pieces).zip(plan.log_steps) {
             let count = piece.token_count() as i32;
             let pages = &piece.pages[..piece.end().div_ceil(PAGE_TOKENS)];
@@ -160,14 +160,16 @@ impl Descriptor {
                 let chunk = |offset| Chunk { piece: index, offset, count: (count - offset).min(CHUNK_TOKENS as i32) };
                 chunks.extend((0..count).step_by(CHUNK_TOKENS).map(chunk));
             } else if piece.position + 1 < plan.shape.sparse_from {
-                let order = plan.shape.prefetch_order(pages.len(), plan.key_splits, step_tokens);
-                first_pages.extend(order.map(|page| pages[page]).take(FIRST_PAGES - first_pages.len()));
+                let order = plan.shape.prefetch_order(pages.len(), plan.key_splits);
+                ranked_pages.extend(order.map(|page| pages[page]).enumerate().take(FIRST_PAGES / step.pieces.len()));
             }
         }
         header.pieces = self.list(&pieces);
         header.tokens = self.list(&tokens);
         header.chunks = self.list(&chunks);
-        header.first_pages = self.list(&first_pages);
+        // A step's attention ends with its slowest block, so every piece gets an equal share of the prefetch.
+        ranked_pages.sort_by_key(|&(rank, _)| rank);
+        header.first_pages = self.list(&Vec::from_iter(ranked_pages.into_iter().map(|(_, page)| page)));
     }
 
     /// Returns where the table starts. The sequence's images lie before it, as kernels/images.cuh has them.
