@@ -93,6 +93,14 @@ template <class T, class U>
 T atomicAdd(T* at, U more) {
     return (*at += more) - more;
 }
+inline u32 atomicInc(u32* at, u32 most) {
+    const u32 old = *at;
+    *at = old < most ? old + 1 : 0;
+    return old;
+}
+inline void atomicOr(u32* at, u32 bits) {
+    *at |= bits;
+}
 inline void __threadfence() {}
 static void __syncthreads() {
     running_block->sync_block();

@@ -81,48 +81,74 @@ DEVICE void add_sums(Sums<OCTETS>& sums, const Sums<OCTETS>& more) {
 // apart, in the lane that has the run's scale. The weights can go in as bare codes, and are scaled as sums.
 constexpr int MAX_TOKENS_BY_RUN = 2;
 
-// Column 2t + j of the result is run t of token j. `sums` holds only this lane's runs, until `add_runs`.
+// Column 2t + j of the result is run t of token j. `x` is that token's, as `load_matrices` gives it. The activations
+// also make up for how much too large the codes of each pair are.
+template <class F>
+DEVICE uint4 in_own_run(uint4 x) {
+    const u32 lane = threadIdx.x % 32;
+    const bool is_own_run = lane % 4 == lane / 4 / MAX_TOKENS_BY_RUN;
+    auto factor = [&](int pair) { return is_own_run ? F16_ONES - F::CODE_SHIFT * pair * F16_OCTAVES : 0; };
+    return {mul2(x.x, factor(0)), mul2(x.y, factor(1)), mul2(x.z, factor(2)), mul2(x.w, factor(3))};
+}
+
+// Adds the activations times codes of 1.
+template <class F>
+DEVICE void add_ones(float (&sums)[4], uint4 x) {
+    auto one = [](int pair) { return 0x10001u << F::CODE_SHIFT * pair; };
+    mma(sums, one(0), one(0), one(1), one(1), x.x, x.y);
+    mma(sums, one(2), one(2), one(3), one(3), x.z, x.w);
+}
+
+// Of the activations times the codes of a lane's two runs in a tile.
+template <class F>
+struct RunSums {
+    float of_codes[4] = {};
+    float of_high_nibbles[4] = {};
+
+    // Each `mma` takes two pairs of a row: neighbours, or else the low nibbles and then the high ones.
+    DEVICE void add(const Run<F> (&rows)[2], int eighth, const u8* table, uint4 x) {
+        u32 w[2][4];
+        UNROLL for (int r = 0; r < 2; r++) {
+            F::codes(rows[r].body, eighth, table, w[r]);
+        }
+        if constexpr (HAS_HIGH_NIBBLES<F>) {
+            mma(of_codes, w[0][0], w[1][0], w[0][2], w[1][2], x.x, x.z);
+            mma(of_high_nibbles, w[0][1], w[1][1], w[0][3], w[1][3], x.y, x.w);
+        } else {
+            mma(of_codes, w[0][0], w[1][0], w[0][1], w[1][1], x.x, x.y);
+            mma(of_codes, w[0][2], w[1][2], w[0][3], w[1][3], x.z, x.w);
+        }
+    }
+
+    // `of_ones` is what `add_ones` gave for each token.
+    DEVICE void scale_into(float (&sums)[4], const Run<F> (&rows)[2], const float* of_ones) const {
+        UNROLL for (int r = 0; r < 2; r++) {
+            const auto scaling = F::scaling(rows[r].head, rows[r].body, rows[r].index);
+            UNROLL for (int j = 0; j < MAX_TOKENS_BY_RUN && j < TOKENS; j++) {
+                const int at = 2 * r + j;
+                const float codes =
+                    HAS_HIGH_NIBBLES<F> ? fmaf(of_high_nibbles[at], 1.0f / 16, of_codes[at]) : of_codes[at];
+                sums[at] = scaling.add_run(sums[at], codes, of_ones[j]);
+            }
+        }
+    }
+};
+
+// `sums` holds only this lane's runs, until `add_runs`.
 template <int ROW_BYTES, class F>
 DEVICE void accumulate_by_run(Sums<OCTETS>& sums, const Runs<F, F>& runs, const u8* table, const u8* activations) {
-    const u32 lane = threadIdx.x % 32;
-    const u32 token = lane % MAX_TOKENS_BY_RUN % TOKENS;
-    const bool is_own_run = lane % 4 == lane / 4 / MAX_TOKENS_BY_RUN;
-    // The activations make up for how much too large the codes of each pair are.
-    auto factor = [&](int pair) { return is_own_run ? F16_ONES - F::CODE_SHIFT * pair * F16_OCTAVES : 0; };
-    auto code_of_one = [](int pair) { return 0x10001u << F::CODE_SHIFT * pair; };
-    auto run = [&](int i) -> const Run<F>& { return i < 2 ? runs.first[i % 2] : runs.second[i % 2]; };
-    // By tile. High nibbles have sums of their own.
-    float of_codes[2][4] = {};
-    float of_high_nibbles[2][4] = {};
+    const u32 token = threadIdx.x % MAX_TOKENS_BY_RUN % TOKENS;
+    RunSums<F> of_tiles[2];
     float of_ones[4] = {};
     UNROLL for (int eighth = 0; eighth < 4; eighth++) {
-        const uint4 loaded = load_matrices<false>(activations + token * ROW_BYTES + eighth_offset(eighth, token));
-        const u32 x[4] = {mul2(loaded.x, factor(0)), mul2(loaded.y, factor(1)), mul2(loaded.z, factor(2)),
-                          mul2(loaded.w, factor(3))};
-        u32 w[2][2][4];
-        UNROLL for (int i = 0; i < 4; i++) {
-            F::codes(run(i).body, eighth, table, w[i / 2][i % 2]);
-        }
-        // Each `mma` takes two pairs of a row: neighbours, or else the low nibbles and then the high ones.
-        UNROLL for (int step = 0; step < 2; step++) {
-            const int a = HAS_HIGH_NIBBLES<F> ? step : 2 * step;
-            const int b = HAS_HIGH_NIBBLES<F> ? a + 2 : a + 1;
-            auto& of_step = HAS_HIGH_NIBBLES<F> && step == 1 ? of_high_nibbles : of_codes;
-            UNROLL for (int t = 0; t < 2; t++) {
-                mma(of_step[t], w[t][0][a], w[t][1][a], w[t][0][b], w[t][1][b], x[a], x[b]);
-            }
-            mma(of_ones, code_of_one(a), code_of_one(a), code_of_one(b), code_of_one(b), x[a], x[b]);
-        }
+        const u8* row = activations + token * ROW_BYTES + eighth_offset(eighth, token);
+        const uint4 x = in_own_run<F>(load_matrices<false>(row));
+        of_tiles[0].add(runs.first, eighth, table, x);
+        of_tiles[1].add(runs.second, eighth, table, x);
+        add_ones<F>(of_ones, x);
     }
-    UNROLL for (int i = 0; i < 4; i++) {
-        const auto scaling = F::scaling(run(i).head, run(i).body, run(i).index);
-        UNROLL for (int j = 0; j < MAX_TOKENS_BY_RUN && j < TOKENS; j++) {
-            const int at = i % 2 * 2 + j;
-            const float codes = of_codes[i / 2][at];
-            const float all_codes = HAS_HIGH_NIBBLES<F> ? fmaf(of_high_nibbles[i / 2][at], 1.0f / 16, codes) : codes;
-            sums[i / 2][0][at] = scaling.add_run(sums[i / 2][0][at], all_codes, of_ones[j]);
-        }
-    }
+    of_tiles[0].scale_into(sums[0][0], runs.first, of_ones);
+    of_tiles[1].scale_into(sums[1][0], runs.second, of_ones);
 }
 
 // Leaves the sums as `accumulate` would have.

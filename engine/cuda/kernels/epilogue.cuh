@@ -36,6 +36,25 @@ DEVICE float4 streams_at(const Args& args, u32 token, u32 index) {
     return {at(0), at(1), at(2), at(3)};
 }
 
+// The streams that a lane's results of a MIX go with. A matmul of few tokens asks for them before it multiplies, which
+// spares its epilogue a trip to the L2 cache.
+template <int OCTETS>
+struct EarlyStreams {
+    static constexpr bool EXIST = EPILOGUE == MIX && OCTETS <= 2;
+    float4 of_tokens[EXIST ? 2 * OCTETS : 1];
+
+    DEVICE EarlyStreams(const Args& args, u32 pair, int first_token, int tokens) {
+        UNROLL for (int i = 0; EXIST && i < 2 * OCTETS; i++) {
+            const int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+            of_tokens[i] = streams_at(args, token < tokens ? first_token + token : 0, pair * 8 + threadIdx.x % 32 / 4);
+        }
+    }
+
+    DEVICE const float4* or_null() const {
+        return EXIST ? of_tokens : nullptr;
+    }
+};
+
 #if SCALED
 // What a warp's two tiles are multiplied by. A matrix's scales are null, or have a value for each expert.
 DEVICE float2 scales_of(const Args& args, int segment, u32 expert) {
@@ -56,7 +75,7 @@ DEVICE void apply_scales(Sums<OCTETS>& sums, float2 scales) {
 // The matrices that make an input were packed with their rows in its order.
 template <int OCTETS>
 DEVICE void epilogue(const Args& args, const Sums<OCTETS>& sums, int segment, int pair, const u32* output_rows,
-                     int tokens) {
+                     int tokens, const float4* early_streams = nullptr) {
     // A batch's loads are all asked for before its first store.
     constexpr int BATCH = OCTETS % 4 == 0 ? 8 : OCTETS % 2 == 0 ? 4 : 2;
     const u32 g = threadIdx.x % 32 / 4;
@@ -80,7 +99,8 @@ DEVICE void epilogue(const Args& args, const Sums<OCTETS>& sums, int segment, in
             rows[i] = output_rows[token_of(i) % TOKENS];
         }
         UNROLL for (int i = 0; EPILOGUE == MIX && i < BATCH; i++) {
-            streams[i] = streams_at(args, token_of(i) < tokens ? rows[i] : 0, index);
+            const u32 row = token_of(i) < tokens ? rows[i] : 0;
+            streams[i] = early_streams ? early_streams[done + i] : streams_at(args, row, index);
         }
         UNROLL for (int i = 0; i < BATCH; i++) {
             const bool wanted = token_of(i) < tokens;

@@ -1,41 +1,55 @@
-// How the jobs of grouped_matmul.cu are shared out among its blocks. The last segment is the routed one.
+// The jobs of grouped_matmul.cu, and how its teams share them out. A segment's jobs run through each group's pairs of
+// tiles in turn. The last segment is the routed one, and any before it is the shared expert.
+//
+// Most jobs are dealt out in equal ranges, so that a team seldom changes its group. The memory serves some
+// multiprocessors faster than others, so the last routed jobs go, CLAIM_JOBS at a time, to whichever team asks first.
 #pragma once
-#include "common.cuh"
+#include "step_groups.cuh"
 
-// Of one segment's jobs, which run through each group's pairs in turn.
-struct JobRange {
-    u32 first;
-    u32 end;
-};
+constexpr u32 NO_JOB = ~0u;
+static_assert(SEGMENTS <= 2);
 
-// The segments' jobs lie end to end, each as long as its segment's `job_cost`, and every block has an equal stretch.
-class JobShares {
+// Gives a loader its team's jobs in a segment.
+class JobQueue {
   public:
-    DEVICE JobShares(const Args& args) : args(args) {
-        UNROLL for (int segment = 0; segment < SEGMENTS; segment++) {
-            total += cost_of(segment);
+    // The dealt jobs of the segments lie end to end, each as long as its cost, and every team has an equal stretch.
+    DEVICE JobQueue(const Args& args, const Groups& groups, bool is_routed, u32 team) : claims(args.claims) {
+        const u32 routed_jobs = groups.counts[SEGMENTS - 1] * ROUTED_PAIRS;
+        const u32 dealt = routed_jobs * DEALT_PERCENT / 100;
+        const int shared_cost = SEGMENTS > 1 ? groups.counts[0] * SHARED_PAIRS * SHARED_JOB_COST : 0;
+        const u32 total = shared_cost + dealt;
+        auto first_job = [&](u32 index) {
+            const int start = total * index / ALL_TEAMS;
+            return is_routed ? max(start - shared_cost, 0) : divide_up(min(start, shared_cost), SHARED_JOB_COST);
+        };
+        next = first_job(team);
+        end = first_job(team + 1);
+        first_undealt = dealt;
+        all_jobs = is_routed ? routed_jobs : 0;
+    }
+
+    // Lane 0 asks for the jobs after those that the team has. Nothing waits for the answer until the next `take`.
+    DEVICE void claim_ahead() {
+        if (next >= end && first_undealt < all_jobs) {
+            // The compiler would turn `atomicAdd` into code that waits for the answer at once.
+            claim = atomicInc(claims, ~0u);
         }
     }
 
-    // This block's.
-    DEVICE JobRange range(int segment) const {
-        return {first_job(blockIdx.x, segment), first_job(blockIdx.x + 1, segment)};
+    // `claim_ahead` must come before each call, until one returns NO_JOB.
+    DEVICE u32 take() {
+        if (next >= end) {
+            next = first_undealt + __shfl_sync(WARP, claim, 0) * CLAIM_JOBS;
+            end = min(next + CLAIM_JOBS, all_jobs);
+        }
+        return next < end ? next++ : NO_JOB;
     }
 
   private:
-    const Args& args;
-    u32 total = 0;
-
-    DEVICE int cost_of(int segment) const {
-        const int routed_groups = *(const int*)args.counters;
-        const int groups = segment == SEGMENTS - 1 ? routed_groups : divide_up(*(const int*)args.tokens, TOKENS);
-        return groups * args.pairs[segment].number() * args.job_cost[segment].number();
-    }
-
-    DEVICE u32 first_job(u32 block, int segment) const {
-        static_assert(SEGMENTS <= 2);
-        const int start = total / gridDim.x * block + total % gridDim.x * block / gridDim.x;
-        const int within = segment == 0 ? min(start, cost_of(0)) : max(start - cost_of(0), 0);
-        return divide_up(within, args.job_cost[segment].number());
-    }
+    u32* claims;
+    u32 next;
+    u32 end;
+    u32 first_undealt;
+    u32 all_jobs;
+    u32 claim = 0;
 };

@@ -101,6 +101,10 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
     const u32 own_rounds = pair < pairs ? (end_unit - first_unit + K_WARPS - 1 - k_warp) / K_WARPS : 0;
     auto stage_of = [&](u32 round) { return stages + round % STAGES * STAGE_BYTES; };
 
+#if RELEASES_AT_ONCE
+    // Attention can then start on the old keys while the kernels before this one still run.
+    release_next_kernel();
+#endif
     // Without an early start, this lookup would keep the first weights waiting, so it comes after they are asked for.
     Prefetch next_kernel = HOPPER ? Prefetch::of_step(args) : Prefetch();
     bool is_on_host = false;
@@ -233,6 +237,7 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
         }
         load_activations(round);
     }
+    const EarlyStreams<OCTETS> streams(args, min(pair, pairs - 1), first, tokens);
     if constexpr (!HOPPER && !ROUTED) {
         next_kernel = Prefetch::of_step(args);
     }
@@ -298,7 +303,7 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
 #if SCALED
         apply_scales<OCTETS>(sums, common.scales);
 #endif
-        epilogue<OCTETS>(args, sums, segment, pair, common.output_rows, tokens);
+        epilogue<OCTETS>(args, sums, segment, pair, common.output_rows, tokens, streams.or_null());
     }
 }
 

@@ -194,6 +194,7 @@ struct Kind {
         if (threadIdx.x < TOKENS) {
             output_rows[threadIdx.x] = group.output_row;
         }
+        const EarlyStreams<1> streams(args, min(pair, pairs - 1), 0, group.tokens);
 #if COMPUTES_LOW_RANK
         auto put = [&](int token, int quad, uint2 values) { put_quad(input, token, quad, values); };
         compute_low_rank<STEP_TOKENS>(args, max(group.tokens, 1), halves * 32, block == 0 && group.tokens > 0, put);
@@ -252,7 +253,7 @@ struct Kind {
 #if SCALED
             apply_scales<1>(sums, scales_of(args, segment, group.expert));
 #endif
-            epilogue<1>(args, sums, segment, pair, output_rows, group.tokens);
+            epilogue<1>(args, sums, segment, pair, output_rows, group.tokens, streams.or_null());
         }
     }
 };

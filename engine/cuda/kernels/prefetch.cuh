@@ -1,7 +1,7 @@
 // While a matmul of few tokens finishes and the next kernel starts, the memory would idle. Asking for what comes next
 // into the L2 cache fills that gap. PREFETCH_NEXT says what the next kernel reads first, of which up to PREFETCH_BYTES
 // are asked for. If PREFETCH_WEIGHTS, so are the first weights of the next matmul. On Hopper, the experts of one token
-// ask for PAGES too, which are those of the next layer.
+// ask for PAGES too, which are those of the next layer. grouped_matmul.cu cuts its own portions.
 #pragma once
 #include "step.cuh"
 

@@ -74,17 +74,44 @@ fn one_of_each(blueprint: &Blueprint) -> Vec<Variant> {
     variants.chain(blueprint.variants().into_iter().filter(|variant| variant.kernel == "pack")).collect()
 }
 
-/// The experts' launches of kernels/grouped_matmul.cu in one layer of a decode step. The fixtures' formats have none.
-fn grouped_variants(card: &Card, sequences: usize) -> Vec<Variant> {
-    let limits = Limits { slots: sequences, pages: sequences, batch_outputs: sequences, context: 64, ..LIMITS };
-    let mut blueprint = Blueprint::new(&published_model("qwen3.6-35b-a3b"), &limits, card, &options()).unwrap();
+/// The decode step for so many sequences.
+fn decode_blueprint(model: &Model, card: &Card, sequences: usize, options: &CudaOptions) -> Blueprint {
+    let limits =
+        Limits { slots: sequences, pages: sequences, batch_tokens: sequences, batch_outputs: sequences, context: 64 };
+    let mut blueprint = Blueprint::new(model, &limits, card, options).unwrap();
     blueprint.programs.retain(|program| program.kind == ProgramKind::Decode && program.rows == sequences);
-    one_of_each(&blueprint).into_iter().filter(|variant| variant.kernel == "grouped_matmul").collect()
+    blueprint
+}
+
+/// The launches of kernels/grouped_matmul.cu in such a step. The fixtures' formats have none.
+fn grouped_variants(name: &str, card: &Card, sequences: usize, options: &CudaOptions) -> Vec<Variant> {
+    let variants = decode_blueprint(&published_model(name), card, sequences, options).variants();
+    variants.into_iter().filter(|variant| variant.kernel == "grouped_matmul").collect()
 }
 
 #[test]
-fn only_a_few_sequences_take_the_grouped_matmul() {
-    assert_eq!([1, 2, 16, 32].map(|sequences| grouped_variants(&card(90), sequences).len()), [0, 2, 2, 0]);
+fn several_sequences_take_the_grouped_matmul_and_few_also_route_in_it() {
+    let model = published_model("qwen3.6-35b-a3b");
+    let kernels = |sequences| {
+        let blueprint = decode_blueprint(&model, &card(90), sequences, &options());
+        let has = |kernel| blueprint.programs[0].launches.iter().any(|launch| launch.variant.kernel == kernel);
+        (has("grouped_matmul"), has("route"))
+    };
+    let expected = [(false, false), (true, false), (true, false), (true, true), (true, true), (false, true)];
+    assert_eq!([1, 2, 16, 32, 128, 256].map(kernels), expected);
+}
+
+/// With both of its formats for gate and up, it has every wide table.
+#[test]
+fn flash_nexts_grouped_matmuls_compile() {
+    for deterministic in [false, true] {
+        let options = CudaOptions { deterministic, ..options() };
+        let variants = grouped_variants("qwen3.8-flash-next", &card(90), 128, &options);
+        for format in ["IQ1_S", "IQ2_XXS", "IQ4_NL"] {
+            assert!(variants.iter().any(|variant| variant.source().contains(format)), "{format}");
+        }
+        compile(&card(90), &variants);
+    }
 }
 
 #[test]
@@ -106,7 +133,7 @@ fn every_kernel_compiles_for_every_supported_architecture() {
         let mut variants = one_of_each(&Blueprint::new(&fixture(), &LIMITS, &card, &options).unwrap());
         let of_encoder = one_of_each(&Blueprint::of_encoder(&vision, 64, &card).unwrap());
         variants.extend(of_encoder.into_iter().filter(|variant| !MATMULS.contains(&variant.kernel)));
-        variants.extend(grouped_variants(&card, 4));
+        variants.extend(grouped_variants("qwen3.6-35b-a3b", &card, 4, &self::options()));
         for kernel in FILES.iter().filter_map(|file| file.0.strip_suffix(".cu")) {
             let launched = variants.iter().any(|variant| variant.kernel == kernel);
             let left_out: &[&str] =
@@ -171,7 +198,10 @@ fn sum_orders(program: &crate::program::Program) -> Vec<(&'static str, Vec<Optio
             "matvec" if launch.variant.constant("IN_FIXED_ORDER") == Some(1) => {
                 return Some(("matmul", ["ORDER_K_WARPS", "PARTS"].map(|name| launch.variant.constant(name)).to_vec()));
             }
-            "matvec" => &["K_WARPS", "PARTS"],
+            "grouped_matmul" if launch.variant.source().contains("#define IN_FIXED_ORDER 1") => {
+                return Some(("matmul", vec![Some(1), launch.variant.constant("PARTS")]));
+            }
+            "matvec" | "grouped_matmul" => &["K_WARPS", "PARTS"],
             "attention" | "prompt_attention" => &["THREADS", "WARP_KEYS"],
             "merge_splits" => &["PAIRS"],
             "rope_cache" => &["WARP_HEADS"],

@@ -8,8 +8,25 @@ DEVICE u32 odd_scale(const u32* head, u32 small, float divisor) {
     return halves(scale, scale);
 }
 
-DEVICE float odd_multiple(float scale, u32 small) {
+// The BITS bits of `word` from bit FIRST up, as a float. A conversion would take longer than setting them into the
+// mantissa of a power of two.
+template <int FIRST, int BITS>
+DEVICE float field_as_float(u32 word) {
+    constexpr float POWER = 1 << (23 - FIRST);
+    return __uint_as_float(and_or(word, (1 << BITS) - 1 << FIRST, __float_as_uint(POWER))) - POWER;
+}
+
+DEVICE float odd_multiple(float scale, float small) {
     return fmaf(2 * scale, small, scale);
+}
+
+// 128 × (2 × small + 1) in both halves, where `small` is the BITS bits from bit 4 of this `byte` of `word`.
+template <int BITS>
+DEVICE u32 odd_whole_number(u32 word, int byte) {
+    // An f16 of 16,384, in which bit 4 counts 256.
+    constexpr u32 LARGE_BASE = 0x74007400;
+    const u32 both = pick_bytes(word, 0, byte * 0x1111);
+    return sub2(and_or(both, ((1 << BITS) - 1) * 0x100010, LARGE_BASE | 0x80008), LARGE_BASE);
 }
 
 // A word of the table is eight levels. Moved to the top of a half, the two bits of one are an f16 of 0, 2 or -2.
@@ -22,7 +39,7 @@ DEVICE void ternary(const u8* table, u32 offset, bool down, u32 half_scale, u32 
     }
 }
 
-// The body is two bits of the scale, four 11-bit indices, the scale's third bit and the direction.
+// The body is four 11-bit indices, three bits of the scale, and the direction.
 struct IQ1_S {
     static constexpr int BLOCK_RUNS = 8;
     static constexpr int BLOCK_BYTES = 50;
@@ -33,9 +50,9 @@ struct IQ1_S {
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
         u32 high = read16(block + 34 + 2 * run);
-        u64 bits = (high >> 12 & 3) | (u64)(high >> 14) << 46;
+        u64 bits = (u64)(high >> 12) << 44;
         UNROLL for (int i = 0; i < 4; i++) {
-            bits |= (u64)(block[2 + 4 * run + i] | (high >> 3 * i & 7) << 8) << (11 * i + 2);
+            bits |= (u64)(block[2 + 4 * run + i] | (high >> 3 * i & 7) << 8) << 11 * i;
         }
         body[0] = (u32)bits;
         body[1] = bits >> 32;
@@ -43,11 +60,13 @@ struct IQ1_S {
     }
 
     static DEVICE u32 table_offset(const u32* body, int eighth) {
-        return (u32)(((u64)body[1] << 32 | body[0]) >> 11 * eighth) & 8188;
+        const u64 bits = (u64)body[1] << 32 | body[0];
+        const u32 moved = eighth == 0 ? body[0] << 2 : eighth == 3 ? body[1] << 1 : bits >> (11 * eighth - 2);
+        return moved & 8188;
     }
 
     static DEVICE u32 small_scale(const u32* body) {
-        return (body[0] & 3) | (body[1] >> 12 & 4);
+        return body[1] >> 12 & 7;
     }
 
     static DEVICE void decode(const u32* head, const u32* body, int, int eighth, const u8* table, u32 (&out)[4]) {
@@ -63,9 +82,27 @@ struct IQ1_S {
     }
 
     static DEVICE Scaling scaling(const u32* head, const u32* body, int) {
-        return {odd_multiple(low_half(head[0]), small_scale(body)), body[1] >> 15 ? -1.125f : -0.875f};
+        const float offset = fmaf(field_as_float<15, 1>(body[1]), -0.25f, -0.875f);
+        return {odd_multiple(low_half(head[0]), field_as_float<12, 3>(body[1])), offset};
+    }
+
+    // (2 × small + 1) × (8 × code - 7 or 9) × 2^-20
+    static DEVICE void whole_numbers(const u32* body, int eighth, const u8* table, u32 (&out)[4]) {
+        const u32 odd = odd_whole_number<3>(body[1], 1);
+        auto scale = [&](int pair) { return pair == 0 ? odd : mul2(odd, F16_ONES - CODE_SHIFT * pair * F16_OCTAVES); };
+        const u32 offset = mul2(scale(3), SIGNS | (body[1] >> 15 ? 8 * 9 : 8 * 7) * 0x10001);
+        codes(body, eighth, table, out);
+        UNROLL for (int i = 0; i < 4; i++) {
+            out[i] = fma2(out[i], scale(i), offset);
+        }
+    }
+
+    static DEVICE float unit_factor(const u32* head) {
+        return low_half(head[0]) * 0x1p17f;
     }
 };
+template <>
+constexpr bool HAS_UNIT_FACTOR<IQ1_S> = true;
 template <>
 constexpr bool HAS_CODES<IQ1_S> = true;
 
@@ -126,9 +163,10 @@ struct IQ2_XXS {
     static constexpr int BODY = 8;
     static constexpr int TABLE = 1024;
     static constexpr int CODE_SHIFT = 0;
-    // 128 plus and minus 8, 25 and 43.
-    static constexpr u32 POSITIVE = 0x80808080 + 0x2b1908;
-    static constexpr u32 NEGATIVE = 0x80808080 - 0x2b1908;
+    // 8, 25 and 43, and then 128 plus and minus those.
+    static constexpr u32 MAGNITUDES = 0x2b1908;
+    static constexpr u32 POSITIVE = 0x80808080 + MAGNITUDES;
+    static constexpr u32 NEGATIVE = 0x80808080 - MAGNITUDES;
 
     static DEVICE void pack(const u8* block, int run, u32* head, u32* body) {
         const u32 stored = read32(block + 6 + 8 * run);
@@ -173,7 +211,23 @@ struct IQ2_XXS {
     static DEVICE Scaling scaling(const u32* head, const u32* body, int) {
         return {odd_multiple(low_half(head[0]) / 8, small_scale(body) >> 28), -128};
     }
+
+    // (2 × small + 1) × level × 2^-17
+    static DEVICE void whole_numbers(const u32* body, int eighth, const u8* table, u32 (&out)[4]) {
+        const u32 scale = odd_whole_number<4>(small_scale(body), 3);
+        const u32 offset = mul2(scale, SIGNS | 128 * 0x10001);
+        codes(body, eighth, table, out);
+        UNROLL for (int i = 0; i < 4; i++) {
+            out[i] = fma2(out[i], scale, offset);
+        }
+    }
+
+    static DEVICE float unit_factor(const u32* head) {
+        return low_half(head[0]) * 0x1p14f;
+    }
 };
+template <>
+constexpr bool HAS_UNIT_FACTOR<IQ2_XXS> = true;
 template <>
 constexpr bool HAS_CODES<IQ2_XXS> = true;
 

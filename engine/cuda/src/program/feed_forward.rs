@@ -18,6 +18,16 @@ const MAX_ROUTER_PARTS: usize = 4;
 /// Up to an average of 48 tokens for each expert, jobs of 64 measure faster.
 const MIN_TOKENS_FOR_WIDE_JOBS: usize = 73;
 
+/// Of the gate and up matmul, and of the down matmul.
+fn mlp_operands<'a>(mlps: &[&'a Mlp], last_is_routed: bool) -> [Vec<Operand<'a>>; 2] {
+    let operands = |matrices: fn(&Mlp) -> Operand| {
+        let routed = |index| last_is_routed && index + 1 == mlps.len();
+        mlps.iter().enumerate().map(|(index, mlp)| Operand { routed: routed(index), ..matrices(mlp) }).collect()
+    };
+    let gate_and_up = operands(|mlp| Operand { second: Some(&mlp.up), ..Operand::plain(&mlp.gate) });
+    [gate_and_up, operands(|mlp| Operand::plain(&mlp.down))]
+}
+
 impl Builder<'_> {
     pub fn add_experts(&mut self, layer: usize, entry: &Entry, block: &Experts) {
         let (input, norm) = match entry {
@@ -35,15 +45,17 @@ impl Builder<'_> {
         let mut routing = self.routing(block);
         let weights = self.per_row(scratch::EXPERT_WEIGHTS, routing.experts_per_token);
         let route = route(self.rows, self.card, &routing, &logits, weights);
+        let mlps: Vec<_> = shared.map(|shared| &shared.mlp).into_iter().chain([&block.routed]).collect();
+        let can_group = |operands: &Vec<_>| self.can_group_tokens(operands, &routing);
+        let matmuls_can_route = self.rows == 1 || mlp_operands(&mlps, true).iter().all(can_group);
         let mut absorbs = None;
         if self.layout.expert_cache.layers.contains_key(&layer) {
             routing.cached = Some(self.fetch_experts(layer, &routing, route));
-        } else if self.rows == 1 {
+        } else if matmuls_can_route {
             absorbs = Some(Absorbed::Route(&route));
         } else {
             self.push(route.clone());
         }
-        let mlps: Vec<_> = shared.map(|shared| &shared.mlp).into_iter().chain([&block.routed]).collect();
         let prefetch = match self.prefetches_next_layer() {
             true => self.next_layer_prefetch(layer).filter(|_| routing.cached.is_none()),
             false => self.down_prefetch(&routing, &block.routed),
@@ -94,7 +106,8 @@ impl Builder<'_> {
     /// What the gate and up matmul prefetches of the same experts' down matrices.
     fn down_prefetch(&mut self, routing: &Routing, Mlp { down, .. }: &Mlp) -> Option<Prefetch> {
         let start = match routing.cached {
-            None if self.is_on_host => return None,
+            // Without the early start, the kernel waits for its prefetches for longer than they save the next one.
+            None if self.is_on_host || !self.card.hopper => return None,
             None => self.layout.tiles(down, Order::Natural, false),
             // With Hopper's early start it gains nothing.
             Some(_) if self.card.hopper => return None,
@@ -113,16 +126,12 @@ impl Builder<'_> {
         prefetch: Option<Prefetch>,
         input: Activations,
     ) {
-        let operands = |matrices: fn(&Mlp) -> Operand| {
-            let routed = |index| routing.is_some() && index + 1 == mlps.len();
-            mlps.iter().enumerate().map(|(index, mlp)| Operand { routed: routed(index), ..matrices(mlp) }).collect()
-        };
-        let gate_and_up = operands(|mlp| Operand { second: Some(&mlp.up), ..Operand::plain(&mlp.gate) });
+        let [gate_and_up, down] = mlp_operands(mlps, routing.is_some());
         let gate_and_up = Matmul { routing, prefetch, absorbs, ..Matmul::new(Epilogue::SwiGlu, gate_and_up, input) };
         let hidden_stride = padded(mlps.iter().map(|mlp| mlp.gate.rows()).max().unwrap_or(0));
         let hidden = self.multiply_into_input("gate and up", gate_and_up, scratch::HIDDEN, hidden_stride);
 
-        let down = Matmul::new(Epilogue::Down, operands(|mlp| Operand::plain(&mlp.down)), hidden);
+        let down = Matmul::new(Epilogue::Down, down, hidden);
         let down = if routing.is_some() { Matmul { routing, absorbs, ..down } } else { down.split_k() };
         self.end_block("down", down);
     }

@@ -18,7 +18,7 @@ pub enum Absorbed<'a> {
     LowRank(&'a Launch),
     /// See kernels/add_norm.cuh.
     Norm(&'a Launch),
-    /// See kernels/expert_group.cuh.
+    /// See kernels/expert_group.cuh and kernels/step_groups.cuh.
     Route(&'a Launch),
 }
 
@@ -40,7 +40,9 @@ impl<M> Builder<'_, M> {
                 launch.switch("COMPUTES_LOW_RANK", true).constants([("STEP_TOKENS", self.rows)]).absorb(omitted)
             }
             Some(Absorbed::Norm(omitted)) => launch.switch("COMPUTES_NORM", true).absorb(omitted),
-            Some(Absorbed::Route(omitted)) => launch.switch("CHOOSES_EXPERTS", true).absorb(omitted),
+            Some(Absorbed::Route(omitted)) => {
+                launch.switch("CHOOSES_EXPERTS", true).constants([("STEP_TOKENS", self.rows)]).absorb(omitted)
+            }
         }
     }
 }

@@ -3,7 +3,7 @@
 //! A launch takes microseconds, so it is fastest when all its blocks are resident at once and each warp has few rounds.
 //! As for the other kernels, the choice depends only on the sizes and the card.
 
-use super::{Absorbed, Matmul, Operand, PAIR_ROWS, Plan, ROUND_COLUMNS};
+use super::{Absorbed, Epilogue, Matmul, Operand, PAIR_ROWS, Plan, ROUND_COLUMNS};
 use crate::formats::Tiling;
 use crate::launch::Launch;
 use crate::program::builder::{Builder, Role};
@@ -20,6 +20,7 @@ const STREAMING_ROUNDS: usize = 4;
 /// A matrix too small to give every multiprocessor a block is cut into this many parts, if each keeps so many warps.
 const SMALL_MATRIX_PARTS: usize = 4;
 const SMALL_MATRIX_K_WARPS: usize = 4;
+const MAX_LARGE_BLOCK_TOKENS: usize = 4;
 /// With this many pairs for each multiprocessor, as in the output head, kernels/matmul.cu is as fast or faster.
 const PLENTY_OF_PAIRS: usize = 32;
 /// At least this many blocks must fit a multiprocessor's shared memory.
@@ -80,8 +81,8 @@ impl<M> Builder<'_, M> {
     fn prefers_matvec(&self, matmul: &Matmul) -> bool {
         let is_plenty = matmul.pairs(matmul.main_operand()) >= PLENTY_OF_PAIRS * self.card.multiprocessors;
         let suits_several_tokens = match self.card.hopper {
-            // Bulk copies stream the larger matrices as fast.
-            true => matmul.most_parts > 1,
+            // Bulk copies stream the other matrices as fast. A mixer's kernels can start beside this one's small blocks.
+            true => matmul.most_parts > 1 || matmul.epilogue == Epilogue::Store,
             false => matmul.routing.is_none(),
         };
         self.rows <= MAX_MATVEC_TOKENS && !is_plenty && (self.rows == 1 || suits_several_tokens)
@@ -91,7 +92,7 @@ impl<M> Builder<'_, M> {
         let (main, multiprocessors) = (matmul.main_operand(), self.card.multiprocessors);
         let is_small = matmul.pairs(main) * SMALL_MATRIX_PARTS <= multiprocessors;
         // Fewer parts are quicker to add up, and an early start hides how long a large block takes to load.
-        let has_large_blocks = is_small && self.rows == 1 && self.card.hopper;
+        let has_large_blocks = is_small && self.rows <= MAX_LARGE_BLOCK_TOKENS && self.card.hopper;
         let most_k_warps = if has_large_blocks { 2 * MAX_K_WARPS } else { MAX_K_WARPS };
         let with_rounds = |rounds: usize, depth: usize| {
             let shares = main.rounds().div_ceil(rounds);
@@ -104,7 +105,9 @@ impl<M> Builder<'_, M> {
             shape.k_warps <= most_k_warps && shape.first_blocks(matmul)[matmul.operands.len()] <= resident
         };
         if self.rows == 1 && main.rounds() <= MAX_K_WARPS {
-            return with_rounds(1, 1);
+            // Half the warps leave more of the experts' down matmul room to start beside the one before it.
+            let is_halved = matmul.routing.is_some() && matmul.epilogue == Epilogue::Down && main.rounds() % 2 == 0;
+            return if is_halved { with_rounds(2, 2) } else { with_rounds(1, 1) };
         }
         let rounds_and_depths = [(1, 1), (2, 2), (2, 1)].into_iter().chain((3..=MAX_ROUNDS).map(|rounds| (rounds, 2)));
         let mut shapes = rounds_and_depths.map(|(rounds, depth)| with_rounds(rounds, depth));

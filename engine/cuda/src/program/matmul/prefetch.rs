@@ -10,11 +10,13 @@ const MAX_NEXT_KERNEL_BYTES: usize = 12 << 20;
 const MAX_CACHED_EXPERT_BYTES: usize = 6 << 20;
 /// More would still be on its way when the router ends, and would hold the router up.
 const MAX_NEXT_LAYER_BYTES: usize = 8 << 20;
-const MAX_NEXT_WEIGHT_BYTES: usize = 4 << 20;
+const MAX_NEXT_WEIGHT_BYTES: usize = 6 << 20;
+/// kernels/grouped_matmul.cu spreads its requests over its last jobs, so it can ask for more.
+const MAX_GROUPED_BYTES: usize = 20 << 20;
 /// Each prefetch takes at most this part of the L2 cache, since a line that is evicted unread is loaded twice.
 const L2_DIVISOR: usize = 4;
-/// While a missed expert crosses the link, little else passes through the cache.
-const MISS_L2_DIVISOR: usize = 2;
+/// While a missed expert crosses the link, or as kernels/grouped_matmul.cu ends, little else passes through the cache.
+const QUIET_L2_DIVISOR: usize = 2;
 
 /// What the next kernel will read.
 #[derive(Clone, Copy)]
@@ -31,24 +33,34 @@ impl<M> Builder<'_, M> {
         self.card.hopper && self.rows == 1
     }
 
-    /// Adds what kernels/prefetch.cuh needs. The next matmul's weights are filled in when it is written.
+    fn is_decoding(&self) -> bool {
+        !matches!(self.kind, ProgramKind::Mixed | ProgramKind::Head)
+    }
+
+    /// Adds what kernels/prefetch.cuh needs.
     pub(super) fn with_prefetches(&self, launch: Launch, matmul: &Matmul, prefetch: Option<Prefetch>) -> Launch {
-        let is_decoding = !matches!(self.kind, ProgramKind::Mixed | ProgramKind::Head);
+        let is_grouped = launch.variant.kernel == "grouped_matmul";
         let most_bytes = match matmul.routing {
-            Some(routing) if routing.cached.is_some() => MAX_CACHED_EXPERT_BYTES,
-            Some(_) if self.prefetches_next_layer() => MAX_NEXT_LAYER_BYTES,
-            _ => MAX_NEXT_KERNEL_BYTES,
+            Some(routing) if routing.cached.is_some() => self.prefetch_limit(MAX_CACHED_EXPERT_BYTES),
+            Some(_) if self.prefetches_next_layer() => self.prefetch_limit(MAX_NEXT_LAYER_BYTES),
+            Some(_) if is_grouped => MAX_GROUPED_BYTES.min(self.card.l2_bytes / QUIET_L2_DIVISOR),
+            _ => self.prefetch_limit(MAX_NEXT_KERNEL_BYTES),
         };
-        let launch = match prefetch.filter(|_| is_decoding) {
+        let launch = match prefetch.filter(|_| self.is_decoding()) {
             Some(Prefetch { what, start, size }) => launch
                 .define("PREFETCH_NEXT", what)
-                .constants([("PREFETCH_BYTES", self.prefetch_limit(most_bytes))])
+                .constants([("PREFETCH_BYTES", most_bytes)])
                 .argument("prefetch", start)
                 .argument("prefetch_size", size),
             None => launch.define("PREFETCH_NEXT", "NOTHING"),
         };
         // On Hopper the next matmul starts early and loads its own weights.
-        match is_decoding && !self.card.hopper {
+        if self.card.hopper { launch } else { self.with_weight_prefetch(launch) }
+    }
+
+    /// The next matmul's weights are filled in when it is written.
+    pub(super) fn with_weight_prefetch(&self, launch: Launch) -> Launch {
+        match self.is_decoding() {
             true => launch
                 .switch("PREFETCH_WEIGHTS", true)
                 .argument("next_weights", Argument::NULL)
@@ -63,12 +75,17 @@ impl<M> Builder<'_, M> {
         let is_on_card = matches!(weights, Argument::Address(Region::Weights, _));
         // The experts take longest in a routed matmul, and they are not known in time.
         if let Some(last) = self.prefetcher.filter(|_| is_on_card && matmul.routing.is_none()) {
-            let bytes = matmul.order().total_bytes(matmul.operands[0].first);
-            let bytes = bytes.min(self.prefetch_limit(MAX_NEXT_WEIGHT_BYTES));
+            // A matmul's matrices lie one after another.
+            let all_bytes = matmul.traffic().fixed;
+            let bytes = match self.card.hopper {
+                false => all_bytes.min(self.prefetch_limit(MAX_NEXT_WEIGHT_BYTES)),
+                // A matmul that starts early has time to load this much by itself.
+                true if all_bytes <= MAX_NEXT_KERNEL_BYTES => 0,
+                true => self.prefetch_limit(MAX_NEXT_KERNEL_BYTES),
+            };
             self.launch_mut(last).set_argument("next_weights", weights);
             self.launch_mut(last).set_argument("next_weight_bytes", bytes);
-            // A matmul's matrices lie one after another.
-            let bytes_on_a_miss = matmul.traffic().fixed.min(self.card.l2_bytes / MISS_L2_DIVISOR);
+            let bytes_on_a_miss = all_bytes.min(self.card.l2_bytes / QUIET_L2_DIVISOR);
             self.launch_mut(last).set_argument("miss_weight_bytes", bytes_on_a_miss);
         }
         self.prefetcher = launch.has_argument("next_weights").then(|| self.launch_count());

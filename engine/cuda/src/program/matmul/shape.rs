@@ -159,6 +159,10 @@ impl Problem {
         self.works.iter().map(|work| work.pairs.div_ceil(shape.of(work).row_warps) * work.groups * shape.parts).sum()
     }
 
+    pub fn launched_warps(&self, shape: &Shape) -> usize {
+        self.blocks(shape) * shape.row_warps * shape.k_warps
+    }
+
     /// The fastest shape that sums in this order, and its cycles. None if no such shape fits.
     pub fn solve_in_order(&self, SumOrder { k_warps, parts }: SumOrder, card: &Card) -> Option<(f64, Shape)> {
         let layouts = (1..=8).flat_map(|row_warps| (1..=8).map(move |resident| (row_warps, resident)));

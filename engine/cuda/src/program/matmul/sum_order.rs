@@ -14,9 +14,10 @@ use crate::Card;
 pub const MAX_GROUP_TOKENS: usize = 16;
 /// The batch for which a division is chosen. It must not depend on the backend's limits.
 const MIDDLING_ROWS: usize = 32;
-const MIDDLING_GROUP_TOKENS: usize = 8;
 /// A block may take fewer tokens than usual, down to this, to make room for more columns.
 const LEAST_BLOCK_TOKENS: usize = 8;
+/// For each multiprocessor.
+const MIN_WARPS: usize = 2;
 /// Routers are this small, and so are the gated residual's matrices.
 const MAX_SMALL_MATRIX_BYTES: usize = 4 << 20;
 
@@ -41,8 +42,17 @@ pub struct Shapes {
 
 impl Shapes {
     pub fn fastest(&mut self, matmul: &Matmul, rows: usize, card: &Card) -> (Problem, Shape) {
-        let problem = Problem::new(matmul, rows, usual_tokens(matmul, rows));
-        let shape = self.solve(&problem, card);
+        let mut with_tokens = |tokens| {
+            let problem = Problem::new(matmul, rows, tokens);
+            let shape = self.solve(&problem, card);
+            (problem, shape)
+        };
+        let (problem, shape) = with_tokens(usual_tokens(matmul, rows));
+        // The activations of many tokens can leave a small shared memory no room for warps that share out the columns.
+        let has_few_warps = problem.launched_warps(&shape) < MIN_WARPS * card.multiprocessors;
+        if has_few_warps && shape.k_warps == 1 && shape.tokens > 2 * LEAST_BLOCK_TOKENS && matmul.routing.is_none() {
+            return with_tokens(shape.tokens / 2);
+        }
         (problem, shape)
     }
 
@@ -76,14 +86,16 @@ impl Shapes {
         solved.min_by(|a, b| a.0.total_cmp(&b.0))
     }
 
-    /// The order for all decode programs: the fastest for a middling batch, if the largest has room for it too.
+    /// The order for all decode programs: the fastest for a middling batch, if the largest has room for it too. Experts
+    /// have the only order that kernels/grouped_matmul.cu knows.
     pub fn decode_order(&mut self, matmul: &Matmul, card: &Card) -> SumOrder {
-        let is_routed = matmul.routing.is_some();
-        let tokens = if is_routed { MIDDLING_GROUP_TOKENS } else { block_tokens(MIDDLING_ROWS) };
-        let Shape { k_warps, parts, .. } = self.solve(&Problem::new(matmul, MIDDLING_ROWS, tokens), card);
+        if matmul.routing.is_some() {
+            return SumOrder::PLAIN;
+        }
+        let problem = Problem::new(matmul, MIDDLING_ROWS, block_tokens(MIDDLING_ROWS));
+        let Shape { k_warps, parts, .. } = self.solve(&problem, card);
         let order = SumOrder { k_warps, parts };
-        let most_tokens = if is_routed { MAX_GROUP_TOKENS } else { LEAST_BLOCK_TOKENS };
-        let fits = self.best_in_order(matmul, MIDDLING_ROWS, most_tokens, order, card).is_some();
+        let fits = self.best_in_order(matmul, MIDDLING_ROWS, LEAST_BLOCK_TOKENS, order, card).is_some();
         if fits { order } else { SumOrder::PLAIN }
     }
 }

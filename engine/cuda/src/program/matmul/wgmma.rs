@@ -17,7 +17,7 @@ const STAGE_ALIGNMENT: usize = 1024;
 /// For the barriers, the jobs' descriptions and aligning the stages.
 const OTHER_SHARED_BYTES: usize = 6 << 10;
 /// The kernel wins in smaller steps too, if each multiprocessor has this many tokens times blocks of rows.
-const MIN_TOKEN_ROW_BLOCKS: usize = 32;
+const MIN_TOKEN_ROW_BLOCKS: usize = 40;
 /// So it does from this many tokens for a mixer's output, whose columns it can split.
 const MIN_OUTPUT_TOKENS: usize = 128;
 
