@@ -250,8 +250,8 @@ pub fn one_stream_drafting(project: &Project) -> String {
     if records.is_empty() {
         return String::new();
     }
-    let lead = "Tokens served a second to one stream, with both engines drafting at **synthetic acceptance** rates:";
-    let heads =
-        "| Model | Pronghorn | llama.cpp | Its best depth | Acceptance at depths 1 to 3 |\n|---|--:|--:|--:|---|";
+    let lead = "The next table gives the tokens per second that one stream gets with speculative decoding. Both engines accept\n\
+        draft tokens at the same **synthetic acceptance** rates.";
+    let heads = "| Model | Pronghorn | llama.cpp | llama.cpp's best draft depth | Acceptance at depths 1 to 3 |\n|---|--:|--:|--:|---|";
     format!("\n{lead}\n\n{heads}\n{lines}{}", footnote(project, &records))
 }
