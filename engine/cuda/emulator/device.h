@@ -101,6 +101,10 @@ inline u32 atomicInc(u32* at, u32 most) {
 inline void atomicOr(u32* at, u32 bits) {
     *at |= bits;
 }
+inline float __fmul_rn(float a, float b) {
+    volatile float product = a * b;
+    return product;
+}
 inline void __threadfence() {}
 static void __syncthreads() {
     running_block->sync_block();

@@ -49,15 +49,26 @@ DEVICE void multiply_octet(Sums<OCTETS>& sums, int octet, const u32 (&w)[2][2][4
     }
 }
 
+// Completes the sums of a tile that was decoded WITHIN_UNIT. The compiler may not fuse these products with what
+// follows, which differs from kernel to kernel.
+template <class F>
+DEVICE void apply_unit_factors(float (&sums)[4], const Run<F> (&rows)[2]) {
+    if constexpr (HAS_UNIT_FACTOR<F>) {
+        UNROLL for (int i = 0; i < 4; i++) {
+            sums[i] = __fmul_rn(sums[i], F::unit_factor(rows[i / 2].head));
+        }
+    }
+}
+
 // `activations` points at the same 128 columns in the block's first token.
-template <int ROW_BYTES, class A, class B>
+template <int ROW_BYTES, bool WITHIN_UNIT = false, class A, class B>
 DEVICE void accumulate(Sums<OCTETS>& sums, const Runs<A, B>& runs, const u8* tables, const u8* activations,
                        int tokens) {
     const u32 token = threadIdx.x % 8 % TOKENS;
     UNROLL for (int eighth = 0; eighth < 4; eighth++) {
         const u8* row = activations + token * ROW_BYTES + eighth_offset(eighth, token);
         u32 w[2][2][4];
-        runs.decode(eighth, tables, tables + SECOND_TABLE_AT<A, B>, w);
+        runs.template decode<WITHIN_UNIT>(eighth, tables, tables + SECOND_TABLE_AT<A, B>, w);
         UNROLL for (int octet = 0; octet < OCTETS; octet++) {
             // Checked seldom, since every branch keeps the compiler from overlapping loads and `mma`s.
             if (octet > 0 && octet % 4 == 0 && 8 * octet >= tokens) {
@@ -70,6 +81,15 @@ DEVICE void accumulate(Sums<OCTETS>& sums, const Runs<A, B>& runs, const u8* tab
 
 // Under IN_FIXED_ORDER every 128 columns are summed from zero, and only then added to the rest. Any warp can then
 // multiply them, so long as the additions keep their order.
+template <int ROW_BYTES, class A, class B>
+DEVICE void sum_half(Sums<OCTETS>& sums, const Runs<A, B>& runs, const u8* tables, const u8* activations, int tokens) {
+    accumulate<ROW_BYTES, true>(sums, runs, tables, activations, tokens);
+    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+        apply_unit_factors(sums[0][octet], runs.first);
+        apply_unit_factors(sums[1][octet], runs.second);
+    }
+}
+
 DEVICE void add_sums(Sums<OCTETS>& sums, const Sums<OCTETS>& more) {
     UNROLL for (int i = 0; i < 8 * OCTETS; i++) {
         sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] += more[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];

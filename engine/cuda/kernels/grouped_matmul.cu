@@ -205,13 +205,13 @@ struct Kind {
                          const Group& group) const {
         float4 sums[2];
         if (!is_by_run(group)) {
-            constexpr int COUNT = HAS_SECOND_SUMS ? 1 : WARP_HALVES;
-            sums[0] = first.template times<COUNT>(inputs, 0);
-            sums[1] = second.template times<COUNT>(inputs, 0);
             if constexpr (HAS_SECOND_SUMS) {
                 first.second_sums() = first.template times<1>(inputs, 1);
                 second.second_sums() = second.template times<1>(inputs, 1);
             }
+            constexpr int COUNT = HAS_SECOND_SUMS ? 1 : WARP_HALVES;
+            sums[0] = first.template times<COUNT>(inputs, 0);
+            sums[1] = second.template times<COUNT>(inputs, 0);
         } else if constexpr (CAN_GO_BY_RUN) {
             sums[0] = first.times_by_run(inputs);
             sums[1] = second.times_by_run(inputs);

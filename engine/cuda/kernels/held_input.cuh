@@ -94,8 +94,6 @@ struct WarpTile {
     // Multiplies COUNT halves from `first` on. Returns the sums as `mma` has them.
     template <int COUNT>
     DEVICE float4 times(const HeldInputs& inputs, int first) const {
-        // The other kernels do not round in this way.
-        constexpr bool BY_WHOLE_NUMBERS = HAS_UNIT_FACTOR<F> && !IN_FIXED_ORDER;
         float sums[4] = {};
         Run<F> rows[2];
         UNROLL for (int half = first; half < first + COUNT; half++) {
@@ -103,22 +101,14 @@ struct WarpTile {
             UNROLL for (int eighth = 0; eighth < 4; eighth++) {
                 u32 w[2][4];
                 UNROLL for (int r = 0; r < 2; r++) {
-                    if constexpr (BY_WHOLE_NUMBERS) {
-                        F::whole_numbers(rows[r].body, eighth, dynamic_shared(), w[r]);
-                    } else {
-                        rows[r].decode(eighth, dynamic_shared(), w[r]);
-                    }
+                    rows[r].template decode<true>(eighth, dynamic_shared(), w[r]);
                 }
                 const uint4 x = inputs[half].eighths[eighth];
                 mma(sums, w[0][0], w[1][0], w[0][1], w[1][1], x.x, x.y);
                 mma(sums, w[0][2], w[1][2], w[0][3], w[1][3], x.z, x.w);
             }
         }
-        if constexpr (BY_WHOLE_NUMBERS) {
-            UNROLL for (int i = 0; i < 4; i++) {
-                sums[i] *= F::unit_factor(rows[i / 2].head);
-            }
-        }
+        apply_unit_factors(sums, rows);
         return {sums[0], sums[1], sums[2], sums[3]};
     }
 

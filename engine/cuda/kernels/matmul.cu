@@ -276,7 +276,7 @@ DEVICE void multiply(const Args& args, int segment, u32 block, Common& common) {
                     const u8* input = activations + half * HALF_INPUT_BYTES;
                     if constexpr (IN_FIXED_ORDER) {
                         Sums<OCTETS> of_half = {};
-                        accumulate<ROW_BYTES>(of_half, runs, tables, input, tokens);
+                        sum_half<ROW_BYTES>(of_half, runs, tables, input, tokens);
                         add_sums(sums, of_half);
                     } else {
                         accumulate<ROW_BYTES>(sums, runs, tables, input, tokens);

@@ -224,7 +224,7 @@ struct Kind {
                 const u8* activations = input_of(round);
                 if constexpr (IN_FIXED_ORDER) {
                     Sums<1> of_half = {};
-                    accumulate<HALF_INPUT_BYTES>(of_half, runs[i], tables, activations, TOKENS);
+                    sum_half<HALF_INPUT_BYTES>(of_half, runs[i], tables, activations, TOKENS);
                     of_halves[share.half(round) - share.part_start].store(of_half);
                 } else if (!is_by_run) {
                     accumulate<HALF_INPUT_BYTES>(sums, runs[i], tables, activations, TOKENS);

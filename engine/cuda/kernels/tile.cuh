@@ -85,8 +85,14 @@ struct Run {
         transfer<true>(unit, row);
     }
 
+    // For sums that stay WITHIN_UNIT, a format that HAS_UNIT_FACTOR leaves that factor out.
+    template <bool WITHIN_UNIT = false>
     DEVICE void decode(int eighth, const u8* table, u32 (&out)[4]) const {
-        F::decode(head, body, index, eighth, table, out);
+        if constexpr (WITHIN_UNIT && HAS_UNIT_FACTOR<F>) {
+            F::whole_numbers(body, eighth, table, out);
+        } else {
+            F::decode(head, body, index, eighth, table, out);
+        }
     }
 
   private:
@@ -169,10 +175,11 @@ struct Runs {
     }
 
     // By tile, by row, and then four pairs of f16.
+    template <bool WITHIN_UNIT = false>
     DEVICE void decode(int eighth, const u8* first_table, const u8* second_table, u32 (&out)[2][2][4]) const {
         UNROLL for (int r = 0; r < 2; r++) {
-            first[r].decode(eighth, first_table, out[0][r]);
-            second[r].decode(eighth, second_table, out[1][r]);
+            first[r].template decode<WITHIN_UNIT>(eighth, first_table, out[0][r]);
+            second[r].template decode<WITHIN_UNIT>(eighth, second_table, out[1][r]);
         }
     }
 
