@@ -137,17 +137,29 @@ fn portable_kernels_give_the_same_bits_wherever_the_weights_are() {
 }
 
 /// On Hopper these steps take kernels/grouped_matmul.cu, which fills the cache itself.
-#[test]
-#[ignore = "needs a GPU"]
-fn a_few_sequences_get_the_same_bits_from_cached_k_quant_experts() {
+fn check_few_sequences(name: &str, first_layer: usize) {
     const FEW_TOKENS: Limits = Limits { slots: 4, pages: 4, batch_tokens: 4, batch_outputs: 4, context: 64 };
-    let mut shape = Shape::open("qwen3.6-35b-a3b").unwrap();
+    let mut shape = Shape::open(name).unwrap();
     shape.keep_layers(4).unwrap();
     shape.set_experts(24).unwrap();
     shape.set_vocabulary(512).unwrap();
+    shape.set_ngram_rows(10_000).unwrap();
     let mut model = common::synthesize(&shape);
-    model.layers.drain(..3);
+    model.layers.drain(..first_layer);
     check(&model, FEW_TOKENS, &[1, 4, 1], false, &PLACEMENTS[..2]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_few_sequences_get_the_same_bits_from_cached_k_quant_experts() {
+    check_few_sequences("qwen3.6-35b-a3b", 3);
+}
+
+/// These layers have IQ2_XXS and IQ1_S.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_few_sequences_get_the_same_bits_from_cached_codebook_experts() {
+    check_few_sequences("qwen3.8-flash-next", 2);
 }
 
 #[test]
