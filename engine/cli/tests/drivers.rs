@@ -96,7 +96,7 @@ fn wide_formats_are_planned_within_99_kb_of_shared_memory() {
     std::fs::write(&path, manifest).unwrap();
     Shape::open(path.to_str().unwrap()).unwrap().write_header(&path.with_extension("gguf")).unwrap();
     let plan = inspect("CAPABILITY=86", path.with_extension("gguf").to_str().unwrap()).unwrap();
-    assert!(plan.contains("BF16") && plan.contains("2048 in a step"), "{plan}");
+    assert!(plan.contains("BF16") && plan.contains("4096 in a step"), "{plan}");
 }
 
 /// An NVRTC that compiles nothing, and says which it is.
