@@ -1,4 +1,4 @@
-// How the K_WARPS of kernels/matvec.cu or kernels/grouped_matmul.cu that share a pair of tiles add up their sums.
+// How the K_WARPS of kernels/matvec.cu that share a pair of tiles add up their sums.
 #pragma once
 #include "accumulate.cuh"
 
