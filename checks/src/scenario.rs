@@ -137,7 +137,9 @@ impl Gate {
     /// The oracle's production command, changed for the scenario. Of two values for a flag, it takes the later.
     pub(crate) fn oracle_command(&self, production: String) -> String {
         const NO_PROMPT_CACHE: &str = " -cram 0 -ctxcp 0";
-        let command = if self.caches_prompts() { production.replace(NO_PROMPT_CACHE, "") } else { production };
+        // Where no prompt recurs, its prompt cache would only slow it.
+        let reuses_prompts = self.load() == Some(Load::Agents);
+        let command = if reuses_prompts { production.replace(NO_PROMPT_CACHE, "") } else { production };
         let mmproj = if self.load() == Some(Load::Images) { " --mmproj {mmproj}" } else { "" };
         let setup = if self.oracle_setups().is_empty() { String::new() } else { format!(" {SETUP}") };
         // Only experts that are not mapped are pinned.

@@ -20,6 +20,8 @@ const SPEC_TEXT: &str = "```yaml
    decisions: {workload: agents}},
   {id: image, axis: ttft, denominator: other, after: [], threshold: 0.00001, context: [64], concurrency: [1],
    decisions: {workload: images}},
+  {id: default, axis: serving, denominator: other, after: [], threshold: 0.00001, context: [8], concurrency: [1],
+   decisions: {prefix-cache: 'on'}},
   {id: cached, axis: serving, denominator: pronghorn-base, after: [], threshold: 0.00001, context: [8],
    concurrency: [1], decisions: {prefix-cache: 'on'}}]}
 ```";
@@ -115,6 +117,13 @@ fn each_image_is_new_and_must_be_read(lab: &Lab) {
     assert_eq!(urls.collect::<HashSet<_>>().len(), 3);
 }
 
+fn only_pronghorn_pays_for_a_prefix_cache_that_no_prompt_uses(lab: &Lab) {
+    lab.run("default", 0);
+    let lacks_cache = |engine| lab.take_starts(engine, "-c ").iter().map(|flags| flags.contains("-cram 0")).collect();
+    let lacks_cache: [Vec<bool>; 2] = ["ours", "oracle"].map(lacks_cache);
+    assert_eq!(lacks_cache, [[false; 2], [true; 2]]);
+}
+
 fn pronghorn_without_its_options_is_a_denominator(lab: &Lab) {
     assert!(lab.run("cached", 0).contains("against Pronghorn without its `prefix-cache` option"));
     let starts = lab.take_starts("ours", "-c ");
@@ -142,7 +151,7 @@ fn another_scenario_voids_a_record_and_a_bad_one_is_found(lab: &Lab) {
     for (old, new, void, problem) in [
         ("workload: agents", "workload: agent", &["agents"][..], "unknown workload"),
         ("card-gib: '12'", "card-gib: 12G", &["streams", "prompt"], "unusable card-gib"),
-        ("prefix-cache: 'on'", "prefix-cache: 'off'", &["cached"], "no option that its denominator lacks"),
+        ("prefix-cache: 'on'", "prefix-cache: 'off'", &["default", "cached"], "no option that its denominator lacks"),
         ("image, axis: ttft", "image, axis: decode", &["image"], "is not served"),
     ] {
         lab.write(SPEC, &SPEC_TEXT.replace(old, new));
@@ -162,6 +171,7 @@ fn the_scenario_gates_run() {
     both_engines_fill_the_same_small_card(lab);
     agents_share_a_prefix_and_extend_their_own_prompts(lab);
     each_image_is_new_and_must_be_read(lab);
+    only_pronghorn_pays_for_a_prefix_cache_that_no_prompt_uses(lab);
     pronghorn_without_its_options_is_a_denominator(lab);
     records_that_break_the_method_are_found(lab);
     another_scenario_voids_a_record_and_a_bad_one_is_found(lab);
