@@ -225,6 +225,18 @@ void store_if(bool wanted, void* to, T value) {
     }
 }
 
+inline void store_awaited_if(bool wanted, void* to, u32 value) {
+    store_if(wanted, to, value);
+}
+
+inline uint4 load_awaited(const uint4* from) {
+    return *from;
+}
+
+static void pause() {
+    running_block->poll();
+}
+
 inline void increment_if(bool wanted, u32* counter) {
     *counter += wanted;
 }

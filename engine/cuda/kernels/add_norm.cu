@@ -41,10 +41,16 @@ KERNEL(add_norm) {
         }
 #if KEEPS_COPY
         if (is_own(i)) {
-            ((float4*)args.residual_copy)[quad_of(i)] = values[i];
+            ((float4*)args.residual_copy)[token * QUADS + quad_of(i)] = values[i];
         }
 #endif
     }
+#if CLEARS_HIDDEN
+    // grouped_matmul.cu tells by this which of the token's hidden values it has yet to work out.
+    for (int i = threadIdx.x; i < HIDDEN_VECTORS; i += THREADS) {
+        ((uint4*)args.hidden)[blockIdx.x * HIDDEN_VECTORS + i] = {UNWRITTEN, UNWRITTEN, UNWRITTEN, UNWRITTEN};
+    }
+#endif
     const float factor = norm_factor(values, args.epsilon.real());
     ToHalves to_halves{args.saturations};
     u32* normed = (u32*)args.normed + row * (padded(STREAMS * WIDTH) / 2);

@@ -1,5 +1,6 @@
-// With one token, kernels/add_norm.cu takes longer to launch than to run, so every block of the router does its work
-// instead. They read `args.residual_copy`, which the last add_norm left, so that one of them can write the residual.
+// With few tokens, kernels/add_norm.cu takes longer to launch than to run, so every block of the router does its work
+// instead, for token `blockIdx.y`. They read `args.residual_copy`, which the last add_norm left, so that one of them
+// can write the residual.
 #pragma once
 #include "norm_row.cuh"
 
@@ -13,14 +14,15 @@ DEVICE void prefetch_norm(const Args& args) {
 // Calls `put(quad, halves)` for all of the normalised row. The block that `is_first` also stores it, and the residual.
 template <class Put>
 DEVICE void compute_norm(const Args& args, bool is_first, Put put) {
+    const u32 token = blockIdx.y;
     float4 weights[EACH];
     float4 values[EACH];
     uint2 results[EACH][RESULT_PARTS];
     UNROLL for (int i = 0; i < EACH; i++) {
         weights[i] = ((const float4*)args.norm)[quad_of(i)];
-        values[i] = ((const float4*)args.residual_copy)[quad_of(i)];
+        values[i] = ((const float4*)args.residual_copy)[token * QUADS + quad_of(i)];
         UNROLL for (int part = 0; part < RESULT_PARTS; part++) {
-            results[i][part] = ((const uint2*)args.results)[part * QUADS + quad_of(i)];
+            results[i][part] = ((const uint2*)args.results)[(token * RESULT_PARTS + part) * QUADS + quad_of(i)];
         }
     }
     UNROLL for (int i = 0; i < EACH; i++) {
@@ -36,8 +38,8 @@ DEVICE void compute_norm(const Args& args, bool is_first, Put put) {
         const float4 x = values[i] * factor * weights[i];
         put(quad_of(i), uint2{halves(x.x, x.y), halves(x.z, x.w)});
         if (is_first) {
-            ((float4*)args.residual)[quad_of(i)] = values[i];
-            store_input_quad(args.input, quad_of(i), x, to_halves);
+            ((float4*)args.residual)[token * QUADS + quad_of(i)] = values[i];
+            store_input_quad((u32*)args.input + token * WIDTH / 2, quad_of(i), x, to_halves);
         }
     }
 }

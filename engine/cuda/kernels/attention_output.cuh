@@ -1,6 +1,7 @@
 // Where attention's results go.
 #pragma once
 #include "input.cuh"
+#include "projections.cuh"
 
 // What one key split gives for one head of one token.
 struct Partial {
@@ -17,8 +18,8 @@ DEVICE Partial& partial_at(const Args& args, int index, int head) {
 // Elements `column` and `column + 1` of a head's final result. As means of values in f16, they fit f16.
 DEVICE u32 attended_pair(const Args& args, int token, int head, int column, float a, float b) {
     if constexpr (GATED) {
-        const float* query = (const float*)args.projections + (u64)token * STRIDE + 2 * head * HEAD_SIZE;
-        const float2 gate = *(const float2*)(query + HEAD_SIZE + column);
+        const Projection* query = projections_of(args, token) + 2 * head * HEAD_SIZE;
+        const float2 gate = pair_of(query + HEAD_SIZE + column);
         a *= sigmoid(gate.x);
         b *= sigmoid(gate.y);
     }

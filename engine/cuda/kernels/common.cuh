@@ -71,6 +71,9 @@ DEVICE float low_half(u32 pair) {
 DEVICE float high_half(u32 pair) {
     return from_half((u16)(pair >> 16));
 }
+DEVICE float4 widened(uint2 four) {
+    return {low_half(four.x), high_half(four.x), low_half(four.y), high_half(four.y)};
+}
 
 // Rounds activations to f16. If any had to be clipped, the count at `saturations` rises by one when this goes out of
 // scope. A test at every pair would put branches between a loop's loads.

@@ -11,6 +11,7 @@
 //   folded, so taking them back only shortens the log. The host keeps its length: see src/slots.rs.
 #pragma once
 #include "input.cuh"
+#include "projections.cuh"
 #include "step.cuh"
 
 constexpr int QUADS = SIZE / 4;
@@ -63,11 +64,8 @@ DEVICE int channel_of(int head, int qkv, int quad) {
     return (qkv * KEY_HEADS + (qkv == 2 ? head : key_head_of(head))) * SIZE + 4 * quad;
 }
 
-DEVICE const float* projections_of(const Args& args, int token) {
-    return (const float*)args.projections + (u64)token * STRIDE;
-}
 DEVICE float4 quad_at(const Args& args, int token, int column) {
-    return *(const float4*)(projections_of(args, token) + column);
+    return four_of(projections_of(args, token) + column);
 }
 
 // Four channels of the convolution. `window` is the inputs before the next, the oldest first.

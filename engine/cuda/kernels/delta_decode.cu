@@ -145,9 +145,9 @@ DEVICE void decode_piece(const Args& args) {
         await_projections(args);
         gate = gate_of(min(gating_warp, count - 1));
         if (const int token = THREADS - 1 - threadIdx.x; token < count) {
-            const float* projections = projections_of(args, piece.first + token);
-            operands[token].decay = expf(log_decay(projections[ALPHA_COLUMN + head], rate, bias));
-            operands[token].beta = sigmoid(projections[BETA_COLUMN + head]);
+            const Projection* projections = projections_of(args, piece.first + token);
+            operands[token].decay = expf(log_decay(value_of(projections + ALPHA_COLUMN + head), rate, bias));
+            operands[token].beta = sigmoid(value_of(projections + BETA_COLUMN + head));
         }
     }
     await_copies<0>();

@@ -51,12 +51,12 @@ DEVICE void solve(const Args& args, int first, int count, int head, const Keys& 
     const int t = lane % 4;
     const int own = lane % CHUNK;
     auto& square = squares[threadIdx.x / 32];
-    const float* projections = projections_of(args, first + min(own, count - 1));
+    const Projection* projections = projections_of(args, first + min(own, count - 1));
     const float rate = ((const float*)args.decay)[head];
     const float bias = ((const float*)args.step_bias)[head];
-    const float beta = own < count ? sigmoid(projections[BETA_COLUMN + head]) : 0;
+    const float beta = own < count ? sigmoid(value_of(projections + BETA_COLUMN + head)) : 0;
     // A decay of e^-100 is already zero, and a larger exponent would swamp those after it in the running sum.
-    float gamma = own < count ? fmaxf(log_decay(projections[ALPHA_COLUMN + head], rate, bias), -100) : 0;
+    float gamma = own < count ? fmaxf(log_decay(value_of(projections + ALPHA_COLUMN + head), rate, bias), -100) : 0;
     UNROLL for (int step = 1; step < CHUNK; step *= 2) {
         const float below = __shfl_up_sync(WARP, gamma, step);
         if (own >= step) {

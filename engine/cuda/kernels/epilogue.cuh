@@ -7,7 +7,9 @@
 
 enum Epilogue {
     STORE,  // f32
+    STORE_HALVES,  // f16
     SWIGLU,  // The next matmul's input: silu(gate) × up / F16_HEADROOM
+    AWAITED_SWIGLU,  // The same, for other blocks of the same launch
     DOWN,  // f16, of an input that was divided by F16_HEADROOM
     BLOCK_OUTPUT,  // f16, divided by F16_HEADROOM
     MIX,  // The next matmul's input: the mean over four streams of σ(result) × normed
@@ -72,21 +74,43 @@ DEVICE void apply_scales(Sums<OCTETS>& sums, float2 scales) {
 }
 #endif
 
-// The matrices that make an input were packed with their rows in its order.
-template <int OCTETS>
-DEVICE void epilogue(const Args& args, const Sums<OCTETS>& sums, int segment, int pair, const u32* output_rows,
-                     int tokens, const float4* early_streams = nullptr) {
+// Where a matrix's results go. The last two count elements.
+struct Destination {
+    u8* start;
+    int stride;
+    int first_column = 0;
+};
+
+// Of the first result of lanes 4g to 4g + 3, in bytes. The matrices that make an input were packed with their rows in
+// its order.
+template <Epilogue WHICH>
+DEVICE u32 offset_in_row(Destination to, int pair, u32 g) {
+    const u32 index = pair * 8 + g;
+    switch (WHICH) {
+        case AWAITED_SWIGLU:
+            return 4 * awaited_pair(index);
+        case SWIGLU:
+            return 4 * index;
+        case MIX:
+            return 2 * index;
+        case STORE:
+            return 4 * to.first_column + 128 * pair + 8 * g;
+        default:
+            return 2 * to.first_column + 64 * pair + 4 * g;
+    }
+}
+
+template <Epilogue WHICH, int OCTETS, class Row>
+DEVICE void store_sums(const Args& args, Destination to, const Sums<OCTETS>& sums, int pair, const Row* output_rows,
+                       int tokens, const float4* early_streams = nullptr) {
+    constexpr bool IS_SWIGLU = WHICH == SWIGLU || WHICH == AWAITED_SWIGLU;
     // A batch's loads are all asked for before its first store.
     constexpr int BATCH = OCTETS % 4 == 0 ? 8 : OCTETS % 2 == 0 ? 4 : 2;
     const u32 g = threadIdx.x % 32 / 4;
     const u32 t = threadIdx.x % 4;
     const u32 index = pair * 8 + g;
-    const u32 row_bytes = args.output_stride.number() * (EPILOGUE == STORE ? 4 : 2);
-    u8* first_row =
-        (u8*)args.output + (EPILOGUE == SWIGLU  ? 4 * index
-                            : EPILOGUE == MIX   ? 2 * index
-                            : EPILOGUE == STORE ? 4 * args.first_output[segment].number() + 128 * pair + 8 * g
-                                                : 64 * pair + 4 * g);
+    const u32 row_bytes = to.stride * (WHICH == STORE ? 4 : 2);
+    u8* first_row = to.start + offset_in_row<WHICH>(to, pair, g);
     ToHalves to_halves{args.saturations};
     UNROLL for (int done = 0; done < 2 * OCTETS; done += BATCH) {
         if (done > 0 && 4 * done >= tokens) {
@@ -98,7 +122,7 @@ DEVICE void epilogue(const Args& args, const Sums<OCTETS>& sums, int segment, in
         UNROLL for (int i = 0; i < BATCH; i++) {
             rows[i] = output_rows[token_of(i) % TOKENS];
         }
-        UNROLL for (int i = 0; EPILOGUE == MIX && i < BATCH; i++) {
+        UNROLL for (int i = 0; WHICH == MIX && i < BATCH; i++) {
             const u32 row = token_of(i) < tokens ? rows[i] : 0;
             streams[i] = early_streams ? early_streams[done + i] : streams_at(args, row, index);
         }
@@ -112,19 +136,34 @@ DEVICE void epilogue(const Args& args, const Sums<OCTETS>& sums, int segment, in
             const float d = second[2];
             u8* out = first_row + (u64)rows[i] * row_bytes;
             auto as_halves = [&](float low, float high) { return to_halves(low, high, wanted); };
-            if constexpr (EPILOGUE == SWIGLU) {
-                store_if(wanted, out, as_halves(silu(a) * c / F16_HEADROOM, silu(b) * d / F16_HEADROOM));
-            } else if constexpr (EPILOGUE == MIX) {
+            if constexpr (IS_SWIGLU) {
+                const u32 hidden = as_halves(silu(a) * c / F16_HEADROOM, silu(b) * d / F16_HEADROOM);
+                if constexpr (WHICH == AWAITED_SWIGLU) {
+                    store_awaited_if(wanted, out, hidden);
+                } else {
+                    store_if(wanted, out, hidden);
+                }
+            } else if constexpr (WHICH == MIX) {
                 store_if(wanted, out,
                          (u16)halves(dot({sigmoid(a), sigmoid(b), sigmoid(c), sigmoid(d)}, streams[i]) / 4, 0));
-            } else if constexpr (EPILOGUE == STORE) {
+            } else if constexpr (WHICH == STORE) {
                 store_if(wanted, out, float2{a, b});
                 store_if(wanted, out + 64, float2{c, d});
             } else {
-                constexpr float FACTOR = EPILOGUE == BLOCK_OUTPUT ? 1 / F16_HEADROOM : 1;
+                constexpr float FACTOR = WHICH == BLOCK_OUTPUT ? 1 / F16_HEADROOM : 1;
                 store_if(wanted, out, as_halves(a * FACTOR, b * FACTOR));
                 store_if(wanted, out + 32, as_halves(c * FACTOR, d * FACTOR));
             }
         }
     }
+}
+
+// The launch's own EPILOGUE.
+template <int OCTETS>
+DEVICE void epilogue(const Args& args, const Sums<OCTETS>& sums, int segment, int pair, const u32* output_rows,
+                     int tokens, const float4* early_streams = nullptr) {
+    constexpr bool IS_SIDE_BY_SIDE = EPILOGUE == STORE || EPILOGUE == STORE_HALVES;
+    const int first_column = IS_SIDE_BY_SIDE ? args.first_output[segment].number() : 0;
+    const Destination to = {args.output, args.output_stride.number(), first_column};
+    store_sums<EPILOGUE, OCTETS>(args, to, sums, pair, output_rows, tokens, early_streams);
 }

@@ -1,6 +1,7 @@
 // The work of rope_cache.cu inside a block of attention.cu, which spares decoding a launch. It serves heads whose
 // every dimension is rotated. Eight lanes have a head: one of the group's queries, then the key, then the value.
 #pragma once
+#include "projections.cuh"
 #include "rope.cuh"
 
 struct FusedRope {
@@ -44,11 +45,11 @@ struct FusedRope {
     DEVICE void apply(const Args& args, int token, int kv_head, Store store) const {
         const int column = row < GROUP ? (kv_head * GROUP + row) * HEAD_SIZE * (1 + GATED)
                                        : (row == GROUP ? KEY_COLUMN : VALUE_COLUMN) + kv_head * HEAD_SIZE;
-        const float4* from = (const float4*)((const float*)args.projections + (u64)token * STRIDE + column);
+        const Projection* from = projections_of(args, token) + column;
         float4 x[QUADS];
         float squares = 0;
         UNROLL for (int i = 0; i < QUADS; i++) {
-            x[i] = from[quad(i)];
+            x[i] = four_of(from + 4 * quad(i));
             squares += dot(x[i], x[i]);
         }
         const float factor = rsqrtf(warp_reduce<8>(squares, Sum()) / HEAD_SIZE + args.epsilon.real());

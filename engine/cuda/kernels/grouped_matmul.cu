@@ -1,43 +1,32 @@
-// The experts' matmuls in decoding on Hopper, in groups of up to eight TOKENS. matmul.cu is its portable twin.
+// All the matmuls of a layer's experts, in decoding on Hopper, in groups of up to eight TOKENS. Its portable twin is
+// two launches of matmul.cu.
 //
-// A job is one pair of tiles for one group of tokens. A persistent block has TEAMS teams, and each takes one job after
-// another (grouped_jobs.cuh). A team is K_WARPS warps that share out a job's columns, and one loader. The loader keeps
-// a ring of whole jobs in flight. It also adds up the others' sums and stores the results, so they wait only for
-// weights.
+// A persistent block has TEAMS teams, and each takes one job after another (grouped_jobs.cuh). A team is TEAM_WARPS
+// warps that multiply, one that loads their weights (grouped_loader.cuh), and one that adds up their sums and stores
+// the results. The down matrices' weights follow the others with no gap, and their jobs wait only for their own tokens'
+// hidden values.
 //
 // If the experts are CACHED, a missed one is read straight from the host's memory. If FILLS_CACHE, each warp then
 // stores what it has read in the expert's new slot.
-#include "expert_cache.cuh"
-#include "grouped_jobs.cuh"
-#include "held_input.cuh"
-#include "prefetch.cuh"
-#include "tile_pair.cuh"
+#include "grouped_loader.cuh"
 
-static_assert(TOKENS <= 8 && THREADS == 32 * TEAMS * (K_WARPS + 1) && !BY_RANK);
+static_assert(TOKENS <= 8 && !BY_RANK);
 
-// The router has just run, so even the number of jobs must wait for it.
-constexpr bool WAITS_FIRST = EPILOGUE == SWIGLU;
-
-// What a team keeps about a stage of its ring. The barriers' phases end in this order, once for each job.
-struct Stage {
-    u64 described;
-    u64 filled;
-    u64 multiplied;
-    u32 job;
-};
-
-// A warp's place in the block. The loaders come last.
+// A warp's place in the block. Those that multiply come first, then the loaders, and then the adders.
 struct Member {
     u32 team;
-    u32 k_warp;
+    u32 in_team;
     bool is_loader;
+    bool is_adder;
 
     DEVICE Member() {
+        constexpr u32 MULTIPLIERS = TEAMS * TEAM_WARPS;
         // The shuffle tells the compiler that it is the same for the whole warp, which frees registers.
         const u32 warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
-        is_loader = warp >= TEAMS * K_WARPS;
-        team = is_loader ? warp - TEAMS * K_WARPS : warp / K_WARPS;
-        k_warp = warp % K_WARPS;
+        is_adder = warp >= MULTIPLIERS + TEAMS;
+        is_loader = warp >= MULTIPLIERS && !is_adder;
+        team = warp < MULTIPLIERS ? warp / TEAM_WARPS : warp % TEAMS;
+        in_team = warp % TEAM_WARPS;
     }
 
     DEVICE u32 team_in_grid() const {
@@ -45,263 +34,218 @@ struct Member {
     }
 };
 
-// Asks for one of the PORTIONS of what the next matmul reads first: the start of every group's down matrix, or else of
-// that matmul's weights.
-template <u32 PORTIONS>
-DEVICE void prefetch_ahead(const Args& args, const Groups& groups, u32 portion) {
-#if PREFETCH_NEXT == EXPERT
-    constexpr u32 BYTES = PREFETCH_BYTES / PORTIONS / LINE_BYTES * LINE_BYTES;
-    const u32 count = groups.counts[SEGMENTS - 1];
-    const u32 size = args.prefetch_size.number();
-    if (count > 0 && (portion / count + 1) * BYTES <= size) {
-        const u8* matrix = (const u8*)args.prefetch + (u64)groups.routed[portion % count].expert * size;
-        Prefetch{matrix + portion / count * BYTES, BYTES}.request();
+// All of the block's threads must call this.
+template <class K>
+DEVICE void fill_table(const Args& args) {
+    const u8* table = args.tables[2 * K::SEGMENT];
+    if constexpr (SAME<typename K::A, typename K::Narrow>) {
+        copy_together<K::A::TABLE, THREADS>(dynamic_shared() + K::TABLE_AT, table, threadIdx.x);
+    } else {
+        K::A::fill_table(dynamic_shared() + K::TABLE_AT, table);
     }
-#elif PREFETCH_WEIGHTS
-    const u32 bytes = args.next_weight_bytes.number() / PORTIONS / LINE_BYTES * LINE_BYTES;
-    Prefetch{(const u8*)args.next_weights + portion * bytes, bytes}.request();
-#endif
 }
 
-// A matrix has PAIRS pairs of tiles. A team's `turn`s count its jobs in the segment.
-template <class First, class Second, bool ROUTED, int PAIRS, int STAGES>
-struct Kind {
-    using A = typename Widened<First, ROUTED>::Format;
-    using B = typename Widened<Second, ROUTED>::Format;
-    static constexpr int SEGMENT = ROUTED ? SEGMENTS - 1 : 0;
-    static constexpr int FIRST_BYTES = WEIGHT_BYTES<A>;
-    static constexpr int SECOND_BYTES = WEIGHT_BYTES<B>;
-    static constexpr bool CAN_GO_BY_RUN = ROUTED && HAS_CODES<A> && !IN_FIXED_ORDER;
-    static_assert(ROUTED ? SAME<A, B> && A::TABLE <= TABLE_BYTES : A::TABLE + B::TABLE == 0);
+// One warp's part in the jobs of one segment.
+template <class K>
+class Multiplier {
+  public:
+    DEVICE Multiplier(const Args& args, const Groups& groups, Team team, u32 in_team)
+        : args(args), groups(groups), team(team), k_warp(in_team % K::K_WARPS), set(in_team / K::K_WARPS) {}
 
-    const Args& args;
-    const Groups& groups;
-    const Member member;
-    Stage (&stages)[SEGMENTS][MAX_STAGES];
-
-    // All of the block's threads must call this.
-    static DEVICE void fill_table(const Args& args) {
-        const u8* table = args.tables[2 * SEGMENT];
-        if constexpr (SAME<A, First>) {
-            copy_together<A::TABLE, THREADS>(dynamic_shared(), table, threadIdx.x);
-        } else {
-            A::fill_table(dynamic_shared(), table);
-        }
-    }
-
-    DEVICE Stage& stage_of(u32 turn) const {
-        return stages[SEGMENT][turn % STAGES];
-    }
-
-    // A block's dynamic shared memory is the routed experts' table, and then each team's ring.
-    DEVICE u8* first_tile(u32 turn) const {
-        u8* ring = dynamic_shared() + TABLE_BYTES + member.team * RING_BYTES;
-        return ring + turn % STAGES * (STAGED_BYTES<A> + STAGED_BYTES<B>);
-    }
-
-    DEVICE u8* second_tile(u32 turn) const {
-        return first_tile(turn) + STAGED_BYTES<A>;
-    }
-
-    DEVICE const Group& group_of(u32 job) const {
-        return (ROUTED ? groups.routed : groups.shared)[job / PAIRS];
-    }
-
-    DEVICE Location location_of(const Group& group) const {
-        return ROUTED && CACHED ? ((const Location*)args.locations)[group.expert] : Location{};
-    }
-
-    // Chance decides which tokens are in an expert's later groups, so those must sum as its first does.
-    static DEVICE bool is_by_run(const Group& group) {
-        return CAN_GO_BY_RUN && (TOKENS <= MAX_TOKENS_BY_RUN || group.tokens <= MAX_TOKENS_BY_RUN && group.is_first);
-    }
-
-    // Otherwise lane 4g + t has the sums of tokens 2t and 2t + 1.
-    static DEVICE bool has_sums(const Group& group) {
-        return is_by_run(group) || threadIdx.x % 4 * 2 < group.tokens;
-    }
-
-    DEVICE void load_weights(u32 job, u32 turn) const {
-        const Group& group = group_of(job);
-        const u64 base = (u64)location_of(group).weights;
-        const TilePair from(args, SEGMENT, base, group.expert, job % PAIRS, FIRST_BYTES, SECOND_BYTES);
-        u64* filled = &stage_of(turn).filled;
-        expect_bytes(filled, FIRST_BYTES + SECOND_BYTES);
-        copy_bulk<ROUTED>(first_tile(turn), from.first, FIRST_BYTES, filled);
-        copy_bulk<ROUTED>(second_tile(turn), from.second, SECOND_BYTES, filled);
-    }
-
-    // The loader starts the team's next job. Once there are none, it keeps the memory busy with prefetches instead.
-    DEVICE void start_job(JobQueue& queue, u32 turn, u32& idle_turns) const {
-        const u32 job = queue.take();
-        if (threadIdx.x % 32 != 0) {
-            return;
-        }
-        stage_of(turn).job = job;
-        arrive(&stage_of(turn).described);
-        if (job != NO_JOB) {
-            queue.claim_ahead();
-            load_weights(job, turn);
-        } else if (ROUTED) {
-            prefetch_ahead<STAGES * ALL_TEAMS>(args, groups, idle_turns++ * ALL_TEAMS + member.team_in_grid());
-        }
-    }
-
-    DEVICE void load_jobs() const {
-        JobQueue queue(args, groups, ROUTED, member.team_in_grid());
-        u32 idle_turns = 0;
-        if (threadIdx.x % 32 == 0) {
-            queue.claim_ahead();
-        }
-        NO_UNROLL for (u32 turn = 0; turn < STAGES; turn++) {
-            start_job(queue, turn, idle_turns);
-        }
-        if constexpr (ROUTED && !WAITS_FIRST) {
-            begin(args.stamp);
-        }
-        NO_UNROLL for (u32 turn = 0;; turn++) {
-            __syncwarp();
-            const u32 job = stage_of(turn).job;
-            if (job == NO_JOB) {
+    // Returns at the first `turn` of another segment.
+    DEVICE void run(u32& turn) {
+        NO_UNROLL for (;; turn++) {
+            Stage& stage = team.stage_of(turn);
+            await_barrier(&stage.described, team.parity_of(turn));
+            if (stage.job.segment != K::SEGMENT) {
                 return;
             }
-            const Group& group = group_of(job);
-            await_barrier(&stage_of(turn).multiplied, turn / STAGES % 2);
-            Sums<1> sums = {};
-            if (has_sums(group)) {
-                add_up_warps<A>(sums[0][0], first_tile(turn));
-                add_up_warps<B>(sums[1][0], second_tile(turn));
+            if (SETS * K::K_WARPS == TEAM_WARPS || set < SETS) {
+                multiply_job(turn);
             }
             __syncwarp();
-            start_job(queue, turn + STAGES, idle_turns);
-            if (is_by_run(group)) {
-                add_runs(sums);
-            }
-#if SCALED
-            apply_scales<1>(sums, scales_of(args, SEGMENT, group.expert));
-#endif
-            epilogue<1>(args, sums, SEGMENT, job % PAIRS, group.output_rows, group.tokens);
-        }
-    }
-
-    // Columns of the `mma` that have no token of their own repeat the last.
-    DEVICE void load_input(HeldInputs& inputs, const Group& group) const {
-        const u32 column = threadIdx.x % 32 / 4;
-        const u32 token = min(is_by_run(group) ? column % MAX_TOKENS_BY_RUN : column, group.tokens - 1u);
-        const u16* row = (const u16*)args.input + input_row(args, group.output_rows[token]);
-        UNROLL for (int half = 0; half < WARP_HALVES; half++) {
-            inputs[half].load<A>(row + (member.k_warp * WARP_HALVES + half) * 128);
-        }
-        if constexpr (CAN_GO_BY_RUN) {
-            if (is_by_run(group)) {
-                UNROLL for (HeldInput& input : inputs) {
-                    input.separate_runs<A>();
-                }
-            }
-        }
-    }
-
-    DEVICE void multiply(const WarpTile<A>& first, const WarpTile<B>& second, const HeldInputs& inputs,
-                         const Group& group) const {
-        float4 sums[2];
-        if (!is_by_run(group)) {
-            if constexpr (HAS_SECOND_SUMS) {
-                first.second_sums() = first.template times<1>(inputs, 1);
-                second.second_sums() = second.template times<1>(inputs, 1);
-            }
-            constexpr int COUNT = HAS_SECOND_SUMS ? 1 : WARP_HALVES;
-            sums[0] = first.template times<COUNT>(inputs, 0);
-            sums[1] = second.template times<COUNT>(inputs, 0);
-        } else if constexpr (CAN_GO_BY_RUN) {
-            sums[0] = first.times_by_run(inputs);
-            sums[1] = second.times_by_run(inputs);
-        }
-        __syncwarp();
-        if (has_sums(group)) {
-            first.sums() = sums[0];
-            second.sums() = sums[1];
-        }
-        // The next job's copy overwrites the sums. In the loader, this fence would wait for its stores to global
-        // memory.
-        publish_to_async();
-        __syncwarp();
-    }
-
-    DEVICE void multiply_jobs() const {
-        HeldInputs inputs;
-        u32 held_group = NO_JOB;
-        NO_UNROLL for (u32 turn = 0;; turn++) {
-            Stage& stage = stage_of(turn);
-            await_barrier(&stage.described, turn / STAGES % 2);
-            const u32 job = stage.job;
-            if (job == NO_JOB) {
-                return;
-            }
-            const Group& group = group_of(job);
-            if (job / PAIRS != held_group) {
-                held_group = job / PAIRS;
-                load_input(inputs, group);
-            }
-            const WarpTile<A> first = {first_tile(turn), member.k_warp};
-            const WarpTile<B> second = {second_tile(turn), member.k_warp};
-            const auto [weights, slot] = FILLS_CACHE ? location_of(group) : Location{};
-            await_barrier(&stage.filled, turn / STAGES % 2);
-            if (slot && slot != weights && group.is_first) {
-                const TilePair to(args, SEGMENT, (u64)slot, 0, job % PAIRS, FIRST_BYTES, SECOND_BYTES);
-                first.copy_to((u8*)to.first);
-                second.copy_to((u8*)to.second);
-            }
-            multiply(first, second, inputs, group);
             if (threadIdx.x % 32 == 0) {
                 arrive(&stage.multiplied);
             }
         }
     }
 
-    DEVICE void run() const {
-        if (member.is_loader) {
-            load_jobs();
-        } else {
-            multiply_jobs();
+  private:
+    // A team may have warps for several pairs at once. Any that are left over have no work.
+    static constexpr u32 SETS = TEAM_WARPS / K::K_WARPS < K::JOB_PAIRS ? TEAM_WARPS / K::K_WARPS : K::JOB_PAIRS;
+    static_assert(K::JOB_PAIRS % SETS == 0);
+
+    const Args& args;
+    const Groups& groups;
+    const Team team;
+    const u32 k_warp;
+    const u32 set;
+    // Unless they start as zeros, the compiler keeps every segment's in registers at once.
+    HeldInput inputs[K::WARP_HALVES] = {};
+    u32 held_group = ~0u;
+
+    DEVICE void multiply_job(u32 turn) {
+        Stage& stage = team.stage_of(turn);
+        const u32 job = stage.job.index;
+        const Group& group = K::group_of(groups, job);
+        const JobTiles<K> tiles(team, turn);
+        const auto [weights, slot] = FILLS_CACHE ? location_of<K>(args, group) : Location{};
+        if (job / K::GROUP_JOBS != held_group) {
+            held_group = job / K::GROUP_JOBS;
+            load_input(group);
         }
+        await_barrier(&stage.filled, team.parity_of(turn));
+        NO_UNROLL for (u32 done = 0; done < K::JOB_PAIRS; done += SETS) {
+            const auto first = tiles.first(done + set, k_warp);
+            const auto second = tiles.second(done + set, k_warp);
+            if (slot && slot != weights && group.is_first) {
+                const auto to = tiles.in_matrix(args, slot, 0, K::first_pair(job) + done + set);
+                first.copy_to((u8*)to.first);
+                second.copy_to((u8*)to.second);
+            }
+            multiply(first, second, group);
+        }
+        // The next job's copy overwrites the sums. In the adder, this fence would wait for its stores to global memory.
+        publish_to_async();
+    }
+
+    // Columns of the `mma` that have no token of their own repeat the last.
+    DEVICE void load_input(const Group& group) {
+        const u32 column = threadIdx.x % 32 / 4;
+        const u32 token = min(is_by_run<K>(group) ? column % MAX_TOKENS_BY_RUN : column, group.tokens - 1u);
+        const u32 output_row = group.output_rows[token];
+        const u16* row = K::IS_DOWN ? (const u16*)args.hidden + output_row * args.hidden_stride.number()
+                                    : (const u16*)args.input + output_row / ROWS_PER_TOKEN * args.input_stride.number();
+        UNROLL for (int half = 0; half < K::WARP_HALVES; half++) {
+            inputs[half].template load<typename K::A, K::IS_DOWN>(row + (k_warp * K::WARP_HALVES + half) * 128);
+        }
+        if constexpr (CAN_GO_BY_RUN<K>) {
+            if (is_by_run<K>(group)) {
+                UNROLL for (HeldInput& input : inputs) {
+                    input.template separate_runs<typename K::A>();
+                }
+            }
+        }
+    }
+
+    template <class First, class Second>
+    DEVICE void multiply(const First& first, const Second& second, const Group& group) const {
+        auto keep = [&](int half, float4 of_first, float4 of_second) {
+            __syncwarp();
+            if (has_sums<K>(group)) {
+                first.sums(half) = of_first;
+                second.sums(half) = of_second;
+            }
+        };
+        if constexpr (HAS_SECOND_SUMS<K>) {
+            keep(1, first.template times<1>(inputs, 1), second.template times<1>(inputs, 1));
+        }
+        float4 sums[2];
+        if (!is_by_run<K>(group)) {
+            constexpr int COUNT = HAS_SECOND_SUMS<K> ? 1 : K::WARP_HALVES;
+            sums[0] = first.template times<COUNT>(inputs, 0);
+            sums[1] = second.template times<COUNT>(inputs, 0);
+        } else if constexpr (CAN_GO_BY_RUN<K>) {
+            sums[0] = first.times_by_run(inputs);
+            sums[1] = second.times_by_run(inputs);
+        }
+        keep(0, sums[0], sums[1]);
     }
 };
 
-template <class... Kinds>
-DEVICE void fill_tables(const Args& args) {
-    (Kinds::fill_table(args), ...);
+// Takes the segments in the order of `JobQueue`.
+DEVICE void multiply_jobs(const Args& args, const Groups& groups, Team team, u32 in_team) {
+    u32 turn = 0;
+    if constexpr (HAS_SHARED) {
+        Multiplier<SharedUp>(args, groups, team, in_team).run(turn);
+    }
+    do {
+        Multiplier<RoutedUp>(args, groups, team, in_team).run(turn);
+        if constexpr (HAS_SHARED) {
+            Multiplier<SharedDown>(args, groups, team, in_team).run(turn);
+        }
+        Multiplier<RoutedDown>(args, groups, team, in_team).run(turn);
+    } while (team.stage_of(turn).job.segment != NO_SEGMENT);
 }
 
-template <class... Kinds>
-DEVICE void run_kinds(const Args& args, const Groups& groups, Member member, Stage (&stages)[SEGMENTS][MAX_STAGES]) {
-    UNROLL for (int segment = 0; segment < SEGMENTS; segment++) {
-        ((Kinds::SEGMENT == segment ? Kinds{args, groups, member, stages}.run() : void()), ...);
+// Adds up the sums that a job's warps have left, which frees its stage, and stores the results.
+template <class K>
+DEVICE void finish_job(const Args& args, const Groups& groups, Team team, u32 turn) {
+    Stage& stage = team.stage_of(turn);
+    const u32 job = stage.job.index;
+    const Group& group = K::group_of(groups, job);
+    const JobTiles<K> tiles(team, turn);
+    const bool wanted = has_sums<K>(group);
+    Sums<1> sums[K::JOB_PAIRS];
+    await_barrier(&stage.multiplied, team.parity_of(turn));
+    UNROLL for (u32 pair = 0; pair < K::JOB_PAIRS; pair++) {
+        add_up_warps(sums[pair][0][0], tiles.first(pair, 0), wanted);
+        add_up_warps(sums[pair][1][0], tiles.second(pair, 0), wanted);
+    }
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) {
+        arrive(&stage.emptied);
+    }
+    const Destination to = {K::IS_DOWN ? args.output : args.hidden,
+                            (K::IS_DOWN ? args.output_stride : args.hidden_stride).number()};
+    UNROLL for (u32 pair = 0; pair < K::JOB_PAIRS; pair++) {
+        if (is_by_run<K>(group)) {
+            add_runs(sums[pair]);
+        }
+#if SCALED
+        apply_scales<1>(sums[pair], scales_of(args, K::SEGMENT, group.expert));
+#endif
+        store_sums<K::IS_DOWN ? DOWN : AWAITED_SWIGLU, 1>(args, to, sums[pair], K::first_pair(job) + pair,
+                                                          group.output_rows, group.tokens);
+    }
+}
+
+DEVICE void finish_jobs(const Args& args, const Groups& groups, Team team) {
+    NO_UNROLL for (u32 turn = 0;; turn++) {
+        Stage& stage = team.stage_of(turn);
+        await_barrier(&stage.described, team.parity_of(turn));
+        const u32 segment = stage.job.segment;
+        if (segment == NO_SEGMENT) {
+            return;
+        }
+        in_segment(segment, [&](auto kind) { finish_job<decltype(kind)>(args, groups, team, turn); });
     }
 }
 
 KERNEL(grouped_matmul) {
-    __shared__ Stage stages[TEAMS][SEGMENTS][MAX_STAGES];
+    __shared__ Stage stages[TEAMS][STAGES];
     __shared__ Groups groups;
     const Member member;
-    if (threadIdx.x < TEAMS * SEGMENTS * MAX_STAGES) {
-        Stage& stage = (&stages[0][0][0])[threadIdx.x];
+    const Team team = {stages[member.team], dynamic_shared() + TABLES_END + member.team * RING_BYTES};
+    // This writes before `begin`. The counter is its own, and the mixer's last matmul has waited for it to be cleared.
+    JobQueue queue(args.claims);
+    const bool loads = member.is_loader && threadIdx.x % 32 == 0;
+    if (loads) {
+        queue.claim_ahead();
+    }
+    if (member.is_loader) {
+        prefetch_early(args, member.team_in_grid());
+    }
+    if (threadIdx.x < TEAMS * STAGES) {
+        Stage& stage = (&stages[0][0])[threadIdx.x];
         prepare_barrier(&stage.described, 1);
         prepare_barrier(&stage.filled, 1);
-        prepare_barrier(&stage.multiplied, K_WARPS);
+        prepare_barrier(&stage.multiplied, TEAM_WARPS);
+        prepare_barrier(&stage.emptied, 1);
         publish_to_async();
     }
-    fill_tables<KINDS>(args);
+    each_segment([&](auto kind) { fill_table<decltype(kind)>(args); });
     commit_copies();
     await_copies<0>();
     groups.clear();
     __syncthreads();
-    if constexpr (WAITS_FIRST) {
-        begin(args.stamp);
-    }
+    begin(args.stamp);
     groups.find(args);
-    // A loader stores nothing until the warps that waited here have multiplied.
-    if (!WAITS_FIRST && !member.is_loader) {
-        begin(args.stamp);
+    if (member.is_adder) {
+        finish_jobs(args, groups, team);
+    } else if (!member.is_loader) {
+        multiply_jobs(args, groups, team, member.in_team);
+    } else if (loads) {
+        Loader(args, groups, team, queue).run(member.team_in_grid());
     }
-    run_kinds<KINDS>(args, groups, member, stages[member.team]);
 }

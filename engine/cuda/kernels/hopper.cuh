@@ -135,6 +135,11 @@ DEVICE void wgmma(float (&c)[COUNT][4], u32 a0, u32 a1, u32 a2, u32 a3, Panels x
                      "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
                      : OCTETS_FROM(0), OCTETS_FROM(4)
                      : OPERANDS);
+    } else if constexpr (COUNT == 12) {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n96k16.f32.f16.f16 {" FIRST_48
+                     "}, {%48,%49,%50,%51}, %52, 1, 1, 1, 0;"
+                     : OCTETS_FROM(0), OCTETS_FROM(4), OCTETS_FROM(8)
+                     : OPERANDS);
     } else {
         asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" FIRST_64
                      "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 0;"

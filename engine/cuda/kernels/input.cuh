@@ -8,6 +8,9 @@
 // Hidden values and a block's results are stored divided by this, so that outliers fit f16.
 constexpr float F16_HEADROOM = 16;
 
+// A pair that no rounding gives, since each half is a NaN of another pattern than the usual one.
+constexpr u32 UNWRITTEN = ~0u;
+
 DEVICE constexpr int padded(int columns) {
     return divide_up(columns, 128) * 128;
 }
@@ -15,6 +18,10 @@ DEVICE constexpr int padded(int columns) {
 // Where columns 2 × pair and 2 × pair + 1 lie, in pairs.
 DEVICE u32 input_pair(u32 pair) {
     return (pair & ~63) | pair % 16 * 4 | pair % 64 / 16;
+}
+// The hidden values of grouped_matmul.cu go straight to registers, so a lane's four pairs of an eighth are neighbours.
+DEVICE u32 awaited_pair(u32 input_pair) {
+    return (input_pair & ~15) | input_pair % 4 * 4 | input_pair % 16 / 4;
 }
 DEVICE u32 input_index(u32 column) {
     return 2 * input_pair(column / 2) + column % 2;

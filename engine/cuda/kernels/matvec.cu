@@ -18,6 +18,13 @@
 #include "add_norm.cuh"
 #endif
 
+// Whether each token has blocks of its own, along y.
+#if COMPUTES_NORM
+constexpr bool TOKEN_BLOCKS = true;
+#else
+constexpr bool TOKEN_BLOCKS = false;
+#endif
+
 constexpr int WARPS = THREADS / 32;
 constexpr int ROW_WARPS = WARPS / K_WARPS;
 // In shared memory an input is [round][token][128 columns].
@@ -140,8 +147,9 @@ struct Kind {
             }
             copied_tokens = group.tokens;
         } else {
-            group.tokens = min(TOKENS, *(const int*)args.tokens);
-            group.output_row = unrouted_output_row(threadIdx.x % TOKENS, part);
+            const int first_token = TOKEN_BLOCKS ? blockIdx.y : 0;
+            group.tokens = max(0, min(TOKENS, *(const int*)args.tokens - first_token));
+            group.output_row = unrouted_output_row(first_token + threadIdx.x % TOKENS, part);
             copied_tokens = args.rows.number();
         }
         auto tiles_from = [&](const u8* base) {

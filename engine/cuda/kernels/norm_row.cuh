@@ -16,10 +16,6 @@ DEVICE bool is_own(int i) {
     return QUADS % THREADS == 0 || i * THREADS + threadIdx.x < QUADS;
 }
 
-DEVICE float4 widened(uint2 four) {
-    return {low_half(four.x), high_half(four.x), low_half(four.y), high_half(four.y)};
-}
-
 DEVICE float4 add_scaled(float4 sum, float4 more, float scale) {
     return multiply_add(more, {scale, scale, scale, scale}, sum);
 }

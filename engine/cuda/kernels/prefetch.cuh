@@ -25,6 +25,12 @@ struct Prefetch {
         return threadIdx.x / PREFETCH_THREADS * gridDim.x + blockIdx.x;
     }
 
+    // One of `count` equal shares. A few lines at the end may be in none.
+    static DEVICE Prefetch share_of(const u8* all, u32 all_bytes, u32 index, u32 count) {
+        const u32 bytes = all_bytes / count / LINE_BYTES * LINE_BYTES;
+        return {all + index * bytes, bytes};
+    }
+
     static DEVICE Prefetch of_step(const Args& args) {
 #if PREFETCH_NEXT == PAGES || PREFETCH_NEXT == SLOTS
         const Step* step = args.step;
@@ -75,8 +81,8 @@ struct Prefetch {
     static DEVICE Prefetch during_miss(const Args& args, u32 worker, u32 workers) {
 #if PREFETCH_WEIGHTS
         constexpr u32 WARPS = THREADS / 32;
-        const u32 share = args.miss_weight_bytes.number() / (workers * WARPS) & ~(LINE_BYTES - 1);
-        return {(const u8*)args.next_weights + (worker * WARPS + threadIdx.x / 32) * share, share};
+        const u32 warp = worker * WARPS + threadIdx.x / 32;
+        return share_of(args.next_weights, args.miss_weight_bytes.number(), warp, workers * WARPS);
 #else
         return {};
 #endif

@@ -122,6 +122,23 @@ DEVICE void store_if(bool wanted, void* to, float2 value) {
     STORE_IF("v2.f32", "{%2, %3}", "f"(value.x), "f"(value.y));
 }
 
+// For words that one block writes while another reads them again and again.
+DEVICE void store_awaited_if(bool wanted, void* to, u32 value) {
+    STORE_IF("relaxed.gpu.b32", "%2", "r"(value));
+}
+DEVICE uint4 load_awaited(const uint4* from) {
+    uint4 x;
+    asm volatile("ld.relaxed.gpu.global.v4.b32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                 : "l"(from));
+    return x;
+}
+
+// Between two reads of such words.
+DEVICE void pause() {
+    asm volatile("nanosleep.u32 100;");
+}
+
 // An atomic increment with no branch.
 DEVICE void increment_if(bool wanted, u32* counter) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.u32 [%1], 1; }" ::"r"((u32)wanted),

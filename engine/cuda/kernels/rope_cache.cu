@@ -1,6 +1,7 @@
 // Normalises and rotates queries and keys, and appends to the cache. A warp has WARP_HEADS heads of one token.
 #include "cache.cuh"
 #include "images.cuh"
+#include "projections.cuh"
 #include "quantised_cache.cuh"
 #include "rope.cuh"
 
@@ -94,7 +95,7 @@ DEVICE void pool_index_key(const Args& args, const Token& token, int row) {
     const int end = piece.position + piece.count;
     auto kept = [&](int position, int i) -> float& { return ring[position % INDEX_RING * INDEX_SIZE + i]; };
     auto fresh = [&](int position, int i) {
-        return ((const float*)args.projections)[(u64)(row + position - token.position) * STRIDE + INDEX_KEY_COLUMN + i];
+        return value_of(projections_of(args, row + position - token.position) + INDEX_KEY_COLUMN + i);
     };
     const bool finishes = token.position == start + BLOCK_TOKENS - 1;
     if (finishes) {
@@ -124,8 +125,8 @@ DEVICE void pool_index_key(const Args& args, const Token& token, int row) {
 // Heads are numbered through the queries, the keys, the values, and then any index queries and the index key.
 DEVICE void store_head(const Args& args, const Token& token, int row, u32 row_in_cache, int head,
                        const Angles& angles) {
-    const float* projections = (const float*)args.projections + (u64)row * STRIDE;
-    auto from = [&](int column) { return [=](int i) { return projections[column + i]; }; };
+    const Projection* projections = projections_of(args, row);
+    auto from = [&](int column) { return [=](int i) { return value_of(projections + column + i); }; };
     if (head < HEADS) {
         u16* out = (u16*)args.queries + (row * HEADS + head) * HEAD_SIZE;
         store_query<HEAD_SIZE, KEY_BITS>(args, from(head * HEAD_SIZE * (1 + GATED)), args.query_norm, angles, out);
@@ -138,11 +139,12 @@ DEVICE void store_head(const Args& args, const Token& token, int row, u32 row_in
         u16* scales = scales_at(args.cache, row_in_cache, value) + VALUE_SCALES_AT;
         rotated.store_quantised<VALUE_BITS>(args, value_at(args.cache, row_in_cache, value), scales);
     } else if (value < KV_HEADS) {
-        const float2* pairs = (const float2*)(projections + VALUE_COLUMN + value * HEAD_SIZE);
+        const Projection* values = projections + VALUE_COLUMN + value * HEAD_SIZE;
         u32* out = (u32*)value_at(args.cache, row_in_cache, value);
         ToHalves to_halves{args.saturations};
         UNROLL for (int i = threadIdx.x % 32; i < HEAD_SIZE / 2; i += 32) {
-            out[i] = to_halves(pairs[i].x, pairs[i].y);
+            const float2 pair = pair_of(values + 2 * i);
+            out[i] = to_halves(pair.x, pair.y);
         }
 #if INDEXED
     } else if (const int index = value - KV_HEADS; index < INDEX_HEADS) {

@@ -9,34 +9,35 @@
 #include "top_experts.cuh"
 #endif
 
+// Its fields are narrow, since the weights need the room.
 struct Group {
-    u32 expert;
-    u16 tokens;
+    u16 expert;
+    u8 tokens;
     // Among the expert's groups.
     bool is_first;
-    u32 output_rows[TOKENS];
+    u16 output_rows[TOKENS];
 };
 
 // All of the block's threads must call `clear`, then meet at a barrier, and then call `find`.
 class Groups {
   public:
-    // For each segment.
-    u32 counts[SEGMENTS];
+    u32 routed_count;
+    u32 shared_count;
     Group routed[MAX_GROUPS];
     Group shared[SHARED_GROUPS];
 
     DEVICE void find(const Args& args) {
         const int tokens = *(const int*)args.tokens;
         const u32 count = find_routed(args, tokens);
-        if (const int token = THREADS - 1 - threadIdx.x; SEGMENTS > 1 && token < SHARED_GROUPS * TOKENS) {
+        if (const int token = THREADS - 1 - threadIdx.x; SEGMENTS > 2 && token < SHARED_GROUPS * TOKENS) {
             Group& group = shared[token / TOKENS];
             group.expert = 0;
             group.tokens = min(TOKENS, tokens - token / TOKENS * TOKENS);
             group.output_rows[token % TOKENS] = unrouted_output_row(token, 0);
         }
         if (threadIdx.x == 0) {
-            counts[0] = divide_up(tokens, TOKENS);
-            counts[SEGMENTS - 1] = count;
+            shared_count = divide_up(tokens, TOKENS);
+            routed_count = count;
         }
         __syncthreads();
     }
@@ -66,7 +67,7 @@ class Groups {
         const bool has_expert = token < tokens && lane < ROUTER_USED;
         u32 expert = 0;
         if (token < STEP_TOKENS) {
-            const bool stores_weights = EPILOGUE == SWIGLU && blockIdx.x == 0;
+            const bool stores_weights = blockIdx.x == 0;
             const float gate_logit = stores_weights ? shared_gate_logit(args, token) : 0;
             const Candidate own = top_experts(args, token, shortlists[token]);
             expert = has_expert ? own.expert() : 0;
@@ -114,7 +115,7 @@ class Groups {
                 continue;
             }
             const u32* members = (const u32*)args.members + expert * args.member_stride.number() + first;
-            Group group = {(u32)expert, (u16)min(TOKENS, counters[1 + expert] - first), first == 0};
+            Group group = {(u16)expert, (u8)min(TOKENS, counters[1 + expert] - first), first == 0};
             UNROLL for (int token = 0; token < TOKENS; token++) {
                 group.output_rows[token] = members[token];
             }

@@ -24,6 +24,13 @@ impl<T> Buffer<T> {
     }
 }
 
+impl Buffer<f32> {
+    /// The same memory, for a use that stores f16.
+    pub fn of_halves(self) -> Buffer<Half> {
+        Buffer(self.0, PhantomData)
+    }
+}
+
 macro_rules! buffers {
     ($($(#[$meta:meta])* $name:ident: $element:ty,)*) => {
         #[allow(non_camel_case_types, clippy::upper_case_acronyms)] // Each has the name of its constant.
@@ -41,7 +48,7 @@ buffers! {
     RESIDUAL: f32,
     /// The draft block's, which is filled before the head has read the trunk's.
     DRAFT_RESIDUAL: f32,
-    /// Of one token: see kernels/add_norm.cuh.
+    /// In a step of few tokens: see kernels/add_norm.cuh.
     RESIDUAL_COPY: f32,
     /// `[token][width]`: the embeddings of those tokens that belong to images.
     IMAGE_ROWS: f32,
@@ -66,6 +73,8 @@ buffers! {
     /// Between a feed-forward's up and down matrices. Attention keeps its rotated queries here, as
     /// `[token][head][head size]`.
     HIDDEN: Half,
+    /// The same between the matrices of kernels/grouped_matmul.cu. It is cleared before the mixer has ended.
+    AWAITED_HIDDEN: Half,
 
     INDEX_QUERIES: Half,
     /// `[token][candidate block]`

@@ -11,7 +11,7 @@ use pronghorn_synth::{Recipe, Shape};
 
 use crate::compile::{Compiler, FILES};
 use crate::driver::Pageable;
-use crate::launch::{Region, Variant};
+use crate::launch::{Launch, Region, Variant};
 use crate::layout::Order;
 use crate::program::{Blueprint, ProgramKind};
 use crate::{Card, CudaBackend, CudaOptions, ExpertCache, Gpu, TablePlace, plan};
@@ -22,6 +22,11 @@ const MATMULS: [&str; 4] = ["matvec", "matmul", "gemm", "portable_gemm"];
 
 fn options() -> CudaOptions {
     CudaOptions { draft_tokens: 3, ..CudaOptions::default() }
+}
+
+fn drafting_options() -> CudaOptions {
+    let block = DraftBlock::load(&Gguf::open("../cli/tests/fixtures/mtp-qwen4exp.gguf").unwrap(), &fixture()).unwrap();
+    CudaOptions { draft_block: block.map(Arc::new), draft_depth: 2, ..options() }
 }
 
 pub fn card(capability: usize) -> Card {
@@ -101,6 +106,37 @@ fn several_sequences_take_the_grouped_matmul_and_few_also_route_in_it() {
     assert_eq!([1, 2, 16, 32, 128, 256].map(kernels), expected);
 }
 
+/// The launches of the step for so many prompt tokens.
+fn prompt_launches(model: &Model, tokens: usize, options: &CudaOptions) -> Vec<Launch> {
+    let limits = Limits { batch_tokens: tokens, ..LIMITS };
+    let programs = Blueprint::new(model, &limits, &card(90), options).unwrap().programs;
+    programs.into_iter().find(|program| program.kind == ProgramKind::Mixed && program.rows == tokens).unwrap().launches
+}
+
+#[test]
+fn the_last_layer_routes_only_tokens_with_outputs_unless_a_draft_block_reads_them_all() {
+    let model = fixture();
+    let only_wanted = |tokens, options: &CudaOptions| -> Vec<usize> {
+        let launches = prompt_launches(&model, tokens, options);
+        launches.iter().filter_map(|launch| launch.variant.constant("ONLY_WANTED")).collect()
+    };
+    let mut expected = vec![0; model.layers.len()];
+    assert_eq!(only_wanted(256, &drafting_options()), expected);
+    assert_eq!(only_wanted(32, &options()), expected);
+    expected[model.layers.len() - 1] = 1;
+    assert_eq!(only_wanted(256, &options()), expected);
+}
+
+#[test]
+fn projections_are_f16_in_large_steps_and_in_every_deterministic_prompt() {
+    let are_halves = |(tokens, deterministic)| {
+        let launches = prompt_launches(&fixture(), tokens, &CudaOptions { deterministic, ..options() });
+        let rope = launches.iter().find(|launch| launch.variant.kernel == "rope_cache").unwrap();
+        rope.variant.source().contains("#define HALF_PROJECTIONS 1")
+    };
+    assert_eq!([(256, false), (512, false), (64, true)].map(are_halves), [false, true, true]);
+}
+
 /// With both of its formats for gate and up, it has every wide table.
 #[test]
 fn flash_nexts_grouped_matmuls_compile() {
@@ -116,13 +152,7 @@ fn flash_nexts_grouped_matmuls_compile() {
 
 #[test]
 fn every_kernel_compiles_for_every_supported_architecture() {
-    let block = DraftBlock::load(&Gguf::open("../cli/tests/fixtures/mtp-qwen4exp.gguf").unwrap(), &fixture()).unwrap();
-    let options = CudaOptions {
-        draft_block: block.map(Arc::new),
-        draft_depth: 2,
-        expert_cache: Some(ExpertCache::new(2)),
-        ..options()
-    };
+    let options = CudaOptions { expert_cache: Some(ExpertCache::new(2)), ..drafting_options() };
     let vision = Vision::load(&Gguf::open("../cli/tests/fixtures/vision.mmproj.gguf").unwrap()).unwrap();
     for card in [80, 90, 120].map(card) {
         let options = CudaOptions {
@@ -192,22 +222,25 @@ fn every_launch_fits_the_smallest_card() {
 
 /// The launches of a program that add up floats, and what sets the order of each one's sums.
 fn sum_orders(program: &crate::program::Program) -> Vec<(&'static str, Vec<Option<usize>>)> {
-    let orders = program.launches.iter().filter_map(|launch| {
+    let orders = program.launches.iter().flat_map(|launch| {
+        let values = |names: &[&str]| names.iter().map(|name| launch.variant.constant(name)).collect();
         let constants: &[&str] = match launch.variant.kernel {
             "matmul" | "gemm" | "portable_gemm" => &["MAIN_K_WARPS", "PARTS"],
             "matvec" if launch.variant.constant("IN_FIXED_ORDER") == Some(1) => {
-                return Some(("matmul", ["ORDER_K_WARPS", "PARTS"].map(|name| launch.variant.constant(name)).to_vec()));
+                return vec![("matmul", values(&["ORDER_K_WARPS", "PARTS"]))];
             }
+            // It stands for two matmuls, which add in the order of their columns.
             "grouped_matmul" if launch.variant.source().contains("#define IN_FIXED_ORDER 1") => {
-                return Some(("matmul", vec![Some(1), launch.variant.constant("PARTS")]));
+                return vec![("matmul", vec![Some(1), launch.variant.constant("PARTS")]); 2];
             }
-            "matvec" | "grouped_matmul" => &["K_WARPS", "PARTS"],
+            "grouped_matmul" => &["THREADS", "TEAMS"],
+            "matvec" => &["K_WARPS", "PARTS"],
             "attention" | "prompt_attention" => &["THREADS", "WARP_KEYS"],
             "merge_splits" => &["PAIRS"],
             "rope_cache" => &["WARP_HEADS"],
-            _ => return None,
+            _ => return vec![],
         };
-        Some((launch.variant.kernel, constants.iter().map(|name| launch.variant.constant(name)).collect()))
+        vec![(launch.variant.kernel, values(constants))]
     });
     orders.collect()
 }

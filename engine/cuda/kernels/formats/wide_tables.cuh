@@ -2,9 +2,18 @@
 // shared memory's banks. Only a persistent block earns back the time that it takes to fill one.
 //
 // A wide format reads the tiles of the format that it extends, and `fill_table` makes its table from that format's.
+// A table has 256 rows of 128 bytes. They are WIDE_ROW_STRIDE apart, so that one instruction makes an address, and a
+// second table fits between them.
 #pragma once
 #include "formats/codebooks.cuh"
 #include "formats/levels.cuh"
+
+constexpr int WIDE_ROW_STRIDE = 256;
+constexpr int WIDE_ROW_VECTORS = 8;
+
+DEVICE uint4& wide_table_vector(u8* table, u32 index) {
+    return ((uint4*)(table + index / WIDE_ROW_VECTORS * WIDE_ROW_STRIDE))[index % WIDE_ROW_VECTORS];
+}
 
 // The format by which to read F's tiles, if a large table is ALLOWED.
 template <class F, bool ALLOWED>
@@ -19,20 +28,17 @@ constexpr bool PAIRS_APART = false;
 // A row of the table is eight copies of a codeword's magnitudes, as subnormal f16. The signs of weights i and i + 4 are
 // 16 bits apart, so one shift puts both in place.
 struct WideIQ2_XXS : IQ2_XXS {
-    static constexpr int ROW_BYTES = 8 * sizeof(uint4);
-    static constexpr int TABLE = 256 * ROW_BYTES;
-
     static DEVICE void fill_table(u8* table, const u8* nibbles) {
-        for (u32 index = threadIdx.x; index < TABLE / sizeof(uint4); index += THREADS) {
-            const u32 codeword = ((const u32*)nibbles)[index / 8];
+        for (u32 index = threadIdx.x; index < 256 * WIDE_ROW_VECTORS; index += THREADS) {
+            const u32 codeword = ((const u32*)nibbles)[index / WIDE_ROW_VECTORS];
             auto pair = [&](int i) { return pick_bytes(MAGNITUDES, 0, spread_nibbles(codeword >> 4 * i)); };
-            ((uint4*)table)[index] = {pair(0), pair(1), pair(2), pair(3)};
+            wide_table_vector(table, index) = {pair(0), pair(1), pair(2), pair(3)};
         }
     }
 
     static DEVICE void codes(const u32* body, int eighth, const u8* table, u32 (&out)[4]) {
-        const u32 moved = eighth == 0 ? body[0] << 7 : body[0] >> (8 * eighth - 7);
-        const uint4 row = *(const uint4*)(table + and_or(moved, 255 * ROW_BYTES, threadIdx.x % 8 * sizeof(uint4)));
+        const u32 offset = pick_bytes(body[0], threadIdx.x % WIDE_ROW_VECTORS * sizeof(uint4), 0x5504 | eighth << 4);
+        const uint4 row = *(const uint4*)(table + offset);
         const u32 magnitudes[4] = {row.x, row.y, row.z, row.w};
         const u32 signs = body[1] ^ (small_scale(body) & 0xf0000000);
         UNROLL for (int i = 0; i < 4; i++) {
@@ -59,19 +65,13 @@ struct WideIQ2_XXS : IQ2_XXS {
     }
 };
 
-// A row of the table has the two levels of a byte, once for each lane. Rows are 256 bytes apart, so that one
-// instruction makes an address.
+// A row of the table has the two levels of a byte, once for each lane.
 struct WideIQ4_NL : IQ4_NL {
-    static constexpr int ROW_BYTES = 256;
-    static constexpr int TABLE = 256 * ROW_BYTES;
-
     static DEVICE void fill_table(u8* table, const u8*) {
-        constexpr int ROW_VECTORS = 32 * sizeof(u32) / sizeof(uint4);
-        for (u32 index = threadIdx.x; index < 256 * ROW_VECTORS; index += THREADS) {
+        for (u32 index = threadIdx.x; index < 256 * WIDE_ROW_VECTORS; index += THREADS) {
             u32 levels[4];
-            scaled(index / ROW_VECTORS, F16_ONES, levels);
-            uint4* row = (uint4*)(table + index / ROW_VECTORS * ROW_BYTES);
-            row[index % ROW_VECTORS] = {levels[0], levels[0], levels[0], levels[0]};
+            scaled(index / WIDE_ROW_VECTORS, F16_ONES, levels);
+            wide_table_vector(table, index) = {levels[0], levels[0], levels[0], levels[0]};
         }
     }
 

@@ -66,6 +66,12 @@ pub fn max_image_bytes(limits: &Limits) -> usize {
     2 * limits.slots * (MAX_IMAGES.min(limits.context) + 1) * size_of::<Image>()
 }
 
+/// The first page of each list, then the second of each, and so on.
+fn in_turns(lists: &[Vec<u32>]) -> Vec<u32> {
+    let longest = lists.iter().map(Vec::len).max().unwrap_or(0);
+    (0..longest).flat_map(|rank| lists.iter().filter_map(move |pages| pages.get(rank).copied())).collect()
+}
+
 /// What the backend has decided about a step.
 pub struct StepPlan<'a> {
     pub shape: &'a AttentionShape,
@@ -106,7 +112,7 @@ impl Descriptor {
             first_sample: plan.first_sample as i32,
             ..Header::zeroed()
         };
-        self.pieces(step, plan, &mut header);
+        self.pieces(step, plan, &outputs, &mut header);
         if step.draft_depth > 0 {
             self.drafts(step, plan, &outputs, &mut header);
         }
@@ -117,12 +123,11 @@ impl Descriptor {
         self.words[index * HEADER_WORDS..][..HEADER_WORDS].copy_from_slice(bytemuck::cast_slice(&[header]));
     }
 
-    fn pieces(&mut self, step: &Step, plan: &StepPlan, header: &mut Header) {
+    fn pieces(&mut self, step: &Step, plan: &StepPlan, outputs: &[Output], header: &mut Header) {
         let mut pieces = Vec::new();
         let mut tokens = Vec::new();
         let mut chunks = Vec::new();
-        // Each with its rank among its piece's.
-        let mut ranked_pages: Vec<(usize, u32)> = Vec::new();
+        let mut first_pages: Vec<Vec<u32>> = Vec::new();
         for ((index, piece), log) in (0..).zip(&step.pieces).zip(plan.log_steps) {
             let count = piece.token_count() as i32;
             let pages = &piece.pages[..piece.end().div_ceil(PAGE_TOKENS)];
@@ -138,7 +143,8 @@ impl Descriptor {
                 fold_after: log.fold_after.map_or(NONE, |tokens| tokens as i32),
             });
             let page_table = self.page_table(pages, piece.images, plan);
-            let first = Token { id: 0, output: NONE, position: piece.position as i32, piece: index, page_table };
+            let first =
+                Token { output: NONE, position: piece.position as i32, piece: index, page_table, ..Token::zeroed() };
             match piece.input {
                 Input::Tokens(ids) => {
                     let token = |(position, &id)| Token { id: id as i32, position, ..first };
@@ -161,15 +167,17 @@ impl Descriptor {
                 chunks.extend((0..count).step_by(CHUNK_TOKENS).map(chunk));
             } else if piece.position + 1 < plan.shape.sparse_from {
                 let order = plan.shape.prefetch_order(pages.len(), plan.key_splits);
-                ranked_pages.extend(order.map(|page| pages[page]).enumerate().take(FIRST_PAGES / step.pieces.len()));
+                first_pages.push(order.map(|page| pages[page]).take(FIRST_PAGES / step.pieces.len()).collect());
             }
+        }
+        for output in outputs {
+            tokens[output.row as usize].is_wanted = 1;
         }
         header.pieces = self.list(&pieces);
         header.tokens = self.list(&tokens);
         header.chunks = self.list(&chunks);
         // A step's attention ends with its slowest block, so every piece gets an equal share of the prefetch.
-        ranked_pages.sort_by_key(|&(rank, _)| rank);
-        header.first_pages = self.list(&Vec::from_iter(ranked_pages.into_iter().map(|(_, page)| page)));
+        header.first_pages = self.list(&in_turns(&first_pages));
     }
 
     /// Returns where the table starts. The sequence's images lie before it, as kernels/images.cuh has them.
@@ -219,5 +227,15 @@ impl Descriptor {
         let list = List::new(self.words.len(), items.len());
         self.words.extend_from_slice(bytemuck::cast_slice(items));
         list
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sequences_take_turns_in_the_prefetch() {
+        assert_eq!(in_turns(&[vec![1, 2, 3], vec![], vec![7], vec![4, 5]]), [1, 7, 4, 2, 5, 3]);
     }
 }

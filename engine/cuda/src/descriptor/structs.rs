@@ -108,6 +108,8 @@ device_structs! {
         piece: i32,
         /// Where its sequence's page table starts, in words.
         page_table: i32,
+        /// 1 if one of the step's outputs is at this token.
+        is_wanted: i32,
     }
 
     /// The new tokens of one sequence.

@@ -66,6 +66,7 @@ impl Layer<'_> {
             .constants([("VALUE_ROTATION", value_rotation)])
             .constants([("SCALE_BYTES", scale_bytes(self.cache_types, head_size))])
             .constants([("INDEX_BITS", self.cache_types.index_keys().bits())])
+            .switch("HALF_PROJECTIONS", self.projected.are_halves)
             .argument("projections", self.projected.values)
             .argument("cache", self.cache)
             .argument("queries", self.queries)
@@ -80,8 +81,7 @@ impl Builder<'_> {
         let layer = self.project_attention(index, attention, input);
         if self.kind == ProgramKind::Decode {
             // What attention reads before it waits, no kernel of a decode step writes.
-            let projections = self.launch_mut(self.launch_count() - 1);
-            *projections = projections.clone().switch("RELEASES_AT_ONCE", true);
+            self.release_at_once();
         }
         if !self.fuses_rope(attention) {
             self.rope_cache(index, &layer);
@@ -117,7 +117,7 @@ impl Builder<'_> {
         Layer {
             attention,
             cache_types: self.cache_types,
-            projected: self.project("attention in", projections, scratch::PROJECTIONS),
+            projected: self.project_for_mixer("attention in", projections),
             cache: pages.start,
             cache_bytes: self.limits.pages * pages.size,
             queries: self.per_row(scratch::HIDDEN, heads * head_size),

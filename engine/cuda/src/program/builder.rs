@@ -50,6 +50,8 @@ pub struct Builder<'a, M = Model> {
     /// Whether the matrices of the block that is being written stay on the host.
     pub is_on_host: bool,
     pub takes_images: bool,
+    /// If so, it reads the last layer's result for every token.
+    pub has_draft_block: bool,
     pub cache_types: CacheTypes,
     /// The index of the last matmul's launch, if it can prefetch the next one's weights.
     pub prefetcher: Option<usize>,
@@ -97,6 +99,7 @@ impl<'a, M> Builder<'a, M> {
             expert_layer_ends: Vec::new(),
             is_on_host: false,
             takes_images: blueprint.takes_images,
+            has_draft_block: blueprint.proposals > 0,
             cache_types: blueprint.cache_types,
             prefetcher: None,
             host_layers: blueprint.host_layers,
@@ -162,6 +165,12 @@ impl<'a, M> Builder<'a, M> {
     pub fn last_launch_of(&mut self, kernel: &str) -> &mut Launch {
         let found = self.launches.iter_mut().rfind(|launch| launch.variant.kernel == kernel);
         found.expect("the caller has written such a launch")
+    }
+
+    /// Lets the next launch start before the one before the last has ended. The last must be a matmul.
+    pub fn release_at_once(&mut self) {
+        let last = self.launches.last_mut().expect("the caller has written a matmul");
+        *last = last.clone().switch("RELEASES_AT_ONCE", true);
     }
 
     /// Keeps the next launch from starting before the last has ended.

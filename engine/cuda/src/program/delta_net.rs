@@ -33,7 +33,7 @@ impl Builder<'_> {
         // The narrow matrices go first, as their few blocks take the longest.
         let projections = Matmul::of(&[&net.beta, &net.alpha, &net.qkv, &net.gate], input);
         let prefetch = Some(Prefetch { what: "SLOTS", start: state, size: state_bytes });
-        let projected = self.project("delta net in", Matmul { prefetch, ..projections }, scratch::PROJECTIONS);
+        let projected = self.project_for_mixer("delta net in", Matmul { prefetch, ..projections });
 
         let output = self.activations(scratch::NORMED, value_heads * size);
         let epsilon = self.model.epsilon;
@@ -48,6 +48,7 @@ impl Builder<'_> {
                 .constants([("HISTORY", history), ("LOG_ENTRIES", log_entries), ("HEAD_QUADS", head_floats / 4)])
                 .constants([("BETA_COLUMN", projected.columns[0]), ("ALPHA_COLUMN", projected.columns[1])])
                 .constants([("QKV_COLUMN", projected.columns[2]), ("GATE_COLUMN", projected.columns[3])])
+                .switch("HALF_PROJECTIONS", projected.are_halves)
                 .argument("projections", projected.values)
                 .argument("state", state)
                 .argument("convolution", convolution)

@@ -1,7 +1,9 @@
-//! The feed-forward: routing, then one launch for all gate and up matrices, and one for all down matrices.
+//! The feed-forward: routing, then one launch for all gate and up matrices, and one for all down matrices. Where
+//! kernels/grouped_matmul.cu takes the experts, one launch does the work of both.
 
 use pronghorn_model::{Entry, Experts, Mixer, Mlp};
 
+use super::ProgramKind;
 use super::builder::{Builder, Role};
 use super::experts::CachedExperts;
 use super::matmul::{
@@ -13,6 +15,9 @@ use crate::formats::Tiling;
 use crate::layout::{Order, padded};
 use crate::scratch;
 
+/// In steps of up to this many tokens, other kernels than `route` may do the routing, and they leave no token out. The
+/// size of a group affects how its sums round, so `route` must then do the same.
+const MAX_ROWS_ROUTING_ALL: usize = 32;
 /// One warp adds up all the parts of a token's logits.
 const MAX_ROUTER_PARTS: usize = 4;
 /// Up to an average of 48 tokens for each expert, jobs of 64 measure faster.
@@ -30,24 +35,29 @@ fn mlp_operands<'a>(mlps: &[&'a Mlp], last_is_routed: bool) -> [Vec<Operand<'a>>
 
 impl Builder<'_> {
     pub fn add_experts(&mut self, layer: usize, entry: &Entry, block: &Experts) {
+        let shared = block.shared.as_ref();
+        let matrices: Vec<_> = [&block.router].into_iter().chain(shared.map(|shared| &shared.gate)).collect();
         let (input, norm) = match entry {
-            Entry::Norm(weights) if self.can_absorb_norm() => {
+            Entry::Norm(weights) if self.can_absorb_norm(&matrices) => {
                 let (input, norm) = self.defer_norm(weights);
                 (input, Some(norm))
             }
             _ => (self.block_input(entry), None),
         };
-        let shared = block.shared.as_ref();
-        let matrices: Vec<_> = [&block.router].into_iter().chain(shared.map(|shared| &shared.gate)).collect();
         let absorbs = norm.as_ref().map(Absorbed::Norm);
         let router = Matmul { most_parts: MAX_ROUTER_PARTS, absorbs, ..Matmul::of(&matrices, input) };
         let logits = self.project("router", router, scratch::PROJECTIONS);
-        let mut routing = self.routing(block);
+        let mut routing = self.routing(layer, block);
         let weights = self.per_row(scratch::EXPERT_WEIGHTS, routing.experts_per_token);
         let route = route(self.rows, self.card, &routing, &logits, weights);
         let mlps: Vec<_> = shared.map(|shared| &shared.mlp).into_iter().chain([&block.routed]).collect();
-        let can_group = |operands: &Vec<_>| self.can_group_tokens(operands, &routing);
-        let matmuls_can_route = self.rows == 1 || mlp_operands(&mlps, true).iter().all(can_group);
+        let operands = mlp_operands(&mlps, true).concat();
+        let is_grouped = self.takes_whole_experts(&operands, &routing);
+        if is_grouped {
+            // That kernel reads nothing early but weights, which it can then prefetch for longer.
+            self.release_at_once();
+        }
+        let matmuls_can_route = self.rows == 1 || self.can_group_tokens(&operands, &routing);
         let mut absorbs = None;
         if self.layout.expert_cache.layers.contains_key(&layer) {
             routing.cached = Some(self.fetch_experts(layer, &routing, route));
@@ -56,15 +66,20 @@ impl Builder<'_> {
         } else {
             self.push(route.clone());
         }
-        let prefetch = match self.prefetches_next_layer() {
-            true => self.next_layer_prefetch(layer).filter(|_| routing.cached.is_none()),
-            false => self.down_prefetch(&routing, &block.routed),
-        };
-        self.add_mlps(&mlps, Some(routing), absorbs, prefetch, input);
+        if is_grouped {
+            let matmul = Matmul { routing: Some(routing), absorbs, ..Matmul::new(Epilogue::Down, operands, input) };
+            self.end_block("experts", matmul);
+        } else {
+            let prefetch = match self.prefetches_next_layer() {
+                true => self.next_layer_prefetch(layer).filter(|_| routing.cached.is_none()),
+                false => self.down_prefetch(&routing, &block.routed),
+            };
+            self.add_mlps(&mlps, Some(routing), absorbs, prefetch, input);
+        }
         self.expert_layer_ends.push(self.launch_count());
     }
 
-    fn routing(&mut self, block: &Experts) -> Routing {
+    fn routing(&mut self, layer: usize, block: &Experts) -> Routing {
         let (rows, experts, used) = (self.rows, block.router.rows(), block.used);
         // Half again the average leaves few experts with a second group, which reads their weights twice.
         let likely = (3 * rows * used).div_ceil(2 * experts).max(rows.min(8));
@@ -84,6 +99,7 @@ impl Builder<'_> {
         let further_groups = if rows > group_tokens { rows * used / group_tokens } else { 0 };
         let max_groups = (rows * used).min(experts + further_groups);
         let member_stride = rows.next_multiple_of(group_tokens);
+        let only_head_follows = layer + 1 == self.model.layers.len() && !self.has_draft_block;
         Routing {
             experts,
             used,
@@ -91,6 +107,7 @@ impl Builder<'_> {
             group_tokens,
             max_groups,
             member_stride,
+            only_wanted: self.kind == ProgramKind::Mixed && only_head_follows && rows > MAX_ROWS_ROUTING_ALL,
             cached: None,
             counters: self.counters(1 + experts),
             groups: self.layout.scratch(scratch::GROUPS, max_groups),

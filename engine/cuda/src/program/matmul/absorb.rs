@@ -1,13 +1,18 @@
 //! Small launches whose work a matmul of very few tokens takes over, because the launch would take longer than the work.
 
-use super::Matmul;
+use pronghorn_model::Matrix;
+
 use super::matvec::MAX_MATVEC_TOKENS;
+use super::{Matmul, PAIR_ROWS};
 use crate::launch::Launch;
 use crate::layout::padded;
+use crate::program::ProgramKind;
 use crate::program::builder::Builder;
 
 /// Every block that computes the low rank reads all the parts of all the tokens.
 const MAX_LOW_RANK_TERMS: usize = 32;
+/// The router's blocks for each token and each pair of tiles, if they compute the norm.
+const NORM_PARTS: usize = 2;
 /// A block that computes the norm holds the whole row in registers.
 const MAX_NORM_WIDTH: usize = 2048;
 
@@ -28,9 +33,12 @@ impl<M> Builder<'_, M> {
         self.rows <= MAX_MATVEC_TOKENS && self.rows * parts <= MAX_LOW_RANK_TERMS
     }
 
-    /// The router's blocks write no padding.
-    pub fn can_absorb_norm(&self) -> bool {
-        self.rows == 1 && padded(self.width) == self.width && self.width <= MAX_NORM_WIDTH
+    /// Each token has blocks of its own, which must all run at once. They write no padding.
+    pub fn can_absorb_norm(&self, router: &[&Matrix]) -> bool {
+        let pairs: usize = router.iter().map(|matrix| matrix.rows().div_ceil(PAIR_ROWS)).sum();
+        let is_one_wave = self.rows * pairs * NORM_PARTS <= self.card.multiprocessors;
+        let has_few_tokens = self.rows == 1 || is_one_wave && self.kind != ProgramKind::Mixed;
+        has_few_tokens && padded(self.width) == self.width && self.width <= MAX_NORM_WIDTH
     }
 
     pub(super) fn with_absorbed(&self, launch: Launch, matmul: &Matmul) -> Launch {

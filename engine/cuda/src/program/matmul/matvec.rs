@@ -70,6 +70,15 @@ impl Matmul<'_> {
         matches!(self.absorbs, Some(Absorbed::LowRank(_) | Absorbed::Norm(_)))
     }
 
+    fn computes_norm(&self) -> bool {
+        matches!(self.absorbs, Some(Absorbed::Norm(_)))
+    }
+
+    /// Of a step's `rows` tokens, those that one block takes: see kernels/add_norm.cuh.
+    fn matvec_tokens(&self, rows: usize) -> usize {
+        if self.computes_norm() { 1 } else { rows }
+    }
+
     /// The operand with the most weights to read.
     fn main_operand(&self) -> &Operand<'_> {
         let largest = self.operands.iter().max_by_key(|operand| (operand.routed, self.pairs(operand)));
@@ -90,9 +99,11 @@ impl<M> Builder<'_, M> {
 
     fn fastest_matvec(&self, matmul: &Matmul, fixed_parts: Option<usize>) -> Shape {
         let (main, multiprocessors) = (matmul.main_operand(), self.card.multiprocessors);
-        let is_small = matmul.pairs(main) * SMALL_MATRIX_PARTS <= multiprocessors;
+        let tokens = matmul.matvec_tokens(self.rows);
+        // Each further block of a router that computes the norm would do that again.
+        let is_small = matmul.pairs(main) * SMALL_MATRIX_PARTS <= multiprocessors && !matmul.computes_norm();
         // Fewer parts are quicker to add up, and an early start hides how long a large block takes to load.
-        let has_large_blocks = is_small && self.rows <= MAX_LARGE_BLOCK_TOKENS && self.card.hopper;
+        let has_large_blocks = is_small && tokens <= MAX_LARGE_BLOCK_TOKENS && self.card.hopper;
         let most_k_warps = if has_large_blocks { 2 * MAX_K_WARPS } else { MAX_K_WARPS };
         let with_rounds = |rounds: usize, depth: usize| {
             let shares = main.rounds().div_ceil(rounds);
@@ -100,11 +111,15 @@ impl<M> Builder<'_, M> {
             let parts = fixed_parts.unwrap_or(shares.div_ceil(most_k_warps).max(least_parts).min(matmul.most_parts));
             Shape { k_warps: shares.div_ceil(parts), parts, depth }
         };
+        // With the early start, a shared expert's blocks load their weights during routing, and soon make room.
+        let has_early_blocks = self.card.hopper && tokens == 1 && main.routed && matmul.operands.len() > 1;
         let is_one_wave = |shape: &Shape| {
             let resident = resident_warps(main, shape.depth) / shape.warps() * multiprocessors;
-            shape.k_warps <= most_k_warps && shape.first_blocks(matmul)[matmul.operands.len()] <= resident
+            let first_blocks = shape.first_blocks(matmul);
+            let blocks = first_blocks[matmul.operands.len()] - first_blocks[usize::from(has_early_blocks)];
+            shape.k_warps <= most_k_warps && blocks <= resident
         };
-        if self.rows == 1 && main.rounds() <= MAX_K_WARPS {
+        if tokens == 1 && main.rounds() <= MAX_K_WARPS {
             // Half the warps leave more of the experts' down matmul room to start beside the one before it.
             let is_halved = matmul.routing.is_some() && matmul.epilogue == Epilogue::Down && main.rounds() % 2 == 0;
             return if is_halved { with_rounds(2, 2) } else { with_rounds(1, 1) };
@@ -132,7 +147,8 @@ impl<M> Builder<'_, M> {
             let unit = if is_fixed && has_heads { 2 } else { 1 };
             ((operand.rounds() / unit).div_ceil(shape.parts) * unit).div_ceil(shape.k_warps)
         };
-        let tokens = self.rows.next_power_of_two();
+        let rows = matmul.matvec_tokens(self.rows);
+        let tokens = rows.next_power_of_two();
         let shared_bytes = |operand: &Operand| {
             let warp_rounds = shape.warps() * rounds(operand);
             let input_rounds = if matmul.computes_input() { operand.rounds() } else { warp_rounds };
@@ -145,9 +161,9 @@ impl<M> Builder<'_, M> {
         }
 
         let first_blocks = shape.first_blocks(matmul);
-        let blocks = first_blocks[matmul.operands.len()];
+        let blocks = [first_blocks[matmul.operands.len()], self.rows / rows];
         let main = matmul.main_operand();
-        let resident_warps = match blocks <= self.card.multiprocessors {
+        let resident_warps = match blocks[0] * blocks[1] <= self.card.multiprocessors {
             true => shape.warps(),
             false => resident_warps(main, shape.depth.min(rounds(main))),
         };
@@ -156,13 +172,13 @@ impl<M> Builder<'_, M> {
             let room = (LANE_REGISTERS / resident_warps - OTHER_REGISTERS) / round_registers(operand);
             operand.kind(&[rounds(operand), shape.depth.min(rounds(operand)).min(room).max(1)])
         };
-        let launch = Launch::new("matvec", [blocks, 1], 32 * shape.warps())
+        let launch = Launch::new("matvec", blocks, 32 * shape.warps())
             .resident((resident_warps / shape.warps()).max(1))
             .shared(shared_bytes)
             .constants([("TOKENS", tokens), ("K_WARPS", shape.k_warps)])
             .constants([("COMPUTES_INPUT", matmul.computes_input().into()), ("IN_FIXED_ORDER", is_fixed.into())])
             .constants([("ORDER_K_WARPS", order.map_or(1, |order| order.k_warps))])
-            .argument("rows", self.rows)
+            .argument("rows", rows)
             .array("first_block", first_blocks);
         // With Hopper's early start the memory is idle only during routing, and other prefetches get in the way.
         let prefetch = matmul.prefetch.filter(|_| !self.card.hopper || matmul.routing.is_some());

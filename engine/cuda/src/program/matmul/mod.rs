@@ -19,7 +19,7 @@ pub use prefetch::Prefetch;
 pub use shape::{CODEBOOK_GROUP_TOKENS, block_tokens};
 pub use sum_order::{MAX_GROUP_TOKENS, Shapes};
 
-use super::builder::Builder;
+use super::builder::{Builder, Role};
 use super::experts::{CachedExperts, copy_weights};
 use crate::formats::{Tiling, as_packed};
 use crate::launch::{Argument, Launch, Region, Traffic};
@@ -28,6 +28,8 @@ use crate::scratch::{self, Buffer, Half};
 
 /// With more rows than a block of kernels/matmul.cu takes, a matrix is read more than once.
 const MAX_ROWS_READING_ONCE: usize = 64;
+/// From this many tokens, a mixer's projections would crowd the L2 cache as f32.
+const MIN_ROWS_FOR_HALVES: usize = 512;
 /// Among which a matmul's columns are split.
 const MAX_PARTS: usize = 16;
 
@@ -40,6 +42,7 @@ const PAIR_ROWS: usize = 32;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Epilogue {
     Store,
+    StoreHalves,
     SwiGlu,
     Down,
     BlockOutput,
@@ -103,6 +106,8 @@ pub struct Routing {
     pub groups: Argument,
     pub members: Argument,
     pub member_stride: usize,
+    /// Whether tokens that have no output may be left out.
+    pub only_wanted: bool,
     /// None if the experts are all on the card.
     pub cached: Option<CachedExperts>,
 }
@@ -116,6 +121,7 @@ impl Routing {
 
 pub struct Matmul<'a> {
     pub epilogue: Epilogue,
+    /// Those of kernels/grouped_matmul.cu are the gate and up matrices, and then the down matrices.
     pub operands: Vec<Operand<'a>>,
     pub input: Activations,
     /// The normalised streams, for `Mix`.
@@ -144,9 +150,9 @@ impl<'a> Matmul<'a> {
         Self { most_parts: MAX_PARTS, ..self }
     }
 
-    fn order(&self) -> Order {
+    fn order(&self, operand: &Operand) -> Order {
         match self.epilogue {
-            Epilogue::SwiGlu => Order::AsInput,
+            _ if operand.second.is_some() => Order::AsInput,
             Epilogue::Mix => Order::ByStreams,
             _ => Order::Natural,
         }
@@ -154,7 +160,8 @@ impl<'a> Matmul<'a> {
 
     /// The pairs of tiles in one of an operand's matrices.
     pub fn pairs(&self, operand: &Operand) -> usize {
-        self.order().rows(operand.first.rows()) / if operand.second.is_some() { PAIR_ROWS / 2 } else { PAIR_ROWS }
+        self.order(operand).rows(operand.first.rows())
+            / if operand.second.is_some() { PAIR_ROWS / 2 } else { PAIR_ROWS }
     }
 
     /// Where each operand's blocks start, and then where the last's end: see kernels/segments.cuh. A block takes
@@ -170,7 +177,7 @@ impl<'a> Matmul<'a> {
 
     /// Where each operand's results start in a row of the output, and then where the last ends.
     fn first_outputs(&self) -> Vec<usize> {
-        let side_by_side = self.epilogue == Epilogue::Store;
+        let side_by_side = matches!(self.epilogue, Epilogue::Store | Epilogue::StoreHalves);
         let ends = self.operands.iter().scan(0, |end, operand| {
             *end += if side_by_side { 32 * self.pairs(operand) } else { 0 };
             Some(*end)
@@ -181,10 +188,10 @@ impl<'a> Matmul<'a> {
     fn traffic(&self) -> Traffic {
         let mut traffic = Traffic::default();
         for operand in &self.operands {
-            let size = |matrix| self.order().total_bytes(matrix);
+            let size = |matrix| self.order(operand).total_bytes(matrix);
             let bytes = size(operand.first) + operand.second.map_or(0, size);
             match self.routing.filter(|_| operand.routed) {
-                Some(routing) => traffic.routed = (bytes, routing.share_used(1)),
+                Some(routing) => traffic.routed = (traffic.routed.0 + bytes, routing.share_used(1)),
                 None => traffic.fixed += bytes,
             }
         }
@@ -200,16 +207,19 @@ pub struct Plan {
     pub kinds: Vec<String>,
 }
 
-/// `[token][parts][stride]` f32, with each matrix's results starting at its index in `columns`.
+/// `[token][parts][stride]`, with each matrix's results starting at its index in `columns`.
 pub struct Projected {
     pub values: Argument,
     pub stride: usize,
     pub parts: usize,
     pub columns: Vec<usize>,
+    /// Otherwise they are f32.
+    pub are_halves: bool,
 }
 
 impl<M> Builder<'_, M> {
-    pub fn project(&mut self, label: &'static str, matmul: Matmul, output: Buffer<f32>) -> Projected {
+    pub fn project<T>(&mut self, label: &'static str, matmul: Matmul, output: Buffer<T>) -> Projected {
+        let are_halves = matmul.epilogue == Epilogue::StoreHalves;
         let columns = matmul.first_outputs();
         let stride = columns[matmul.operands.len()];
         Projected {
@@ -217,6 +227,17 @@ impl<M> Builder<'_, M> {
             values: output.region().into(),
             stride,
             columns,
+            are_halves,
+        }
+    }
+
+    /// For the kernels that read kernels/projections.cuh.
+    pub fn project_for_mixer(&mut self, label: &'static str, matmul: Matmul) -> Projected {
+        if self.role().map_or(self.rows >= MIN_ROWS_FOR_HALVES, |role| role == Role::Prompt) {
+            let matmul = Matmul { epilogue: Epilogue::StoreHalves, ..matmul };
+            self.project(label, matmul, scratch::PROJECTIONS.of_halves())
+        } else {
+            self.project(label, matmul, scratch::PROJECTIONS)
         }
     }
 
@@ -242,7 +263,7 @@ impl<M> Builder<'_, M> {
                 (Some([gate, up, _]), Some(_)) => [gate.into(), up.into()],
                 (Some([_, _, down]), None) => [down.into(); 2],
                 (None, second) => {
-                    let mut locate = |matrix| self.locate_matrix(matrix, matmul.order(), &mut staged_bytes);
+                    let mut locate = |matrix| self.locate_matrix(matrix, matmul.order(operand), &mut staged_bytes);
                     let first = locate(operand.first);
                     [first, second.map_or(first, locate)]
                 }
@@ -271,9 +292,9 @@ impl<M> Builder<'_, M> {
 
     /// With the fastest kernel for this card and this many tokens.
     fn plan(&mut self, matmul: &Matmul) -> Plan {
-        self.plan_wgmma(matmul)
+        self.plan_grouped(matmul)
+            .or_else(|| self.plan_wgmma(matmul))
             .or_else(|| self.plan_portable_gemm(matmul))
-            .or_else(|| self.plan_grouped(matmul))
             .or_else(|| self.plan_matvec(matmul))
             .unwrap_or_else(|| self.plan_mma(matmul))
     }
@@ -294,6 +315,7 @@ impl<M> Builder<'_, M> {
 
         let name = match epilogue {
             Epilogue::Store => "STORE",
+            Epilogue::StoreHalves => "STORE_HALVES",
             Epilogue::SwiGlu => "SWIGLU",
             Epilogue::Down => "DOWN",
             Epilogue::BlockOutput => "BLOCK_OUTPUT",

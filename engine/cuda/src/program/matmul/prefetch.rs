@@ -1,6 +1,6 @@
 //! What a matmul of few tokens asks into the L2 cache as it ends: see kernels/prefetch.cuh.
 
-use super::Matmul;
+use super::{Matmul, Routing};
 use crate::launch::{Argument, Launch, Region};
 use crate::program::ProgramKind;
 use crate::program::builder::Builder;
@@ -11,11 +11,14 @@ const MAX_CACHED_EXPERT_BYTES: usize = 6 << 20;
 /// More would still be on its way when the router ends, and would hold the router up.
 const MAX_NEXT_LAYER_BYTES: usize = 8 << 20;
 const MAX_NEXT_WEIGHT_BYTES: usize = 6 << 20;
-/// kernels/grouped_matmul.cu spreads its requests over its last jobs, so it can ask for more.
-const MAX_GROUPED_BYTES: usize = 20 << 20;
+const MAX_EARLY_EXPERT_BYTES: usize = 20 << 20;
+/// The shares of the experts that a step must be likely to use, to prefetch any of those bytes and to prefetch all.
+const MIN_SHARE_FOR_EARLY_EXPERTS: f64 = 0.35;
+const FULL_SHARE_FOR_EARLY_EXPERTS: f64 = 0.7;
+const LINE_BYTES: usize = 128;
 /// Each prefetch takes at most this part of the L2 cache, since a line that is evicted unread is loaded twice.
 const L2_DIVISOR: usize = 4;
-/// While a missed expert crosses the link, or as kernels/grouped_matmul.cu ends, little else passes through the cache.
+/// While a missed expert crosses the link, or while the experts are chosen, little else passes through the cache.
 const QUIET_L2_DIVISOR: usize = 2;
 
 /// What the next kernel will read.
@@ -39,11 +42,9 @@ impl<M> Builder<'_, M> {
 
     /// Adds what kernels/prefetch.cuh needs.
     pub(super) fn with_prefetches(&self, launch: Launch, matmul: &Matmul, prefetch: Option<Prefetch>) -> Launch {
-        let is_grouped = launch.variant.kernel == "grouped_matmul";
         let most_bytes = match matmul.routing {
             Some(routing) if routing.cached.is_some() => self.prefetch_limit(MAX_CACHED_EXPERT_BYTES),
             Some(_) if self.prefetches_next_layer() => self.prefetch_limit(MAX_NEXT_LAYER_BYTES),
-            Some(_) if is_grouped => MAX_GROUPED_BYTES.min(self.card.l2_bytes / QUIET_L2_DIVISOR),
             _ => self.prefetch_limit(MAX_NEXT_KERNEL_BYTES),
         };
         let launch = match prefetch.filter(|_| self.is_decoding()) {
@@ -56,6 +57,18 @@ impl<M> Builder<'_, M> {
         };
         // On Hopper the next matmul starts early and loads its own weights.
         if self.card.hopper { launch } else { self.with_weight_prefetch(launch) }
+    }
+
+    /// What kernels/grouped_matmul.cu prefetches of every gate or up matrix, each of which has `matrix_bytes`, before
+    /// it knows which it needs. The more of them a step is likely to use, the more it pays.
+    pub(super) fn early_expert_bytes(&self, routing: &Routing, matrix_bytes: usize) -> usize {
+        let share = routing.share_used(self.rows);
+        if routing.cached.is_some() || self.is_on_host || share < MIN_SHARE_FOR_EARLY_EXPERTS {
+            return 0;
+        }
+        let most_bytes = MAX_EARLY_EXPERT_BYTES.min(self.card.l2_bytes / QUIET_L2_DIVISOR);
+        let all_bytes = (most_bytes as f64 * (share / FULL_SHARE_FOR_EARLY_EXPERTS).min(1.0)) as usize;
+        (all_bytes / (2 * routing.experts)).min(matrix_bytes) / LINE_BYTES * LINE_BYTES
     }
 
     /// The next matmul's weights are filled in when it is written.
@@ -77,12 +90,9 @@ impl<M> Builder<'_, M> {
         if let Some(last) = self.prefetcher.filter(|_| is_on_card && matmul.routing.is_none()) {
             // A matmul's matrices lie one after another.
             let all_bytes = matmul.traffic().fixed;
-            let bytes = match self.card.hopper {
-                false => all_bytes.min(self.prefetch_limit(MAX_NEXT_WEIGHT_BYTES)),
-                // A matmul that starts early has time to load this much by itself.
-                true if all_bytes <= MAX_NEXT_KERNEL_BYTES => 0,
-                true => self.prefetch_limit(MAX_NEXT_KERNEL_BYTES),
-            };
+            // A matmul that starts early has time to load this much by itself.
+            let loads_in_time = self.card.hopper && all_bytes <= MAX_NEXT_KERNEL_BYTES;
+            let bytes = if loads_in_time { 0 } else { all_bytes.min(self.prefetch_limit(MAX_NEXT_WEIGHT_BYTES)) };
             self.launch_mut(last).set_argument("next_weights", weights);
             self.launch_mut(last).set_argument("next_weight_bytes", bytes);
             let bytes_on_a_miss = all_bytes.min(self.card.l2_bytes / QUIET_L2_DIVISOR);

@@ -5,7 +5,7 @@
 //! the sizes and the card, never on a measurement, so the same input always gives the same output.
 
 use super::sum_order::SumOrder;
-use super::{Matmul, Operand};
+use super::{Matmul, Operand, ROUND_COLUMNS};
 use crate::Card;
 use crate::formats::{Tiling, as_packed};
 use crate::launch::RESERVED_SHARED_BYTES;
@@ -46,6 +46,9 @@ const MAX_SPREAD_TOKENS: usize = 4;
 pub const CODEBOOK_GROUP_TOKENS: usize = 4;
 /// With this many warps for each multiprocessor, experts stream best with as many blocks at once as fit.
 const STREAMING_WARPS: usize = 8;
+/// Of a block that takes one pair of tiles. It has one warp more if each then has one unit.
+const NARROW_K_WARPS: usize = 2;
+const NARROW_RESIDENT_BLOCKS: usize = 2;
 
 /// The constants of the same names in kernels/matmul.cu.
 #[derive(Clone, Copy, Debug)]
@@ -183,9 +186,8 @@ impl Problem {
 
     /// Ranks shapes by the model's cycles, except that those with the `known` best row and column warps come first.
     fn cost(&self, shape: &Shape, known: Option<(usize, usize)>, card: &Card) -> f64 {
-        let is_streaming = self.has_small_groups() && self.warps() >= STREAMING_WARPS * card.multiprocessors;
         match known == Some((shape.row_warps, shape.k_warps)) {
-            true if is_streaming => 1.0 / shape.resident as f64,
+            true if self.is_streaming(card) => 1.0 / shape.resident as f64,
             is_known => self.cycles(shape, self.main(), card) * if is_known { KNOWN_BEST_FACTOR } else { 1.0 },
         }
     }
@@ -215,6 +217,9 @@ impl Problem {
         let plentiful = warps >= PLENTY_OF_WARPS * card.multiprocessors;
         let max_parts = if plentiful { 1 } else { self.most_parts() };
         let known = self.known_best(warps, main, card);
+        if let Some(shape) = self.narrow_shape(card).filter(|shape| shape.stages(main) >= fewest_stages) {
+            return Some(shape);
+        }
         let mut best: Option<(f64, Shape)> = None;
         for (row_warps, k_warps) in (1..=8).flat_map(|rows| (1..=16 / rows).map(move |k| (rows, k))) {
             for (parts, resident) in (1..=max_parts).flat_map(|parts| (1..=8).map(move |resident| (parts, resident))) {
@@ -230,6 +235,20 @@ impl Problem {
 
     fn has_small_groups(&self) -> bool {
         self.routed && self.tokens <= 8
+    }
+
+    fn is_streaming(&self, card: &Card) -> bool {
+        self.has_small_groups() && self.warps() >= STREAMING_WARPS * card.multiprocessors
+    }
+
+    /// Without Hopper's early start, nothing hides a launch's last blocks. Experts that are quick to decode therefore
+    /// stream best in short blocks of one pair of tiles.
+    fn narrow_shape(&self, card: &Card) -> Option<Shape> {
+        let main = self.main();
+        let suits =
+            !card.hopper && self.is_streaming(card) && main.table_bytes == 0 && main.unit_columns > ROUND_COLUMNS;
+        let k_warps = if main.units == NARROW_K_WARPS + 1 { main.units } else { NARROW_K_WARPS.min(main.units) };
+        self.shape(1, k_warps, 1, NARROW_RESIDENT_BLOCKS, card).filter(|_| suits)
     }
 
     /// The row and column warps, where measurements overrule the model.

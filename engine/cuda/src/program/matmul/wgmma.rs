@@ -23,7 +23,7 @@ const MIN_OUTPUT_TOKENS: usize = 128;
 
 /// The numbers of tokens that an expert's job may multiply, if it has at most `tokens`.
 fn job_widths(tokens: usize) -> &'static [&'static str] {
-    if tokens == MIN_JOB_TOKENS { &["64", "48", "32", "16"] } else { &["128", "64"] }
+    if tokens == MIN_JOB_TOKENS { &["64", "48", "32", "16"] } else { &["128", "96", "64", "32"] }
 }
 
 impl<M> Builder<'_, M> {
