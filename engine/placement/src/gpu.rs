@@ -14,7 +14,7 @@ const LONG_BATCH_TOKENS: [usize; 2] = [8192, 4096];
 /// The scratch memory for such steps may take one in so many of the KV cache's pages.
 const LONG_BATCH_PAGE_DIVISOR: usize = 16;
 /// If only a crowd of short prompts could fill such a step, that memory may also add at most one part in so many to the plan.
-const CROWD_BATCH_GROWTH_DIVISOR: usize = 40;
+const CROWD_BATCH_GROWTH_DIVISOR: usize = 50;
 /// Recent snapshots may take one in so many of the bytes that a plan leaves unused on the card.
 const SNAPSHOT_SPARE_DIVISOR: usize = 4;
 /// Weights leave the card sooner than an unset context falls below this.
