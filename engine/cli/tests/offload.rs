@@ -162,6 +162,16 @@ fn a_few_sequences_get_the_same_bits_from_cached_codebook_experts() {
     check_few_sequences("qwen3.8-flash-next", 2);
 }
 
+/// With nothing pinned these tokens go through kernels/route.cu, and otherwise the experts' matmul routes them.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_short_prompt_gets_the_same_bits_whichever_kernel_routes_it() {
+    const SHORT: Limits = Limits { slots: 2, pages: 2, batch_tokens: 16, batch_outputs: 2, context: 64 };
+    let mut model = cut("qwen3.8-flash-next");
+    model.layers.drain(..3);
+    check(&model, SHORT, &[16], false, &PLACEMENTS[5..6]);
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn a_portable_cache_comes_to_hold_the_experts_that_are_used() {
