@@ -1,5 +1,7 @@
 //! Placing a model on a card.
 
+use std::cell::LazyCell;
+
 use pronghorn_cuda::{Card, CudaOptions, Footprint, Gpu, TablePlace, footprint};
 use pronghorn_model::{Limits, PAGE_TOKENS, Size};
 use pronghorn_runtime::DoesNotFit;
@@ -142,13 +144,13 @@ impl<'a> Planner<'a> {
         }
         let tokens_per_slot = usual.context.min(usual.pages * PAGE_TOKENS / usual.slots);
         let bytes = |limits: &Limits| self.footprint(limits, options).card.total();
-        let usual_bytes = bytes(usual);
+        let usual_bytes = LazyCell::new(|| bytes(usual));
         let mut sizes = LONG_BATCH_TOKENS.into_iter().filter(|&size| size <= tokens_per_slot * usual.slots);
         sizes.find_map(|batch_tokens| {
             let long = self.fit(&Defaults { batch_tokens, ..DEFAULTS }, options).ok()?;
             let keeps_pages = long.pages >= usual.pages - usual.pages / LONG_BATCH_PAGE_DIVISOR;
             let keeps_room = keeps_pages && long.slots == usual.slots && long.context == usual.context;
-            let grows_little = || bytes(&long) <= usual_bytes + usual_bytes / CROWD_BATCH_GROWTH_DIVISOR;
+            let grows_little = || bytes(&long) <= *usual_bytes + *usual_bytes / CROWD_BATCH_GROWTH_DIVISOR;
             (keeps_room && (tokens_per_slot >= batch_tokens || grows_little())).then_some(long)
         })
     }
