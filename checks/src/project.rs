@@ -131,7 +131,7 @@ impl Project {
     }
 
     pub fn result(&self, spec: &Spec, gate: &Gate, cell: Cell) -> Option<CellResult> {
-        self.deciding(spec, gate, cell)?.result(gate, cell)
+        self.deciding(spec, gate, cell)?.result(&spec.gate_at(gate, cell), cell)
     }
 
     /// A gate passes only if every cell does. None if a cell is unmeasured and none has failed.

@@ -23,6 +23,8 @@ pub struct Spec {
     pub waves: Vec<Wave>,
     pub gates: Vec<Gate>,
     #[serde(default)]
+    pub(crate) stricter: Vec<Stricter>,
+    #[serde(default)]
     pub levers: Vec<Lever>,
     #[serde(default)]
     pub decisions: Vec<Decision>,
@@ -122,6 +124,18 @@ pub struct Cell {
     pub concurrency: usize,
 }
 
+/// Cells that must meet a higher threshold than the rest of their gate. An empty list stands for all of the gate's.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Stricter {
+    pub gate: String,
+    #[serde(default)]
+    pub context: Vec<usize>,
+    #[serde(default)]
+    pub concurrency: Vec<usize>,
+    pub threshold: f64,
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Lever {
@@ -176,6 +190,13 @@ impl Gate {
     }
 }
 
+impl Stricter {
+    fn covers(&self, gate: &Gate, cell: Cell) -> bool {
+        let allows = |sizes: &[usize], size| sizes.is_empty() || sizes.contains(&size);
+        self.gate == gate.id && allows(&self.context, cell.context) && allows(&self.concurrency, cell.concurrency)
+    }
+}
+
 impl Spec {
     pub fn title(&self) -> &str {
         self.title.as_ref().unwrap_or(&self.row)
@@ -188,6 +209,14 @@ impl Spec {
     /// Every cell of every gate.
     pub fn cells(&self) -> impl Iterator<Item = (&Gate, Cell)> {
         self.gates.iter().flat_map(|gate| gate.cells().into_iter().map(move |cell| (gate, cell)))
+    }
+
+    /// The gate with the threshold that this cell must meet, which is the highest that applies to it.
+    pub fn gate_at(&self, gate: &Gate, cell: Cell) -> Gate {
+        let stricter = self.stricter.iter().filter(|stricter| stricter.covers(gate, cell));
+        let thresholds = stricter.map(|stricter| stricter.threshold);
+        let threshold = gate.threshold.map(|usual| thresholds.fold(usual, f64::max));
+        Gate { threshold, ..gate.clone() }
     }
 
     /// The gate with the row's artifact and decisions filled in, as a record holds it.

@@ -193,6 +193,13 @@ fn each_fault_in_a_page_is_found_at_its_line() {
         (SPEC, "owed: []", owed, "state:", "it is done"),
         (SPEC, "owed: []", owed, "owed:", "is settled"),
         (SPEC, "threshold: 2", "threshold: 2.3", "id: fast", "undecided and not owed"),
+        (SPEC, "owed: []", "stricter: [{gate: fast, threshold: 3}]", "state:", "it is done"),
+        (SPEC, "owed: []", "stricter: [{gate: fast, threshold: 2.3}]", "id: fast", "undecided and not owed"),
+        (SPEC, "owed: []", "stricter: [{gate: fats, threshold: 3}]", "stricter", "dangling"),
+        (SPEC, "owed: []", "stricter: [{gate: fast, threshold: 2}]", "stricter", "not above the gate's own"),
+        (SPEC, "owed: []", "stricter: [{gate: right, threshold: 3}]", "stricter", "not above the gate's own"),
+        (SPEC, "owed: []", "stricter: [{gate: fast, context: [9], threshold: 3}]", "stricter", "the gate lacks"),
+        (SPEC, "owed: []", "stricter: [{gate: fast, concurrency: [1, 2], threshold: 3}]", "stricter", "the gate lacks"),
         (ORACLE, "abc1234", "main", "pin:", "can move"),
         (ORACLE, "abc1234", "'>=1.2'", "pin:", "can move"),
         (ORACLE, "sha256", "#", "pin:", "no sha256"),
@@ -294,6 +301,27 @@ fn a_pair_may_meet_a_share_of_the_bandwidth_in_place_of_the_ratio() {
         let project = folder.project();
         let lines = report::gate_lines(&project, &project.specs[0], &project.specs[0].gates[1]);
         assert!(lines.contains(line), "{lines}");
+    }
+}
+
+#[test]
+fn a_stricter_threshold_applies_only_to_its_cells_and_keeps_their_records() {
+    // The pairs' ratios are 2.2 and 2.4, at a context of 8 and one sequence.
+    for (rules, threshold, line, headline) in [
+        ("{gate: fast, concurrency: [1], threshold: 3}", 3.0, "of 3.0 | fail |", "(2.3×)"),
+        ("{gate: fast, context: [8], threshold: 2.3}", 2.3, "| owed | inconclusive |", "| owed |"),
+        ("{gate: fast, threshold: 3}, {gate: fast, context: [8], threshold: 2.1}", 3.0, "of 3.0 | fail |", "(2.3×)"),
+        ("{gate: fast, context: [8], concurrency: [4], threshold: 3}", 2.0, "of 2.0 | pass |", "(2.3×)"),
+        ("{gate: fast, context: [16], concurrency: [1], threshold: 3}", 2.0, "of 2.0 | pass |", "(2.3×)"),
+        ("{gate: right, threshold: 3}", 2.0, "of 2.0 | pass |", "(2.3×)"),
+    ] {
+        let folder = Folder::good();
+        let spec = SPEC_TEXT.replace("2, context: [8], concurrency: [1]", "2, context: [8, 16], concurrency: [1, 4]");
+        folder.write(SPEC, &spec.replace("owed: []", &format!("stricter: [{rules}]")));
+        folder.publish();
+        assert!(folder.read(report::RESULTS).contains(line), "{rules}");
+        assert!(folder.read(report::README).contains(headline), "{rules}");
+        assert_eq!(report::json(&folder.project())[1]["cells"][0]["threshold"], threshold, "{rules}");
     }
 }
 

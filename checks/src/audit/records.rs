@@ -162,7 +162,7 @@ fn debts(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec) {
     let mut undecided = Vec::new();
     for (gate, cell) in spec.cells() {
         let Some(record) = project.deciding(spec, gate, cell) else { continue };
-        if record.result(gate, cell).is_none_or(|result| result.verdict == Verdict::Inconclusive) {
+        if project.result(spec, gate, cell).is_none_or(|result| result.verdict == Verdict::Inconclusive) {
             undecided.push((&gate.id, &record.path));
         }
     }

@@ -8,7 +8,7 @@ use crate::oracle::Tool;
 use crate::project::Project;
 use crate::ratio::Verdict;
 use crate::scenario::{BANDWIDTH_SHARE, CARD_GIB, DETERMINISTIC, HOST_GIB, Load, OF_THE_HARNESS, PREFIX_CACHE};
-use crate::spec::{Axis, Gate, Spec, State};
+use crate::spec::{Axis, Gate, Spec, State, Stricter};
 
 /// `tests` are the names in the compiled test list.
 pub fn specs(project: &Project, tests: &HashSet<&str>) -> Vec<Finding> {
@@ -27,6 +27,7 @@ pub fn specs(project: &Project, tests: &HashSet<&str>) -> Vec<Finding> {
             );
         }
         spec.gates.iter().for_each(|each| gate(audit, project, spec, each));
+        spec.stricter.iter().for_each(|each| stricter(audit, spec, each));
 
         audit.require(
             spec.state != State::Blocked || spec.why.is_some(),
@@ -64,6 +65,7 @@ fn names(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec) {
         overruled.for_each(|id| known(spec.decisions.iter().any(|decision| decision.id == *id), id));
     }
     spec.guards.iter().chain(&spec.anchor).for_each(|row| known(project.spec(row).is_some(), row));
+    spec.stricter.iter().for_each(|stricter| known(spec.gate(&stricter.gate).is_some(), &stricter.gate));
     spec.owed.iter().for_each(|owed| known(spec.gate(&owed.gate).is_some(), &owed.gate));
     for lever in &spec.levers {
         known(is_wave(&lever.wave), &lever.wave);
@@ -80,6 +82,23 @@ fn names(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec) {
             "give a reading or a record",
         );
     }
+}
+
+fn stricter(audit: &mut Auditor<Spec>, spec: &Spec, stricter: &Stricter) {
+    let Some(gate) = spec.gate(&stricter.gate) else { return };
+    let mut require = |holds, problem: &str, fix| {
+        audit.require(
+            holds,
+            &format!("gate: {}", gate.id),
+            format!("a stricter threshold of {} {problem}", gate.id),
+            fix,
+        )
+    };
+    let has_contexts = stricter.context.iter().all(|size| gate.context.contains(size));
+    let has_concurrencies = stricter.concurrency.iter().all(|size| gate.concurrency.contains(size));
+    require(has_contexts && has_concurrencies, "names a cell that the gate lacks", "list only the gate's sizes");
+    let is_higher = gate.threshold.is_some_and(|usual| stricter.threshold > usual);
+    require(is_higher, "is not above the gate's own", "raise it, or take it out");
 }
 
 fn gate(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec, gate: &Gate) {

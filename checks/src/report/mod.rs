@@ -38,8 +38,9 @@ struct Point<'a> {
 }
 
 impl<'a> Point<'a> {
-    fn of(record: &'a Record, gate: &Gate, cell: Cell) -> Option<Self> {
-        let result = record.result(gate, cell)?;
+    fn of(project: &'a Project, spec: &Spec, gate: &Gate, cell: Cell) -> Option<Self> {
+        let record = project.deciding(spec, gate, cell)?;
+        let result = project.result(spec, gate, cell)?;
         let limit = |sample: &Sample| Some(sample.tokens as f64 / sample.least_cost?);
         Some(Self {
             context: cell.context,
@@ -61,7 +62,7 @@ fn ladder<'a>(project: &'a Project, spec: &Spec) -> Vec<Point<'a>> {
     let shortest = cells().map(|(_, cell)| cell.context).min();
     let mut points: Vec<_> = cells()
         .filter(|(_, cell)| Some(cell.context) == shortest)
-        .filter_map(|(gate, cell)| Point::of(project.deciding(spec, gate, cell)?, gate, cell))
+        .filter_map(|(gate, cell)| Point::of(project, spec, gate, cell))
         .collect();
     points.sort_by_key(|point| point.concurrency);
     points
@@ -78,6 +79,7 @@ fn cell_json(project: &Project, spec: &Spec, gate: &Gate, cell: Cell) -> Value {
     let figure_name = if gate.axis == Axis::Accuracy { "kl" } else { "ratio" };
     let mut entry = json!(cell);
     entry["record"] = project.deciding(spec, gate, cell).map(|record| record.path.as_str()).into();
+    entry["threshold"] = spec.gate_at(gate, cell).threshold.into();
     entry["verdict"] = word(result.as_ref().map(|result| result.verdict)).into();
     entry[figure_name] = result.as_ref().map(|result| result.figure).into();
     entry["range"] = json!(result.map(|result| result.range));

@@ -146,6 +146,7 @@ fn figures(record: &Record, gate: &Gate, cell: Cell) -> Option<[String; 3]> {
 pub fn gate_lines(project: &Project, spec: &Spec, gate: &Gate) -> String {
     let line = |cell: Cell| {
         let record = project.deciding(spec, gate, cell)?;
+        let gate = &spec.gate_at(gate, cell);
         let figures = figures(record, gate, cell).unwrap_or(["", "", "owed"].map(Into::into)).join(" | ");
         let verdict = word(record.result(gate, cell).map(|result| result.verdict));
         let cut_short = project.cut_short(spec, gate, cell).map(|_| "a later run was cut short");
@@ -233,8 +234,7 @@ fn footnote(project: &Project, records: &[&Record]) -> String {
 /// A line of [`one_stream_drafting`], and its record.
 fn one_stream_line<'a>(project: &'a Project, spec: &Spec) -> Option<(String, &'a Record)> {
     let (gate, cell) = spec.cells().find(|(gate, cell)| gate.is_against_best_depth() && cell.concurrency == 1)?;
-    let record = project.deciding(spec, gate, cell)?;
-    let Point { ours, oracle, ratio, verdict, .. } = Point::of(record, gate, cell)?;
+    let Point { ours, oracle, ratio, verdict, record, .. } = Point::of(project, spec, gate, cell)?;
     let figures = match verdict {
         Verdict::Inconclusive => "owed | owed".into(),
         _ => format!("{} ({ratio:.1}×) | {}", thousands(ours), thousands(oracle)),
