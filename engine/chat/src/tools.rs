@@ -60,19 +60,56 @@ impl Tool {
         let (mut types, mut schemas) = (Vec::new(), vec![self.parameter(name)]);
         for _ in 0..MOST_DEPTH {
             for schema in std::mem::take(&mut schemas) {
-                let named = items(&schema["type"]).filter_map(Value::as_str).chain(schema["type"].as_str());
-                types.extend(named.map(|name| if name == "integer" { "number" } else { name }));
-                types.extend(items(&schema["enum"]).chain(schema.get("const")).map(type_of));
+                types.extend(type_names(schema).map(|name| if name == "integer" { "number" } else { name }));
+                types.extend(listed_values(schema).map(type_of));
                 let alternatives = ["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| items(&schema[key]));
                 schemas.extend(alternatives.map(|schema| self.follow(schema)));
             }
-            schemas.sort_by_key(|&schema| std::ptr::from_ref(schema));
-            schemas.dedup_by_key(|schema| std::ptr::from_ref(*schema));
+            keep_each_once(&mut schemas);
         }
         types.sort_unstable();
         types.dedup();
         types
     }
+
+    /// The strings that a parameter may be. None unless every alternative that allows a string lists its values.
+    pub(crate) fn listed_strings(&self, name: &str) -> Option<Vec<&str>> {
+        let mut strings = Vec::new();
+        let mut schemas = vec![self.parameter(name)];
+        for _ in 0..MOST_DEPTH {
+            for schema in std::mem::take(&mut schemas) {
+                let allows_string = schema["type"].is_null() || type_names(schema).any(|name| name == "string");
+                if listed_values(schema).next().is_some() {
+                    strings.extend(listed_values(schema).filter_map(Value::as_str));
+                } else if allows_string {
+                    schemas.extend(alternatives(schema)?.iter().map(|schema| self.follow(schema)));
+                }
+            }
+            keep_each_once(&mut schemas);
+        }
+        schemas.is_empty().then_some(strings)
+    }
+}
+
+/// Several references may lead to one schema.
+fn keep_each_once(schemas: &mut Vec<&Value>) {
+    schemas.sort_by_key(|&schema| std::ptr::from_ref(schema));
+    schemas.dedup_by_key(|schema| std::ptr::from_ref(*schema));
+}
+
+/// Schemas of which a value must fit at least one.
+fn alternatives(schema: &Value) -> Option<&[Value]> {
+    let list = |keyword: &str| schema[keyword].as_array().map(Vec::as_slice);
+    list("anyOf").or(list("oneOf")).or_else(|| list("allOf")?.get(..1))
+}
+
+pub fn type_names(schema: &Value) -> impl Iterator<Item = &str> {
+    items(&schema["type"]).filter_map(Value::as_str).chain(schema["type"].as_str())
+}
+
+/// Those of the schema's own `enum` or `const`.
+pub fn listed_values(schema: &Value) -> impl Iterator<Item = &Value> {
+    items(&schema["enum"]).chain(schema.get("const"))
 }
 
 /// Nothing, unless `list` is one.

@@ -101,6 +101,49 @@ fn a_schema_at_a_limit_is_enforced_to_the_end_of_the_answer() {
     }
 }
 
+#[test]
+fn bounds_that_span_a_whole_type_are_served() {
+    let int64 = json!({"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX});
+    for (schema, good, bad) in [
+        (object(1, int64.clone()), r#"{"p0": -1234567890123456789}"#, r#"{"p0": -9223372036854775809}"#),
+        (int64, "9223372036854774784", "9223372036854775808"),
+        (json!({"type": "number", "minimum": f64::MIN, "exclusiveMaximum": f64::MAX}), "-6.02e23", "true"),
+        (json!({"anyOf": [{"type": "number", "minimum": 0, "maximum": f32::MAX}]}), "1.5", "-1.5"),
+    ] {
+        let guide = of_schema(schema).unwrap_or_else(|error| panic!("{good}: {error}"));
+        assert!(allows(&guide, good) && !allows(&guide, bad), "{good}");
+    }
+}
+
+#[test]
+fn an_xml_string_keeps_to_its_choices_wherever_the_schema_lists_them() {
+    let unit = json!({"type": "string", "enum": ["celsius", "nullable"]});
+    let reference = json!({"$ref": "#/$defs/unit"});
+    for (schema, good, bad) in [
+        (
+            json!({"anyOf": [unit, {"type": "null"}]}),
+            &["celsius", "nullable", "null", "None"][..],
+            &["Celsius", "1"][..],
+        ),
+        (json!({"anyOf": [reference, {"type": "integer"}]}), &["celsius", "12"], &["null", "1.5", "\"celsius\""]),
+        (json!({"allOf": [reference]}), &["celsius"], &["kelvin", "null"]),
+        (json!({"oneOf": [{"const": "a"}, {"anyOf": [{"const": "b"}]}]}), &["a", "b"], &["c"]),
+        (json!({"anyOf": [unit, {"type": "string"}]}), &["celsius", "kelvin"], &[]),
+        (json!({"anyOf": [unit, {"maxLength": 9}]}), &["kelvin"], &[]),
+    ] {
+        let parameters = json!({"properties": {"unit": schema}, "required": ["unit"], "$defs": {"unit": unit}});
+        let tools = vec![Tool::new("f".into(), None, Some(parameters))];
+        let guide =
+            compile(|shape| shape.calls = Some(CallShape { tools, form: CallForm::Xml, several: false })).unwrap();
+        for value in good.iter().chain(bad) {
+            let call = format!(
+                "<tool_call>\n<function=f>\n<parameter=unit>\n{value}\n</parameter>\n</function>\n</tool_call>"
+            );
+            assert_eq!(allows(&guide, &call), good.contains(value), "{schema}: {value}");
+        }
+    }
+}
+
 fn save() -> Tool {
     let text = json!({"type": "string"});
     let properties = json!({"append": {"type": "boolean"}, "path": text, "text": text, "mode": {"enum": ["a", "ab"]}});

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::cost::MAX_PROPERTIES;
 use super::{Rules, literal, too_large};
-use crate::tools::items;
+use crate::tools::{items, listed_values};
 use crate::{CallForm, Error, Tool};
 
 /// llguidance remembers the parameters so far in a word of this many bits.
@@ -158,20 +158,40 @@ fn xml_arguments(tool: &Tool, is_forced: bool, rules: &mut Rules) -> Result<Stri
 
 /// A value with its closing tag.
 fn xml_value(tool: &Tool, name: &str, rules: &mut Rules) -> Result<String, Error> {
-    let (schema, types) = (tool.parameter(name), tool.types(name));
-    let spelling = |choice: &Value| choice.as_str().map_or_else(|| choice.to_string(), String::from) + XML_CLOSE;
-    let choices: Vec<_> =
-        items(&schema["enum"]).chain(schema.get("const")).map(|choice| literal(&spelling(choice))).collect();
+    let (schema, mut types) = (tool.parameter(name), tool.types(name));
+    let spelling = |choice: &Value| choice.as_str().map_or_else(|| choice.to_string(), String::from);
+    let choices: Vec<_> = listed_values(schema).map(spelling).collect();
     if !choices.is_empty() {
-        // One lexeme, however many choices it has.
-        let name = rules.new_name().to_uppercase();
-        rules.charge(choices.len())?;
-        return rules.define(&name, choices.join(" | ")).map(|()| name);
+        return xml_choice(&choices, rules);
     }
-    if types.is_empty() || types.contains(&"string") {
+    if types.is_empty() {
         return xml_string(schema, rules);
     }
-    let mut schema = schema.clone();
+    if !types.contains(&"string") {
+        return xml_json(tool, schema.clone(), &types, rules);
+    }
+    let Some(strings) = tool.listed_strings(name).filter(|strings| !strings.is_empty()) else {
+        return xml_string(schema, rules);
+    };
+    let string = xml_choice(&strings, rules)?;
+    types.retain(|&kind| kind != "string");
+    if types.is_empty() {
+        return Ok(string);
+    }
+    let other = xml_json(tool, json!({"type": types, "allOf": [schema]}), &types, rules)?;
+    rules.add(format!("{string} | {other}"))
+}
+
+/// One lexeme, however many choices it has.
+fn xml_choice(choices: &[impl AsRef<str>], rules: &mut Rules) -> Result<String, Error> {
+    rules.charge(choices.len())?;
+    let closed: Vec<_> = choices.iter().map(|choice| literal(&[choice.as_ref(), XML_CLOSE].concat())).collect();
+    let name = rules.new_name().to_uppercase();
+    rules.define(&name, closed.join(" | ")).map(|()| name)
+}
+
+/// A value of one of `types`, none of which is a string.
+fn xml_json(tool: &Tool, mut schema: Value, types: &[&str], rules: &mut Rules) -> Result<String, Error> {
     if refers(&schema) {
         for keyword in ["$defs", "definitions"] {
             tool.parameters.get(keyword).inspect(|&definitions| schema[keyword] = definitions.clone());

@@ -1,5 +1,6 @@
 //! What an answer must look like after its thinking, in llguidance's dialect of Lark, and what that will cost.
 
+mod bounds;
 mod calls;
 mod cost;
 mod gbnf;
@@ -170,6 +171,7 @@ impl Rules {
     /// Returns the name of a rule for one value. `options` are llguidance's.
     fn json(&mut self, schema: &Value, mut options: Value) -> Result<String, Error> {
         let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
+        bounds::fit(&mut schema);
         options["coerce_one_of"] = true.into();
         schema["x-guidance"] = options;
         let body = format!("%json {schema}");
