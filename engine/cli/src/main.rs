@@ -21,7 +21,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " ", env!("IDENTITY"));
 
@@ -52,7 +52,9 @@ fn run() -> anyhow::Result<()> {
     let variables = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value))).collect();
     let translation = llama::translate(Cli::command(), with_command(std::env::args_os().collect()), &variables);
     let mut refusals = translation.refusals();
-    let cli = match Cli::try_parse_from(spelling::normalise(Cli::command(), translation.words)) {
+    let command = translation.without_overridden_variables(Cli::command());
+    let matches = command.try_get_matches_from(spelling::normalise(Cli::command(), translation.words));
+    let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(error) if refusals.is_empty() || !error.use_stderr() => error.exit(),
         Err(error) => {

@@ -14,8 +14,11 @@ use clap::{Arg, Command};
 
 use table::{Row, Values, Verdict};
 
-const ON: [&str; 4] = ["on", "enabled", "true", "1"];
-const OFF: [&str; 4] = ["off", "disabled", "false", "0"];
+const ON: [&str; 7] = ["on", "enabled", "true", "1", "yes", "y", "t"];
+const OFF: [&str; 7] = ["off", "disabled", "false", "0", "no", "n", "f"];
+/// Two ways to set one thing. A command line may have only one of them, and it overrides the other's variable.
+const RIVALS: [[&str; 2]; 3] =
+    [["--model", "--hf-repo"], ["--chat-template", "--chat-template-file"], ["--spec-synth-len", "--spec-synth-rates"]];
 /// Options that are whole commands here.
 const COMMANDS: [(&str, &[&str]); 2] = [("--cache-list", &["list"]), ("--completion-bash", &["completions", "bash"])];
 const ONLY_SERVE: &str = "Only `serve` takes it.";
@@ -31,6 +34,8 @@ pub struct Translation {
     pub words: Vec<OsString>,
     pub ignored: Vec<String>,
     pub unknown_variables: Vec<String>,
+    /// Those that another option on the command line overrides, so that clap must not read them.
+    overridden_variables: Vec<String>,
     /// Each with its way out.
     refused: Vec<(String, &'static str)>,
 }
@@ -55,6 +60,9 @@ pub fn translate(mut cli: Command, words: Vec<OsString>, variables: &Variables) 
     let mut translation = Translation { words: words[..=at].to_vec(), ..Translation::default() };
     let mut uses = translation.read_variables(command, &rows, variables);
     let others = translation.read_words(command, &rows, &words[at + 1..], &mut uses);
+    let typed_rows = uses.iter().filter(|given| given.variable.is_none()).map(|given| given.row);
+    let overridden_rows = typed_rows.flat_map(|typed| rows.iter().filter(|row| is_rival(typed, row)));
+    translation.overridden_variables = overridden_rows.flat_map(|row| row.variables.clone()).collect();
 
     // What comes later wins, so the command line wins over the variables. Uses of one obeyed option may add up.
     let is_overridden = |index: usize| {
@@ -76,6 +84,12 @@ pub fn translate(mut cli: Command, words: Vec<OsString>, variables: &Variables) 
     translation
 }
 
+/// Whether two different options set the same thing.
+fn is_rival(a: &Row, b: &Row) -> bool {
+    let are_listed = RIVALS.iter().any(|pair| pair.contains(&a.name()) && pair.contains(&b.name()));
+    a.name() != b.name() && (are_listed || a.overrides(b))
+}
+
 /// clap's declaration of an option, under any of its spellings.
 fn declared<'a>(command: &'a Command, row: &Row) -> Option<&'a Arg> {
     let is_spelt = |long: &str| row.spellings.iter().any(|spelling| spelling.strip_prefix("--") == Some(long));
@@ -87,11 +101,22 @@ fn long_names(arg: &Arg) -> impl Iterator<Item = &str> {
 }
 
 fn switch(value: &OsStr) -> Option<bool> {
-    let is_among = |words: [&str; 4]| words.iter().any(|word| value.eq_ignore_ascii_case(word));
+    let is_among = |words: [&str; 7]| words.iter().any(|word| value.eq_ignore_ascii_case(word));
     if is_among(ON) { Some(true) } else { (is_among(OFF) || value.is_empty()).then_some(false) }
 }
 
+/// For clap, so that it takes the same words.
+pub fn parse_switch(value: &str) -> Result<bool, &'static str> {
+    switch(value.as_ref()).ok_or("expected on or off")
+}
+
 impl Translation {
+    pub fn without_overridden_variables(&self, cli: Command) -> Command {
+        let is_overridden =
+            |arg: &Arg| self.overridden_variables.iter().any(|name| arg.get_env() == Some(name.as_ref()));
+        cli.mut_subcommands(|command| command.mut_args(|arg| if is_overridden(&arg) { arg.env(None) } else { arg }))
+    }
+
     fn read_variables<'a>(&mut self, command: &Command, rows: &'a [Row], variables: &'a Variables) -> Vec<Given<'a>> {
         let row_of = |variable: &str| rows.iter().find(|row| row.variables.iter().any(|known| known == variable));
         let mut uses = Vec::new();

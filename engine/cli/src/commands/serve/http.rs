@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use clap::builder::BoolishValueParser;
 use pronghorn_server::HttpSettings;
+
+use crate::llama::parse_switch;
 
 #[derive(Args)]
 #[command(next_help_heading = "HTTP")]
@@ -57,10 +58,10 @@ pub struct HttpFlags {
     #[arg(long)]
     no_slots: bool,
     /// Serve /metrics
-    #[arg(long, value_parser = BoolishValueParser::new(), env = "LLAMA_ARG_ENDPOINT_METRICS")]
+    #[arg(long, value_parser = parse_switch, env = "LLAMA_ARG_ENDPOINT_METRICS")]
     metrics: bool,
     /// Do not serve the chat page
-    #[arg(long, alias = "no-ui", value_parser = BoolishValueParser::new(), env = "LLAMA_ARG_NO_WEBUI")]
+    #[arg(long, alias = "no-ui", value_parser = parse_switch, env = "LLAMA_ARG_NO_WEBUI")]
     no_webui: bool,
     /// Seconds before a client that has stopped sending or reading is dropped
     #[arg(long, alias = "to", value_name = "N", default_value = "3600", value_parser = clap::value_parser!(u32).range(1..), env = "LLAMA_ARG_TIMEOUT")]

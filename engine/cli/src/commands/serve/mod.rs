@@ -15,7 +15,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use clap::builder::BoolishValueParser;
 use pronghorn_model::Size;
 use pronghorn_runtime::Settings;
 use pronghorn_server::{Offer, Server};
@@ -23,6 +22,7 @@ use pronghorn_server::{Offer, Server};
 use crate::device::{DeviceFlags, Workload};
 use crate::drafts::DraftFlags;
 use crate::flags::{Loaded, ModelFlags, SamplingFlags, count};
+use crate::llama::parse_switch;
 use crate::source::SourceFlags;
 
 #[derive(Args)]
@@ -49,7 +49,7 @@ pub struct Serve {
     #[arg(long, value_name = "N", value_parser = count(1 << 30), env = "LLAMA_ARG_KV_UNIFIED_PER_SLOT")]
     kv_unified_per_slot: Option<usize>,
     /// Off: an unset -c is the model's context, whether or not that fits
-    #[arg(long, value_name = "on|off", default_value = "on", num_args = 0..=1, default_missing_value = "on", value_parser = BoolishValueParser::new(), action = clap::ArgAction::Set, env = "LLAMA_ARG_FIT")]
+    #[arg(long, value_name = "on|off", default_value = "on", num_args = 0..=1, default_missing_value = "on", value_parser = parse_switch, action = clap::ArgAction::Set, env = "LLAMA_ARG_FIT")]
     fit: bool,
     /// Refuse to start if fitting leaves a request fewer tokens than this
     #[arg(long, value_name = "N")]
@@ -76,7 +76,7 @@ pub struct Serve {
     )]
     cache_ram: i32,
     /// Compute every prompt whole, unless its request says otherwise
-    #[arg(long, value_parser = BoolishValueParser::new(), env = "LLAMA_ARG_NO_CACHE_PROMPT")]
+    #[arg(long, value_parser = parse_switch, env = "LLAMA_ARG_NO_CACHE_PROMPT")]
     no_cache_prompt: bool,
     /// Answers that may wait for a slot before requests get a 429
     #[arg(long, value_name = "N", default_value = "1024")]
