@@ -62,6 +62,20 @@ fn variables_and_lists_set_what_their_flags_do() {
 }
 
 #[test]
+fn a_flag_overrides_the_variable_of_its_opposite_or_its_alternative() {
+    let variables = "export LLAMA_ARG_NO_WEBUI=1 LLAMA_ARG_NO_CACHE_PROMPT=enabled LLAMA_ARG_ENDPOINT_METRICS=enabled \
+        LLAMA_ARG_CHAT_TEMPLATE_FILE=absent LLAMA_ARG_HF_REPO=absent";
+    for (flags, page_status, cached_tokens) in [("", 404, 0), ("--webui --cache-prompt", 200, 29)] {
+        let line = format!("-m {} --chat-template chatml {flags}", common::path("llama"));
+        let server = Server::after(variables, line.split_whitespace()).unwrap();
+        let body = json!({"prompt": tokens(30, 0), "n_predict": 1});
+        server.post("/completion", &body);
+        assert_eq!(server.post("/completion", &body)["timings"]["cache_n"], cached_tokens);
+        assert_eq!([server.get("/").0, server.get("/metrics").0], [page_status, 200]);
+    }
+}
+
+#[test]
 fn flags_give_requests_their_defaults() {
     let plain = start("llama", "").unwrap();
     let id = |text: &str| {
@@ -145,7 +159,9 @@ fn a_saved_slot_fills_the_cache_of_another_server() {
     let mut bytes = fs::read(folder.path().join("a.bin")).unwrap();
     bytes[60] ^= 1;
     fs::write(folder.path().join("damaged"), bytes).unwrap();
+    fs::create_dir(folder.path().join("inner")).unwrap();
     for (route, name, cause) in [
+        ("0?action=save", "inner", "a folder has that name"),
         ("0?action=restore", "damaged", "damaged"),
         ("0?action=restore", "absent", "No such file"),
         ("0?action=save", "../a", "no slash"),

@@ -26,6 +26,14 @@ def chat():
     assert last.choices == [] and last.usage.completion_tokens == 6
     assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
 
+    with client.chat.completions.stream(**QUESTION, n=3, max_completion_tokens=6) as stream:
+        for _ in stream:
+            pass
+        answers = stream.current_completion_snapshot.choices
+    assert [(answer.index, answer.message.content) for answer in answers] == [
+        (index, choice.message.content) for index in range(3)
+    ]
+
 
 def completions():
     request = {"model": "any", "prompt": ["One, two,", "Monday,"], "max_tokens": 6, "n": 2, "seed": 3, "temperature": 2}

@@ -28,7 +28,8 @@ impl<'a> Fields<'a> {
         Self { prompt_ids, ..self }
     }
 
-    fn inner(&self, name: &str, value: &'a Value) -> Result<Self> {
+    /// The fields of `value`, which messages call `name`.
+    pub fn inner(&self, name: &str, value: &'a Value) -> Result<Self> {
         let values = value.as_object().ok_or_else(|| self.wrong(name, "expected an object"))?;
         Ok(Self { path: format!("{}{name}.", self.path), values, prompt_ids: None, log: self.log })
     }

@@ -174,12 +174,13 @@ impl Turn {
         }
         prompt.expand_images(&image_tokens);
 
-        let Prompt { tokens, boundaries, images: starts, place, continues_thinking, .. } = prompt;
+        let Prompt { tokens, boundaries, images: starts, place, continues_thinking, answer_start, .. } = prompt;
         let mut plan = Plan::new(service, fields, vec![(tokens, checkpoints(&boundaries))], logprobs, false)?;
         let images = starts.into_iter().zip(self.image_reader.images);
         plan.images = images.map(|(start, image)| PromptImage { start, image }).collect();
         (plan.place, plan.thinking_budget) = (place, self.thinking_budget);
-        plan.parser = AnswerParser::new(if offer.parts_thinking { place } else { Place::Answer });
+        plan.answer_start = answer_start;
+        plan.parser = AnswerParser::new(if parts_thinking(service, fields)? { place } else { Place::Answer });
         if continues_thinking {
             plan.parser = plan.parser.continuing();
         }
@@ -216,6 +217,18 @@ impl Turn {
             plan.optional_calls = Some((shared, form));
         }
         Ok(plan)
+    }
+}
+
+/// Whether the thinking is returned apart from the content. A request's `reasoning_format` overrides the flag.
+fn parts_thinking(service: &Service, fields: &Fields) -> Result<bool> {
+    let offer = &service.offer;
+    match fields.get::<String>("reasoning_format")?.as_deref() {
+        None => Ok(offer.parts_thinking),
+        Some("none") => Ok(false),
+        // A server that parts no calls has been told to parse nothing.
+        Some("auto" | "deepseek" | "deepseek-legacy") => Ok(offer.parts_thinking || offer.parts_calls),
+        Some(_) => Err(fields.wrong("reasoning_format", "expected auto, none, deepseek or deepseek-legacy")),
     }
 }
 

@@ -91,6 +91,16 @@ fn an_unfinished_thought_goes_on() {
 }
 
 #[test]
+fn a_schema_goes_on_from_the_start_of_an_answer_that_fits_it() {
+    let schema = json!({"properties": {"seats": {"const": 7}}, "required": ["seats"], "additionalProperties": false});
+    for (start, rest) in [(r#"{"seats":"#, " 7}"), (r#"{"seats": 7}"#, ""), ("Here it is:\n", r#"{"seats": 7}"#)] {
+        let user = json!({"role": "user", "content": script(&format!("<think>\n\n</think>\n\n{start}{rest}"))});
+        let body = json!({"messages": [user, {"role": "assistant", "content": start}], "json_schema": schema});
+        assert_eq!(XML.said(CHAT, &body)[1], rest);
+    }
+}
+
+#[test]
 fn a_history_with_no_turn_of_the_users_is_served_in_order() {
     let (system, result) = (json!({"role": "system", "content": "Be brief."}), script(&format!("{THOUGHT}Done.")));
     let call = json!({"id": "c", "function": {"name": "book", "arguments": "{\"seats\": 2}"}});

@@ -126,6 +126,9 @@ fn a_stored_response_is_continued_by_its_id_or_by_its_items() {
     let note = user("[item_reference omitted: it cannot be shown here]");
     assert_prompt(RESPONSES, &referring(&json!("msg_gone")), json!([question, note, user("how")]));
 
+    let (status, text) = JSON.send(RESPONSES, &with(&third, json!({"input": [user("a"), {"role": "judge"}]})));
+    assert!(status == 400 && text.contains("input[1].role"), "{text}");
+
     let unstored = JSON.post(RESPONSES, &json!({"input": "a", "store": false}));
     let (status, text) = JSON.send(RESPONSES, &json!({"previous_response_id": unstored["id"], "input": "b"}));
     assert!(status == 400 && text.contains("not stored"), "{text}");
@@ -177,6 +180,36 @@ fn llama_servers_own_fields_are_honoured() {
     let wanted = ["content", "generation_settings/n_predict", "prompt"];
     let reply = JSON.post("/completion", &json!({"prompt": "a", "n_predict": 9, "response_fields": wanted}));
     assert_eq!(reply, json!({"content": "", "generation_settings/n_predict": 9, "prompt": "a"}));
+}
+
+#[test]
+fn a_request_may_leave_the_thinking_in_the_content() {
+    let text = "<think>\nhm\n</think>\n\nYes";
+    let body = |format: &str| with(&request(&script(text), &[]), json!({"reasoning_format": format}));
+    assert_eq!(JSON.said(CHAT, &body("none")), json!(["", text, []]));
+    assert_eq!(JSON.said(CHAT, &body("deepseek")), json!(["hm", "Yes", []]));
+    let (status, text) = JSON.send(CHAT, &body("bad"));
+    assert!(status == 400 && text.contains("reasoning_format: expected"), "{text}");
+}
+
+#[test]
+fn fields_that_cannot_be_honoured_are_refused_by_their_cause() {
+    let body = request(&script("Yes"), &[]);
+    assert_eq!(JSON.said(CHAT, &with(&body, json!({"adaptive_target": -0.01})))[1], "Yes");
+    for (more, cause) in
+        [(json!({"adaptive_target": 0.5}), "adaptive_target"), (json!({"grammar": "root ::= root"}), "no next token")]
+    {
+        let (status, text) = JSON.send(CHAT, &with(&body, more));
+        assert!(status == 400 && text.contains(cause), "{text}");
+    }
+}
+
+#[test]
+fn large_seeds_stay_apart() {
+    let body = json!({"prompt": "a", "n_predict": 4, "temperature": 1e6, "top_k": 0, "top_p": 1, "min_p": 0});
+    let text = |seed: u64| JSON.post("/completion", &with(&body, json!({"seed": seed})))["content"].take();
+    assert_eq!(text(1 << 63), text(1 << 63));
+    assert_ne!(text(1 << 63), text(u64::MAX - 1));
 }
 
 #[test]

@@ -10,6 +10,7 @@ use pronghorn_gguf::Metadata;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use crate::json::read_cut_object;
 use crate::template::Template;
 use crate::{CallForm, Error, Place, Tool, replace_lone_surrogates};
 pub use rerank::RerankTemplate;
@@ -56,7 +57,7 @@ impl Call {
             Value::String(text) => {
                 let mut json = text.clone().into_bytes();
                 replace_lone_surrogates(&mut json);
-                ["", "}", "\"}"].iter().find_map(|end| serde_json::from_slice(&[&json, end.as_bytes()].concat()).ok())
+                read_cut_object(&json)
             }
             other => other.as_object().cloned(),
         };
@@ -109,6 +110,8 @@ pub struct Prompt {
     pub place: Place,
     /// Whether that is in the middle of a thought that the request began.
     pub continues_thinking: bool,
+    /// The content of the last message, if the model continues it.
+    pub answer_start: String,
 }
 
 pub struct Chat {

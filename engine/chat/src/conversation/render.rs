@@ -58,7 +58,10 @@ impl Chat {
         let tokens = tokenizer.with_prefix(tokens);
         let boundaries = boundaries(tokenizer, &tokens);
         let images = images::find_pads(tokenizer, &tokens, &conversation.messages)?;
-        Ok(Prompt { text: reveal(&text), tokens, boundaries, images, place, continues_thinking: thought.is_some() })
+        let continues_thinking = thought.is_some();
+        let begun = conversation.messages.last().filter(|_| continued);
+        let answer_start = begun.map_or(String::new(), |last| last.content.clone());
+        Ok(Prompt { text: reveal(&text), tokens, boundaries, images, place, continues_thinking, answer_start })
     }
 
     /// Some templates refuse a history with no turn of the user's, as an agent's may be once it has been compacted.

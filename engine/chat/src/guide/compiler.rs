@@ -24,6 +24,7 @@ pub struct Compiler {
 fn failure(error: impl ToString) -> Error {
     match error.to_string().lines().next().unwrap_or_default() {
         line if line.contains("panic") => Error::Grammar("it is too complex".into()),
+        line if line.contains("NoExtensionBias") => Error::Grammar("it allows no next token".into()),
         line => Error::Grammar(line.chars().take(300).collect()),
     }
 }

@@ -98,6 +98,15 @@ impl Guide {
         Self { held: self.held.as_ref().map(Held::deep_clone), ..self.clone() }
     }
 
+    /// For an answer whose start is in the prompt. If the grammar allows that start, it goes on from there. Otherwise it
+    /// applies to the new text alone.
+    pub fn resume(&mut self, answer_start: &str) {
+        let Some(mut held) = self.held.clone().filter(|_| self.place != Place::Thinking) else { return };
+        if !answer_start.is_empty() && held.take_text(answer_start.as_bytes()).is_ok() {
+            self.held = Some(held);
+        }
+    }
+
     /// The tokens after which a guide that allowed anything may restrict the answer again. If there are any, it must
     /// take every token to the end.
     pub fn triggers(&self) -> &[u32] {

@@ -98,7 +98,7 @@ async fn receive(body: &mut BodyDataStream, reservation: &mut Reservation, max_b
     Ok(bytes)
 }
 
-/// The parser itself stops at 128 levels of nesting.
+/// The parser itself refuses 128 levels of nesting.
 pub fn parse(mut bytes: Vec<u8>) -> Result<Parsed> {
     let size = JsonSize::of(&bytes);
     if size.values > MAX_VALUES {

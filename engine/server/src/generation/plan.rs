@@ -37,6 +37,8 @@ pub struct Plan {
     pub thinking_budget: Option<usize>,
     pub shape: Shape,
     pub optional_calls: Option<(Arc<[Tool]>, CallForm)>,
+    /// The end of the prompt, if it may be the start of the schema's value.
+    pub answer_start: String,
     /// What the dialect and the parser keep of the request until it is answered.
     pub kept_bytes: usize,
     /// Answers for each prompt.
@@ -104,6 +106,7 @@ impl Plan {
             thinking_budget: None,
             shape,
             optional_calls: None,
+            answer_start: String::new(),
             kept_bytes: 0,
             choices,
             slot: slot.map(|slot| slot % service.limits.slots),

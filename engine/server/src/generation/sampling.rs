@@ -17,6 +17,8 @@ const MAX_BIASES: usize = 4096;
 
 pub fn sampler(service: &Service, fields: &Fields) -> Result<Sampler> {
     ["mirostat", "dynatemp_range"].into_iter().try_for_each(|name| fields.refuse(name, &[json!(0)]))?;
+    let is_adaptive = fields.get::<f32>("adaptive_target")?.is_some_and(|target| target >= 0.0);
+    require(!is_adaptive, "adaptive_target: this is not supported")?;
     let mut sampler = service.offer.sampler.clone();
     let repeat = if fields.raw("repeat_penalty").is_some() { "repeat_penalty" } else { "repetition_penalty" };
     for (name, setting) in [
@@ -57,7 +59,8 @@ pub fn sampler(service: &Service, fields: &Fields) -> Result<Sampler> {
         None if service.offer.fixed_seed => sampler.seed,
         // llama-server's two spellings of "random".
         None | Some(-1 | 0xffff_ffff) => RandomState::new().hash_one(0),
-        Some(seed) => seed as u64,
+        // `integer` stops at the largest i64.
+        Some(seed) => fields.raw("seed").and_then(Value::as_u64).unwrap_or(seed as u64),
     };
     let biases = biases(fields)?;
     require(biases.len() <= MAX_BIASES, format!("logit_bias: at most {MAX_BIASES} are taken"))?;

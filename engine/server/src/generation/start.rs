@@ -26,6 +26,8 @@ const BYTES_AN_ANSWER: usize = 3 << 10;
 const BYTES_A_BIAS: usize = 32;
 /// Each answer has its own parser's state, though all share the compiled grammar.
 const GRAMMAR_SHARE_AN_ANSWER: usize = 16;
+/// A grammar follows this much of an answer's start in a fraction of a second.
+const CHEAP_START_BYTES: usize = 4096;
 
 /// A plan that is within every limit, and holds its memory.
 pub struct Admitted {
@@ -54,13 +56,22 @@ impl Plan {
     /// For when the dialect has said all that it has to.
     pub fn admit(mut self, service: &Service, reservation: &mut Reservation) -> Result<Admitted> {
         let room = service.limits.slots + service.offer.queue;
-        require(self.answers() <= room, format!("n and prompt ask for more than {room} answers"))?;
+        let answers = self.answers();
+        let fix = "send fewer, or raise --max-queue";
+        require(
+            answers <= room,
+            format_args!("the request has {answers} answers or inputs, but the slots and the queue hold {room}; {fix}"),
+        )?;
         let uses_default = self.shape.is_free() && self.optional_calls.is_none();
         let shape: Shape = if uses_default { service.offer.shape.clone() } else { std::mem::take(&mut self.shape) };
         let pattern = &self.pattern;
         let can_end = pattern.endings.iter().any(|token| pattern.sampler.bias.get(token) != Some(&f32::NEG_INFINITY));
         require(can_end || shape.is_free(), "ignore_eos: an answer that is held to a schema must be able to end")?;
         let grammar = Grammar::new(&shape)?;
+        // The parser of calls does not see the prompt, and a grammar in GBNF describes only the new text.
+        if shape.schema.is_none() || shape.calls.is_some() {
+            self.answer_start = String::new();
+        }
 
         let grammar_bytes = grammar.as_ref().map_or(0, Grammar::memory_bytes);
         let each_answer = BYTES_AN_ANSWER
@@ -69,7 +80,7 @@ impl Plan {
             + grammar_bytes / GRAMMAR_SHARE_AN_ANSWER;
         let copies = self.choices * if service.offer.slot_folder.is_some() { 2 } else { 1 };
         let tokens = copies * self.prompts.iter().map(|prompt| prompt.0.len()).sum::<usize>();
-        let bytes = self.kept_bytes + grammar_bytes + self.answers() * each_answer + tokens * size_of::<u32>();
+        let bytes = self.kept_bytes + grammar_bytes + answers * each_answer + tokens * size_of::<u32>();
         let file_bytes: usize = self.images.iter().map(|placed| placed.image.file.bytes().len()).sum();
         let too_many = || ApiError::invalid("n: so many answers to this schema would hold too much memory");
         reservation
@@ -98,7 +109,8 @@ impl Admitted {
             None if self.plan.answers() == 1 => self.queue(&service, log),
             grammar => {
                 let lanes = &service.clone().lanes;
-                let lane = lanes.for_grammar(grammar.as_ref().is_some_and(Grammar::is_costly));
+                let has_long_start = self.plan.answer_start.len() > CHEAP_START_BYTES;
+                let lane = lanes.for_grammar(has_long_start || grammar.as_ref().is_some_and(Grammar::is_costly));
                 lane.run(move || self.queue(&service, log)).await
             }
         }
@@ -107,10 +119,13 @@ impl Admitted {
     fn queue(self, service: &Arc<Service>, log: RequestLog) -> Result<Pieces> {
         let Self { mut plan, grammar, arrived, image_room, .. } = self;
         let answers = plan.answers();
-        let guide = match plan.optional_calls.take() {
+        let mut guide = match plan.optional_calls.take() {
             Some((tools, form)) => Some(service.guides.for_calls(plan.place, plan.thinking_budget, tools, form)),
             None => service.guides.for_grammar(plan.place, plan.thinking_budget, grammar)?,
         };
+        if let Some(guide) = &mut guide {
+            guide.resume(plan.answer_start.trim_start());
+        }
         let mut guide = guide.map(|guide| Guided { guide, vocabulary: service.vocabulary, log });
         plan.pattern.guidance = guide.as_mut().map_or(Ok(Guidance::Free), |guide| guide.next(None))?;
         plan.pattern.triggers = guide.as_ref().map_or(Vec::new(), |guided| guided.guide.triggers().into());

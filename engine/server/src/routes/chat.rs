@@ -75,6 +75,16 @@ fn add_message(service: &Service, fields: &Fields, turn: &mut Turn) -> Result<()
 }
 
 impl ChatCompletion {
+    /// OpenAI's client needs the answers' first chunks in the order of their indices.
+    fn announce_answers_before(&mut self, index: usize) -> Vec<Value> {
+        let first = self.announced[..index].partition_point(Option::is_some);
+        let announce = |index| {
+            let choice = self.choice(&Piece { index, ..Piece::default() }, "delta");
+            self.envelope.wrap(vec![choice], None)
+        };
+        (first..index).map(announce).collect()
+    }
+
     fn choice(&mut self, piece: &Piece, key: &str) -> Value {
         let (tokenizer, announced) = (&self.service.offer.tokenizer, &mut self.announced[piece.index]);
         let no_content = if key == "delta" { Value::Null } else { "".into() };
@@ -127,7 +137,9 @@ impl Dialect for ChatCompletion {
     }
 
     fn events(&mut self, piece: Piece, usage: Option<&Usage>) -> Vec<Value> {
+        let mut events = self.announce_answers_before(piece.index);
         let choice = self.choice(&piece, "delta");
-        self.envelope.events(choice, &piece, usage)
+        events.extend(self.envelope.events(choice, &piece, usage));
+        events
     }
 }

@@ -78,7 +78,10 @@ fn save(service: &Service, number: usize, folder: &FilePath, fields: &Fields) ->
     let partial = folder.join(format!(".{}.partial", unique_id()));
     fs::write(&partial, &bytes).and_then(|()| fs::rename(&partial, folder.join(&name))).map_err(|error| {
         fs::remove_file(&partial).ok();
-        ApiError::internal(format!("the slot cannot be saved in {}: {error}", folder.display()))
+        match error.kind() {
+            io::ErrorKind::IsADirectory => fields.wrong("filename", "a folder has that name"),
+            _ => ApiError::internal(format!("the slot cannot be saved in {}: {error}", folder.display())),
+        }
     })?;
     Ok(json!({"filename": name, "n_saved": sequence.tokens.len(), "n_written": bytes.len()}))
 }

@@ -38,19 +38,30 @@ pub fn read(service: &Service, fields: &Fields) -> Result<Input> {
     fields.refuse("conversation", &[])?;
     ["n", "n_cmpl"].into_iter().try_for_each(|name| fields.refuse(name, &[json!(1)]))?;
     fields.refuse("background", &[json!(false)])?;
-    let mut input =
-        Input { turn: Turn::new(service, fields)?, targets: HashMap::new(), history: history(service, fields)? };
+    if wants_logprobs(fields) {
+        fields.log.note("not supported, and ignored: log-probabilities");
+    }
+    let (origins, history): (Vec<_>, Vec<_>) = history(service, fields)?.into_iter().unzip();
+    let mut input = Input { turn: Turn::new(service, fields)?, targets: HashMap::new(), history };
     fields.objects("tools")?.iter().try_for_each(|entry| input.add_tool(entry, None))?;
 
     let instructions = fields.get::<String>("instructions")?;
     input.turn.conversation.messages.extend(instructions.map(|text| Message::new(Role::System, text)));
     let items = parse_items(service, &input.history)?;
-    Fields::new(&items, fields.log).objects("input")?.iter().try_for_each(|item| input.add_item(service, item))?;
+    for (origin, item) in origins.into_iter().zip(items["input"].as_array().into_iter().flatten()) {
+        let name = origin.map_or("previous_response_id".into(), |index| format!("input[{index}]"));
+        input.add_item(service, &fields.inner(&name, item)?)?;
+    }
 
     input.turn.choice = ToolChoice::read(fields)?;
     input.turn.set_effort(fields.object("reasoning")?.get("effort")?);
     input.turn.schema = fields.object("text")?.object("format")?.format()?;
     Ok(input)
+}
+
+fn wants_logprobs(fields: &Fields) -> bool {
+    let mut included = fields.raw("include").and_then(Value::as_array).into_iter().flatten();
+    included.any(|name| name == "message.output_text.logprobs") || fields.refuse("top_logprobs", &[json!(0)]).is_err()
 }
 
 /// How much stored text reading the request will add to its own.
@@ -71,25 +82,26 @@ fn check_size(service: &Service, bytes: usize) -> Result<()> {
     require(bytes <= max_bytes, format_args!("{WITH_REFERENCES} is over {} MiB", max_bytes >> 20))
 }
 
-fn history(service: &Service, fields: &Fields) -> Result<Vec<Arc<Item>>> {
+/// Each item has the index in `input` that it comes from, unless it is of the previous response.
+fn history(service: &Service, fields: &Fields) -> Result<Vec<(Option<usize>, Arc<Item>)>> {
     check_size(service, stored_bytes(service, fields))?;
     let mut items = Vec::new();
     if let Some(id) = fields.get::<String>("previous_response_id")?.filter(|id| !id.is_empty()) {
         let gone = "that response is not stored, or no longer; send the whole conversation as input";
-        items.extend_from_slice(
-            &service.store.get(&id).ok_or_else(|| fields.wrong("previous_response_id", gone))?.items,
-        );
+        let previous = service.store.get(&id).ok_or_else(|| fields.wrong("previous_response_id", gone))?;
+        items.extend(previous.items.iter().map(|item| (None, item.clone())));
     }
     match fields.raw("input") {
         None => {}
-        Some(Value::String(text)) => items.push(Item::new(&json!({"role": "user", "content": text}))),
+        Some(Value::String(text)) => items.push((Some(0), Item::new(&json!({"role": "user", "content": text})))),
         Some(Value::Array(given)) => {
-            for item in given {
-                match reference(item).map(|id| service.store.get(id)) {
-                    Some(Some(stored)) => items.extend_from_slice(&stored.items),
-                    Some(None) => items.push(Item::new(&json!({"type": "item_reference"}))),
-                    None => items.push(Item::new(item)),
-                }
+            for (index, item) in given.iter().enumerate() {
+                let meant = match reference(item).map(|id| service.store.get(id)) {
+                    Some(Some(stored)) => stored.items.to_vec(),
+                    Some(None) => vec![Item::new(&json!({"type": "item_reference"}))],
+                    None => vec![Item::new(item)],
+                };
+                items.extend(meant.into_iter().map(|item| (Some(index), item)));
             }
         }
         Some(_) => return Err(fields.wrong("input", "expected text or a list of items")),
