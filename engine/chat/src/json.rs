@@ -28,7 +28,7 @@ fn code_unit(json: &[u8], at: usize) -> Option<u16> {
 pub fn read_cut_object(json: &[u8]) -> Option<Map<String, Value>> {
     let (closers, whole_bytes) = open_brackets(json);
     let read = |end: usize, quote: &[u8]| serde_json::from_slice(&[&json[..end], quote, &closers].concat()).ok();
-    let before_cut_escape = memrchr(b'\\', json).filter(|at| at + ESCAPE_BYTES > json.len());
+    let before_cut_escape = memrchr(b'\\', json).filter(|&at| at >= whole_bytes && at + ESCAPE_BYTES > json.len());
     read(json.len(), b"")
         .or_else(|| read(json.len(), b"\""))
         .or_else(|| read(before_cut_escape?, b"\""))

@@ -96,7 +96,7 @@ fn a_schema_goes_on_from_the_start_of_an_answer_that_fits_it() {
     for (start, rest) in [(r#"{"seats":"#, " 7}"), (r#"{"seats": 7}"#, ""), ("Here it is:\n", r#"{"seats": 7}"#)] {
         let user = json!({"role": "user", "content": script(&format!("<think>\n\n</think>\n\n{start}{rest}"))});
         let body = json!({"messages": [user, {"role": "assistant", "content": start}], "json_schema": schema});
-        assert_eq!(XML.said(CHAT, &body)[1], rest);
+        assert_eq!(XML.said(CHAT, &with(&body, json!({"max_tokens": 20})))[1], rest);
     }
 }
 
