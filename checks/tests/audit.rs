@@ -195,7 +195,7 @@ fn each_fault_in_a_page_is_found_at_its_line() {
         (SPEC, "threshold: 2", "threshold: 2.3", "id: fast", "undecided and not owed"),
         (SPEC, "owed: []", "stricter: [{gate: fast, threshold: 3}]", "state:", "it is done"),
         (SPEC, "owed: []", "stricter: [{gate: fast, threshold: 2.3}]", "id: fast", "undecided and not owed"),
-        (SPEC, "owed: []", "stricter: [{gate: fats, threshold: 3}]", "stricter", "dangling"),
+        (SPEC, "owed: []", "stricter: [{gate: fats, threshold: 3}]", "stricter", "names no gate"),
         (SPEC, "owed: []", "stricter: [{gate: fast, threshold: 2}]", "stricter", "not above the gate's own"),
         (SPEC, "owed: []", "stricter: [{gate: right, threshold: 3}]", "stricter", "not above the gate's own"),
         (SPEC, "owed: []", "stricter: [{gate: fast, context: [9], threshold: 3}]", "stricter", "the gate lacks"),

@@ -100,6 +100,10 @@ fn gates_share_their_legs_and_a_crashed_run_resumes() {
 
     lab.write("head.logits", [9f32, 0.0].map(f32::to_le_bytes).concat());
     lab.assert_ends("run main --gate right", 1, "same top 0%");
+
+    let spec = fs::read_to_string(lab.0.path().join(".agents/specs/main.md")).unwrap();
+    lab.write(".agents/specs/main.md", spec.replace("gates:", "stricter: [{gate: noe, threshold: 9}], gates:"));
+    lab.assert_ends("report --json", 3, "threshold 9 of noe names no gate");
 }
 
 fn a_change_is_scored_guarded_and_entered_in_its_own_frontier() {

@@ -11,7 +11,7 @@ use anyhow::Result;
 
 pub use oracles::oracles;
 pub use records::{history, records};
-pub use specs::specs;
+pub use specs::{specs, thresholds};
 
 use crate::document::{Document, Finding};
 use crate::project::Project;

@@ -12,7 +12,7 @@ use crate::spec::{Axis, Gate, Spec, State, Stricter};
 
 /// `tests` are the names in the compiled test list.
 pub fn specs(project: &Project, tests: &HashSet<&str>) -> Vec<Finding> {
-    let mut findings = Vec::new();
+    let mut findings = thresholds(project);
     for spec in &project.specs {
         let audit = &mut Auditor { document: spec, findings: &mut findings };
         audit.require(spec.row == spec.stem(), "row:", "the row is not the file's name", "make them the same");
@@ -27,7 +27,6 @@ pub fn specs(project: &Project, tests: &HashSet<&str>) -> Vec<Finding> {
             );
         }
         spec.gates.iter().for_each(|each| gate(audit, project, spec, each));
-        spec.stricter.iter().for_each(|each| stricter(audit, spec, each));
 
         audit.require(
             spec.state != State::Blocked || spec.why.is_some(),
@@ -65,7 +64,6 @@ fn names(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec) {
         overruled.for_each(|id| known(spec.decisions.iter().any(|decision| decision.id == *id), id));
     }
     spec.guards.iter().chain(&spec.anchor).for_each(|row| known(project.spec(row).is_some(), row));
-    spec.stricter.iter().for_each(|stricter| known(spec.gate(&stricter.gate).is_some(), &stricter.gate));
     spec.owed.iter().for_each(|owed| known(spec.gate(&owed.gate).is_some(), &owed.gate));
     for lever in &spec.levers {
         known(is_wave(&lever.wave), &lever.wave);
@@ -84,20 +82,26 @@ fn names(audit: &mut Auditor<Spec>, project: &Project, spec: &Spec) {
     }
 }
 
+/// A stricter threshold that applies to no cell would turn a failure into a pass, so `gate` checks these too.
+pub fn thresholds(project: &Project) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for spec in &project.specs {
+        let audit = &mut Auditor { document: spec, findings: &mut findings };
+        spec.stricter.iter().for_each(|each| stricter(audit, spec, each));
+    }
+    findings
+}
+
 fn stricter(audit: &mut Auditor<Spec>, spec: &Spec, stricter: &Stricter) {
-    let Some(gate) = spec.gate(&stricter.gate) else { return };
+    let Stricter { gate: id, context, concurrency, threshold } = stricter;
     let mut require = |holds, problem: &str, fix| {
-        audit.require(
-            holds,
-            &format!("gate: {}", gate.id),
-            format!("a stricter threshold of {} {problem}", gate.id),
-            fix,
-        )
+        audit.require(holds, "stricter:", format!("the stricter threshold {threshold} of {id} {problem}"), fix)
     };
-    let has_contexts = stricter.context.iter().all(|size| gate.context.contains(size));
-    let has_concurrencies = stricter.concurrency.iter().all(|size| gate.concurrency.contains(size));
+    let Some(gate) = spec.gate(id) else { return require(false, "names no gate", "name one that exists") };
+    let has_contexts = context.iter().all(|size| gate.context.contains(size));
+    let has_concurrencies = concurrency.iter().all(|size| gate.concurrency.contains(size));
     require(has_contexts && has_concurrencies, "names a cell that the gate lacks", "list only the gate's sizes");
-    let is_higher = gate.threshold.is_some_and(|usual| stricter.threshold > usual);
+    let is_higher = gate.threshold.is_some_and(|usual| *threshold > usual);
     require(is_higher, "is not above the gate's own", "raise it, or take it out");
 }
 

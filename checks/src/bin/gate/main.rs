@@ -66,7 +66,10 @@ fn main() -> ExitCode {
 fn publish(json: bool) -> anyhow::Result<()> {
     let project = measure::read_project(".".as_ref())?;
     if json {
-        return Ok(serde_json::to_writer_pretty(std::io::stdout(), &report::json(&project))?);
+        return match serde_json::to_writer_pretty(std::io::stdout(), &report::json(&project)) {
+            Err(error) if error.io_error_kind() == Some(std::io::ErrorKind::BrokenPipe) => Ok(()),
+            written => Ok(written?),
+        };
     }
     let files = report::files(&project).map_err(|finding| anyhow::anyhow!("{finding}"))?;
     for file in files {

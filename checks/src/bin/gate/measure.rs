@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use pronghorn_checks::audit;
 use pronghorn_checks::legs::{self, Comparison, Engines, Program, Workload};
 use pronghorn_checks::pairs::{Harness, Leg, Outcome, kept_pairs};
 use pronghorn_checks::probe::{Machine, WallClock};
@@ -60,7 +61,7 @@ impl Selection {
 /// The records here, under the specs and thresholds of `rules`.
 pub fn read_project(rules: &Path) -> Result<Project> {
     let project = Project::read_under(rules, ".".as_ref())?;
-    if let Some(finding) = project.unreadable.first() {
+    if let Some(finding) = project.unreadable.iter().chain(&audit::thresholds(&project)).next() {
         bail!("{finding}");
     }
     Ok(project)
