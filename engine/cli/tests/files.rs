@@ -6,6 +6,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
 use serde_json::json;
 
 /// Whether it succeeded, and all that it printed.
@@ -61,6 +63,38 @@ fn convert_names_a_setting_or_a_template_that_it_cannot_read() {
     for template in [&b"\xff\xfe{\0{\0"[..], b"{\0{\0"] {
         fs::write(source.join("chat_template.jinja"), template).unwrap();
         assert!(refusal().contains("chat_template.jinja") && refusal().contains("UTF-8"), "{}", refusal());
+    }
+}
+
+#[test]
+fn convert_writes_no_model_that_would_not_load_or_would_misread_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let (source, out) = (folder.path(), folder.path().join("out.gguf"));
+    let convert = || pronghorn(&["convert", source.to_str().unwrap(), out.to_str().unwrap()], source);
+    let zeros = [0; 32 * 32 * size_of::<f32>()];
+    let tensor = |(name, shape): (String, Vec<usize>)| {
+        let bytes = &zeros[..shape.iter().product::<usize>() * size_of::<f32>()];
+        (format!("{name}.weight"), TensorView::new(Dtype::F32, shape, bytes).unwrap())
+    };
+    let norms = ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"];
+    let matrices = ["self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"];
+    let mut shapes = vec![("model.embed_tokens".to_owned(), vec![1, 32])];
+    shapes.extend(norms.map(|name| (format!("model.{name}"), vec![32])));
+    shapes.extend(matrices.map(|name| (format!("model.layers.0.{name}_proj"), vec![32, 32])));
+    let weights = safetensors::serialize(shapes.into_iter().map(tensor), None).unwrap();
+    fs::write(source.join("model.safetensors"), weights).unwrap();
+    let config = |ffn_width| json!({"hidden_size": 32, "intermediate_size": ffn_width, "tie_word_embeddings": true});
+
+    write_checkpoint(source, config(64));
+    assert!(convert().1.contains("ffn_gate.weight has shape") && !out.exists(), "{}", convert().1);
+
+    write_checkpoint(source, config(32));
+    let tokenizer = serde_json::from_slice(&fs::read(source.join("tokenizer.json")).unwrap()).unwrap();
+    for (kind, is_converted) in [("Lowercase", false), ("NFC", true)] {
+        let normalizer = json!({"normalizer": {"type": "Sequence", "normalizers": [{"type": kind}]}});
+        fs::write(source.join("tokenizer.json"), common::server::with(&tokenizer, normalizer).to_string()).unwrap();
+        let (succeeded, text) = convert();
+        assert_eq!([succeeded, out.exists(), !text.contains(kind)], [is_converted; 3], "{text}");
     }
 }
 

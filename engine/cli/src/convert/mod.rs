@@ -10,7 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use half::f16;
 use memmap2::Mmap;
-use pronghorn_gguf::{Format, TensorEntry};
+use pronghorn_gguf::{Format, Gguf, Metadata, TensorEntry};
+use pronghorn_model::Model;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -97,6 +98,7 @@ impl Convert {
         tensors.sort_by(|a, b| a.0.name.cmp(&b.0.name));
         let entries: Vec<_> = tensors.iter().map(|tensor| tensor.0.clone()).collect();
         config.check_complete(&entries)?;
+        check_loads(&metadata, &entries)?;
 
         pronghorn_gguf::write(&self.out, &metadata, &entries, |index, first_row, bytes| {
             let (entry, stored, data, paired) = &tensors[index];
@@ -112,6 +114,15 @@ impl Convert {
         tracing::info!("wrote {}", self.out.display());
         Ok(())
     }
+}
+
+/// Loads a sparse file with the same header, so that no file is written that cannot be run.
+fn check_loads(metadata: &Metadata, tensors: &[TensorEntry]) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("header.gguf");
+    pronghorn_gguf::write_header(&path, metadata, &Vec::from_iter(tensors.iter().map(TensorEntry::any)))?;
+    Model::load(&Gguf::open(path)?).context("config.json and the tensors do not make a model that can be run")?;
+    Ok(())
 }
 
 fn map_weights(folder: &Path) -> Result<Vec<(PathBuf, Mmap)>> {

@@ -19,6 +19,8 @@ const UNUSED: i32 = 5;
 struct TokenizerFile {
     model: Bpe,
     added_tokens: Vec<AddedToken>,
+    #[serde(default)]
+    normalizer: Value,
     pre_tokenizer: Value,
     post_processor: Value,
 }
@@ -45,6 +47,10 @@ struct AddedToken {
 
 pub fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) -> Result<()> {
     let file: TokenizerFile = read_json(&folder.join("tokenizer.json"))?;
+    // The tokenizer applies none. Qwen's is NFC, which changes little text, and llama.cpp's BPE leaves it out too.
+    let is_harmless = |step: &Value| step.is_null() || step["type"] == "NFC";
+    let normalizer = &file.normalizer;
+    ensure!(steps(normalizer, "normalizers").iter().all(is_harmless), "normalizer {normalizer} is not supported");
     let settings_path = folder.join("tokenizer_config.json");
     let settings: Value = if settings_path.exists() { read_json(&settings_path)? } else { Value::Null };
 
