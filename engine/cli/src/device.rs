@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use pronghorn_model::Model;
 use pronghorn_placement::{Device, Error, Estimate, Placement, Preferences};
-use pronghorn_runtime::Remedy;
+use pronghorn_runtime::{DoesNotFit, Remedy};
 
 pub use pronghorn_placement::Workload;
 
@@ -72,6 +72,9 @@ pub struct DeviceFlags {
     pub host_layers: usize,
     #[arg(skip)]
     pub encoder_on_cpu: bool,
+    /// The flags that decide the size of the KV cache, in a command that has no `-c`.
+    #[arg(skip)]
+    pub sizing_flags: Option<&'static str>,
     /// Use only the GPU instructions and limits that all supported cards have
     #[arg(long)]
     portable: bool,
@@ -94,18 +97,23 @@ impl DeviceFlags {
     fn with_advice(&self, error: Error) -> anyhow::Error {
         match &error {
             Error::Gpu(pronghorn_cuda::Error::Unsupported(_)) => anyhow!("{error}; use --device cpu"),
-            Error::TooLittleMemory { shortfall, .. } => match shortfall.remedy() {
-                Remedy::SmallerPool { tokens } => anyhow!("{error}: use -c {tokens}"),
-                Remedy::OneSlot { tokens } => anyhow!("{error}: use -np 1 -c {tokens}"),
-                _ => match (self.fit_target as usize)
-                    .checked_sub(shortfall.missing_bytes().div_ceil(1 << 20) + FIT_MARGIN_MIB)
-                {
-                    Some(target) => anyhow!("{error}: use a smaller quantisation, or --fit-target {target}"),
-                    None => anyhow!("{error}: use a smaller quantisation"),
-                },
-            },
+            Error::TooLittleMemory { shortfall, .. } => anyhow!("{error}: {}", self.way_to_fit(shortfall)),
             Error::TooLittleHostMemory { .. } => anyhow!("{error}: leave --ngram-table and -ngl unset"),
             _ => error.into(),
+        }
+    }
+
+    fn way_to_fit(&self, shortfall: &DoesNotFit) -> String {
+        let missing_mib = shortfall.missing_bytes().div_ceil(1 << 20);
+        let fit_target = (self.fit_target as usize).checked_sub(missing_mib + FIT_MARGIN_MIB);
+        match (shortfall.remedy(), self.sizing_flags, fit_target) {
+            (Remedy::SmallerPool { .. } | Remedy::OneSlot { .. }, Some(flags), _) => format!("lower {flags}"),
+            (Remedy::SmallerPool { tokens }, ..) => format!("use -c {tokens}"),
+            (Remedy::OneSlot { tokens }, ..) => format!("use -np 1 -c {tokens}"),
+            // The CPU can leave its weights in the file, so only a batch's buffers must fit.
+            _ if shortfall.needed().weights == 0 => "use a smaller -ub".into(),
+            (.., Some(target)) => format!("use a smaller quantisation, or --fit-target {target}"),
+            _ => "use a smaller quantisation".into(),
         }
     }
 

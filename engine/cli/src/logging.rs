@@ -27,6 +27,7 @@ impl LogFlags {
     pub fn start(&self) -> Result<()> {
         let writer = match &self.log_file {
             Some(path) => {
+                crate::source::require_no_model(path)?;
                 let file = File::options().create(true).append(true).open(path);
                 BoxMakeWriter::new(io::stderr.and(Arc::new(file.with_context(|| path.display().to_string())?)))
             }

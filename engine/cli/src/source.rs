@@ -1,5 +1,7 @@
 //! llama.cpp's flags that say more about where a model comes from, or change its metadata.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -65,10 +67,18 @@ impl SourceFlags {
 pub fn read_text(path: &Path) -> Result<String> {
     let read = || {
         let mut decoder = encoding_rs_io::DecodeReaderBytesBuilder::new();
-        let text =
-            std::io::read_to_string(decoder.utf8_passthru(true).strip_bom(true).build(std::fs::File::open(path)?))?;
+        let text = std::io::read_to_string(decoder.utf8_passthru(true).strip_bom(true).build(File::open(path)?))?;
         ensure!(!text.contains('\0'), "it is not UTF-8 text");
         Ok(text)
     };
     read().with_context(|| path.display().to_string())
+}
+
+/// For a file that a flag names to be written in place. Writing to a model would destroy it, and crash whoever has it mapped.
+pub fn require_no_model(path: &Path) -> Result<()> {
+    let mut magic = [0; 4];
+    // Reading a pipe or a terminal would wait for input.
+    let has_start = path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok();
+    ensure!(!has_start || magic != *b"GGUF", "{} is a GGUF file; name another file to write to", path.display());
+    Ok(())
 }

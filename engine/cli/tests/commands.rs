@@ -63,6 +63,15 @@ fn logits_are_the_same_however_they_are_fed_and_draft_blocks_are_skipped() {
     let whole = logits(&common::path("qwen35moe"), "-t 1");
     assert_eq!(whole.len(), 170 * 300 * 4);
     assert!(logits(&drafted, "--chunk 3 --last 10 --parallel 4") == whole[160 * 300 * 4..]);
+
+    let ids = format!("\u{feff}{}", fs::read_to_string(&tokens).unwrap());
+    fs::write(&tokens, Vec::from_iter(ids.encode_utf16().flat_map(u16::to_le_bytes))).unwrap();
+    let model = fs::read(&drafted).unwrap();
+    for (flag, other_flag) in [("--out", "--log-file"), ("--log-file", "--out")] {
+        let error = pronghorn("logits --tokens", &[&tokens, "-m", &drafted, flag, &drafted, other_flag, &out], "");
+        assert!(error.unwrap_err().contains("is a GGUF file") && fs::read(&drafted).unwrap() == model);
+    }
+    assert!(logits(&drafted, "-t 1") == whole);
 }
 
 #[test]
@@ -96,6 +105,10 @@ fn a_device_that_cannot_be_had_is_an_error() {
     let model = common::path("qwen3");
     assert!(pronghorn("run -p hi --device cuda -m", &[&model], "").unwrap_err().contains("no usable GPU"));
     assert!(pronghorn("inspect -c 1000000000", &[&model], "").unwrap_err().contains("would fit: use -c "));
+    let error = pronghorn("bench -npp 8000 -npl 512 --host-memory 1G -m", &[&model], "").unwrap_err();
+    assert!(error.contains("would fit: lower -npp"), "{error}");
+    let inspect = |flags: &str| pronghorn(&format!("inspect qwen3-8b --host-memory 200M -np 1 -ub {flags}"), &[], "");
+    assert!(inspect("4096").unwrap_err().contains("use a smaller -ub") && inspect("32").is_ok());
 }
 
 #[test]

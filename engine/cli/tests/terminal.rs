@@ -225,6 +225,10 @@ fn a_saved_conversation_goes_on_as_it_would_have() {
         assert_eq!(second.conversation(), expected);
     }
 
+    std::os::unix::fs::symlink("my chat.json", home.path().join("link.json")).unwrap();
+    assert!(first.enter("/save link.json").contains("Saved 4 messages"));
+    assert!(fs::read_to_string(home.path().join("my chat.json")).unwrap().contains("and then?"));
+
     first.enter("/clear");
     assert_eq!(first.conversation(), json!({"system": "Be brief.", "messages": []}));
 }

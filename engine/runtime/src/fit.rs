@@ -29,6 +29,10 @@ impl DoesNotFit {
         self.remedy
     }
 
+    pub fn needed(&self) -> &MemoryPlan {
+        &self.needed
+    }
+
     /// How much more would have to be free.
     pub fn missing_bytes(&self) -> usize {
         self.needed.total().saturating_sub(self.free)

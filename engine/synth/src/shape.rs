@@ -121,7 +121,7 @@ impl Shape {
     }
 
     pub fn set_experts(&mut self, count: u32) -> Result<()> {
-        let used = self.metadata.required(&self.key("expert_used_count"))?;
+        let used = self.metadata.optional(&self.key("expert_used_count"))?.context("this shape has no experts")?;
         ensure!(count >= used, "this shape needs at least {used} experts");
         self.metadata.insert(self.key("expert_count"), count);
         self.resize(&["_exps.weight", ".ffn_gate_inp.weight"], count as usize);

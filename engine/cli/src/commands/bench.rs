@@ -104,7 +104,7 @@ struct Driver {
 type Work<'a> = dyn Fn(&mut Driver) -> Result<()> + 'a;
 
 impl Bench {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
         let is_long_enough = |&tg: &usize| self.profile_steps.is_none_or(|steps| steps <= tg);
         ensure!(self.ntg.iter().all(is_long_enough), "--profile-steps cannot be more than -ntg");
         let loaded = self.model.load()?;
@@ -117,6 +117,7 @@ impl Bench {
         let mut workload = Workload::new(Some(slots * context + extra), Some(slots), Some(context + extra));
         self.drafts.plan(&loaded, self.model.hf_repo.as_deref(), Wishes::default())?.make_room(&mut workload);
         workload.is_benchmark = true;
+        self.device.sizing_flags = Some("-npp, -ntg or -npl");
         let placement = self.device.place(&model, workload)?;
         let (planned_bytes, bandwidth) = (placement.plan.total(), placement.bandwidth());
         let cache_types = placement.cache_types();

@@ -11,6 +11,7 @@ use pronghorn_model::{Backend, Batch, Output, PAGE_TOKENS, Sequence};
 use crate::device::{DeviceFlags, Workload};
 use crate::flags::{Loaded, ModelFlags, count};
 use crate::rope::RopeFlags;
+use crate::source::{read_text, require_no_model};
 
 #[derive(Args)]
 pub struct Logits {
@@ -41,7 +42,8 @@ pub struct Logits {
 const SHARED_IN_FULL: usize = 512;
 
 impl Logits {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        require_no_model(&self.out)?;
         ensure!(
             !self.device.deterministic,
             "--deterministic is for run and serve; logits cuts its steps as --chunk says"
@@ -55,6 +57,7 @@ impl Logits {
             (self.parallel.iter().copied().max().unwrap_or(1), longest.next_multiple_of(PAGE_TOKENS));
         let pool = context + (slots - 1) * self.shared_tokens(longest).next_multiple_of(PAGE_TOKENS);
         let workload = Workload::new(Some(pool), Some(slots), Some(context));
+        self.device.sizing_flags = Some("--parallel, or the length of the longest list");
         let mut placement = self.device.place(&model, workload)?;
         let limits = &mut placement.limits;
         limits.batch_outputs =
@@ -78,13 +81,12 @@ impl Logits {
 
     fn read_lists(&self, vocabulary: usize) -> Result<Vec<Vec<u32>>> {
         let name = self.tokens.display();
-        let text = std::fs::read_to_string(&self.tokens).with_context(|| name.to_string())?;
+        let text = read_text(&self.tokens)?;
         let parse = |word: &str| {
             let known = word.parse().ok().filter(|&token: &u32| (token as usize) < vocabulary);
             known.with_context(|| format!("{name}: {word} is not a token id below {vocabulary}"))
         };
-        let lists =
-            text.trim_start_matches('\u{feff}').split(';').map(|list| list.split_whitespace().map(parse).collect());
+        let lists = text.split(';').map(|list| list.split_whitespace().map(parse).collect());
         let lists: Vec<Vec<u32>> = lists.collect::<Result<_>>()?;
         ensure!(lists.iter().all(|list| !list.is_empty()), "{name} holds no tokens, or a list with none");
         Ok(lists)

@@ -19,7 +19,7 @@ pub struct Synth {
     /// Routed experts in each layer
     #[arg(long, value_name = "N")]
     experts: Option<u32>,
-    /// Rows of the n-gram table
+    /// Rows of the n-gram table, if the shape has one
     #[arg(long, value_name = "N")]
     ngram_rows: Option<u32>,
     /// Tokens in the vocabulary

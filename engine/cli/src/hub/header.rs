@@ -22,7 +22,7 @@ pub fn fetch_header(name: &str, folder: &Path) -> Result<PathBuf> {
     let revision = Revision::find(repository, Wishes::default())?;
     let names = revision.names();
     let Choice::Gguf(shards) = choose::choose(&names, tag).with_context(|| repository.to_owned())? else {
-        bail!("{repository} holds no GGUF file; convert it first, with `pronghorn pull {name}`");
+        bail!("{repository} holds no GGUF file; convert it with `pronghorn pull {name}`, and then leave out -hf");
     };
     write_headers(&revision, &shards, folder)
 }

@@ -22,6 +22,7 @@ const RIVALS: [[&str; 2]; 3] =
 /// Options that are whole commands here.
 const COMMANDS: [(&str, &[&str]); 2] = [("--cache-list", &["list"]), ("--completion-bash", &["completions", "bash"])];
 const ONLY_SERVE: &str = "Only `serve` takes it.";
+const NOT_TAKEN: &str = "This command does not take it; see `--help`.";
 const UNKNOWN: &str = "Neither llama.cpp nor this command has it; see `--help`.";
 const NOT_A_SWITCH: &str = "It must be on or off.";
 const NO_VALUE: &str = "It needs a value.";
@@ -48,14 +49,15 @@ struct Given<'a> {
     variable: Option<&'a str>,
 }
 
-/// `words` start with the program's name. Those of any command but `serve` and `run` pass unchanged.
+/// `words` start with the program's name. Only `serve` and `run` have their options translated.
 pub fn translate(mut cli: Command, words: Vec<OsString>, variables: &Variables) -> Translation {
     cli.build();
     let at = words.iter().skip(1).position(|word| !word.as_encoded_bytes().starts_with(b"-")).map_or(0, |at| at + 1);
     let (rows, command) = match words.get(at).and_then(|name| cli.find_subcommand(name)) {
         Some(command) if command.get_name() == "serve" => (table::of_server(), command),
         Some(command) if command.get_name() == "run" => (table::of_cli(), command),
-        _ => return Translation { words, ..Translation::default() },
+        Some(command) => return refuse_misread_flags(command, words),
+        None => return Translation { words, ..Translation::default() },
     };
     let mut translation = Translation { words: words[..=at].to_vec(), ..Translation::default() };
     let mut uses = translation.read_variables(command, &rows, variables);
@@ -80,6 +82,27 @@ pub fn translate(mut cli: Command, words: Vec<OsString>, variables: &Variables) 
     translation.words.extend(others);
     if let Some((_, command)) = COMMANDS.iter().find(|(name, _)| uses.iter().any(|given| given.row.name() == *name)) {
         translation.words.splice(1.., command.iter().map(OsString::from));
+    }
+    translation
+}
+
+/// Takes out llama-server's one-dash flags that the command lacks, since clap would read `-cmoe` as `-c moe`.
+fn refuse_misread_flags(command: &Command, words: Vec<OsString>) -> Translation {
+    let rows = table::of_server();
+    let is_misread = |flag: &str| {
+        let name = flag.strip_prefix('-').filter(|name| name.len() > 1 && !name.starts_with('-'));
+        name.is_some_and(|name| command.get_arguments().flat_map(long_names).all(|long| long != name))
+    };
+    let mut translation = Translation::default();
+    let mut words = words.into_iter().peekable();
+    while let Some(word) = words.next() {
+        let flag = word.to_str().filter(|flag| is_misread(flag)).unwrap_or_default();
+        let Some(row) = rows.iter().find(|row| row.spellings.contains(&flag)) else {
+            translation.words.push(word);
+            continue;
+        };
+        translation.refused.push((flag.into(), NOT_TAKEN));
+        words.next_if(|next| row.values != Values::Exactly(0) && !next.as_encoded_bytes().starts_with(b"-"));
     }
     translation
 }

@@ -161,6 +161,13 @@ fn each_variable_acts_as_its_flag_and_the_command_line_wins() {
 }
 
 #[test]
+fn other_commands_name_the_flags_that_they_lack() {
+    let translation = translated("inspect -cmoe a.gguf -ngl 99 -np 2 -c8 -fa --card 8G", &[]);
+    assert_eq!(words(&translation), "inspect a.gguf -np 2 -c8 --card 8G");
+    assert_eq!(translation.refusals(), [format!("-cmoe, -ngl, -fa: {NOT_TAKEN}")]);
+}
+
+#[test]
 fn run_takes_llama_clis_flags() {
     let translation = translated("run -p -st -st -ngl 99 -no-cnv --color --jinja --port 1", &[("LLAMA_ARG_RPC", "x")]);
     assert_eq!(words(&translation), "run --prompt=-st --raw --n-gpu-layers=99");

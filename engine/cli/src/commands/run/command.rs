@@ -1,8 +1,13 @@
 //! What a line typed in the interactive chat asks for.
 
+use std::borrow::Cow;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail, ensure};
+use regex::Regex;
+
+static ESCAPE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\\([ [:punct:]])").expect("the pattern is valid"));
 
 pub const HELP: &str = "\
 /clear          start a new conversation, with the same system prompt
@@ -54,14 +59,15 @@ impl<'a> Command<'a> {
     }
 }
 
-/// As people type one, or as a terminal writes a file that is dropped on it: perhaps in quotes, perhaps from `~/`.
+/// As people type one, or as a terminal writes a file that is dropped on it: perhaps in quotes or with backslashes before
+/// its spaces and punctuation, and perhaps from `~/`.
 fn path(text: &str) -> Result<PathBuf> {
     let unquoted = ['"', '\''].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote));
-    let text = unquoted.unwrap_or(text);
+    let text = unquoted.map_or_else(|| ESCAPE.replace_all(text, "$1"), Cow::from);
     ensure!(!text.is_empty(), "name a file after the command");
     match text.strip_prefix("~/") {
         Some(rest) => Ok(std::env::home_dir().context("there is no home folder")?.join(rest)),
-        None => Ok(text.into()),
+        None => Ok(text.as_ref().into()),
     }
 }
 
@@ -82,6 +88,7 @@ mod tests {
             Command::SetSystem(Some("Be brief.\nBe kind."))
         );
         assert_eq!(Command::parse("/Think OFF").unwrap(), Command::Think(false));
+        assert_eq!(Command::parse(r"/load /a\ b/c\(1\).json").unwrap(), Command::Load("/a b/c(1).json".into()));
         assert_eq!(Command::parse("/load '/a b/c.json' ").unwrap(), Command::Load("/a b/c.json".into()));
         for (line, cause) in [("/claer", "no command /claer"), ("/save", "name a file"), ("/clear it", "takes nothing")]
         {

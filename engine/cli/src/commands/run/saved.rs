@@ -64,6 +64,8 @@ pub fn save(path: &Path, system: Option<&str>, messages: &[Entry]) -> Result<()>
     let document = json!({"format": FORMAT, "version": VERSION, "conversations": [conversation]});
 
     let write = || -> Result<()> {
+        // A link stays, and its target is replaced.
+        let path = &path.canonicalize().unwrap_or_else(|_| path.into());
         let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
         file.write_all(format!("{document:#}\n").as_bytes())?;
         file.as_file().sync_all()?;
