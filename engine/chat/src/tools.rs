@@ -41,13 +41,18 @@ impl Tool {
         json!({"type": "function", "function": function})
     }
 
+    /// The schema that lists the parameters. pydantic puts a recursive model's behind a reference.
+    pub(crate) fn object(&self) -> &Value {
+        if self.parameters["properties"].is_object() { &self.parameters } else { self.follow(&self.parameters) }
+    }
+
     pub(crate) fn has_parameter(&self, name: &str) -> bool {
-        self.parameters["properties"].get(name).is_some()
+        self.object()["properties"].get(name).is_some()
     }
 
     /// A parameter's schema, with a reference at its top followed.
     pub(crate) fn parameter(&self, name: &str) -> &Value {
-        self.follow(&self.parameters["properties"][name])
+        self.follow(&self.object()["properties"][name])
     }
 
     fn follow<'a>(&'a self, schema: &'a Value) -> &'a Value {

@@ -106,6 +106,7 @@ fn bounds_that_span_a_whole_type_are_served() {
     let int64 = json!({"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX});
     for (schema, good, bad) in [
         (object(1, int64.clone()), r#"{"p0": -1234567890123456789}"#, r#"{"p0": -9223372036854775809}"#),
+        (json!({"properties": {"const": int64}}), r#"{"const": 1}"#, r#"{"const": 1.5}"#),
         (int64, "9223372036854774784", "9223372036854775808"),
         (json!({"type": "number", "minimum": f64::MIN, "exclusiveMaximum": f64::MAX}), "-6.02e23", "true"),
         (json!({"anyOf": [{"type": "number", "minimum": 0, "maximum": f32::MAX}]}), "1.5", "-1.5"),
@@ -132,15 +133,55 @@ fn an_xml_string_keeps_to_its_choices_wherever_the_schema_lists_them() {
         (json!({"anyOf": [unit, {"maxLength": 9}]}), &["kelvin"], &[]),
     ] {
         let parameters = json!({"properties": {"unit": schema}, "required": ["unit"], "$defs": {"unit": unit}});
-        let tools = vec![Tool::new("f".into(), None, Some(parameters))];
-        let guide =
-            compile(|shape| shape.calls = Some(CallShape { tools, form: CallForm::Xml, several: false })).unwrap();
         for value in good.iter().chain(bad) {
-            let call = format!(
-                "<tool_call>\n<function=f>\n<parameter=unit>\n{value}\n</parameter>\n</function>\n</tool_call>"
-            );
-            assert_eq!(allows(&guide, &call), good.contains(value), "{schema}: {value}");
+            let fits = allows_xml_call(&parameters, &format!("(unit>\n{value})"));
+            assert_eq!(fits, good.contains(value), "{schema}: {value}");
         }
+    }
+}
+
+/// `(name>\nvalue)` stands for a parameter.
+fn allows_xml_call(parameters: &Value, arguments: &str) -> bool {
+    let tools = vec![Tool::new("f".into(), None, Some(parameters.clone()))];
+    let guide = compile(|shape| shape.calls = Some(CallShape { tools, form: CallForm::Xml, several: false })).unwrap();
+    let arguments = arguments.replace('(', "<parameter=").replace(')', "\n</parameter>\n");
+    allows(&guide, &format!("<tool_call>\n<function=f>\n{arguments}</function>\n</tool_call>"))
+}
+
+#[test]
+fn an_xml_calls_references_lead_into_its_tools_schema() {
+    let node = |target: &str| {
+        let properties = json!({"name": {"type": "string"}, "kids": {"type": "array", "items": {"$ref": target}}});
+        json!({"type": "object", "properties": properties, "required": ["name", "kids"], "additionalProperties": false})
+    };
+    let as_zod_writes = with(node("#"), "$id", json!("tree"));
+    let as_pydantic_writes = json!({"$defs": {"Node": node("#/$defs/Node")}, "$ref": "#/$defs/Node"});
+    for parameters in [as_zod_writes, as_pydantic_writes] {
+        assert!(allows_xml_call(&parameters, "(name>\na)(kids>\n[{\"name\": \"b\", \"kids\": []}])"));
+        assert!(!allows_xml_call(&parameters, "(name>\na)(kids>\n[[]])"));
+        assert!(!allows_xml_call(&parameters, "(other>\na)"));
+    }
+    let sibling =
+        json!({"properties": {"a": {"const": 1}, "b": {"type": "array", "items": {"$ref": "#/properties/a"}}}});
+    assert!(allows_xml_call(&sibling, "(b>\n[1])") && !allows_xml_call(&sibling, "(b>\n[2])"));
+}
+
+#[test]
+fn an_open_schema_still_holds_its_listed_xml_parameters() {
+    let parameters = json!({"properties": {"days": {"type": "integer"}}, "additionalProperties": true});
+    assert!(allows_xml_call(&parameters, "(day>\nmany)(days>\n3)(days2>\nmany)"));
+    assert!(!allows_xml_call(&parameters, "(days>\nmany)"));
+}
+
+#[test]
+fn a_look_ahead_is_left_out_of_a_tool_and_named_in_a_format() {
+    let host = json!({"type": "string", "pattern": "^(?!x)[a-z]$", "maxLength": 2});
+    let error = of_schema(host.clone()).err().unwrap().to_string();
+    assert!(error.contains("look-around"), "{error}");
+    let list = json!({"type": "array", "prefixItems": [host, {"type": "string", "pattern": "^y$"}]});
+    let parameters = json!({"properties": {"pattern": list}});
+    for (value, fits) in [(r#"["x", "y"]"#, true), (r#"["xxx"]"#, false), (r#"["x", "z"]"#, false)] {
+        assert_eq!(allows_xml_call(&parameters, &format!("(pattern>\n{value})")), fits, "{value}");
     }
 }
 

@@ -76,6 +76,16 @@ fn a_stop_string_ends_the_content_and_neither_the_thinking_nor_a_call() {
 }
 
 #[test]
+fn a_listed_string_stays_a_string_though_it_spells_a_number() {
+    let seats = json!({"anyOf": [{"enum": ["1", "2"]}, {"type": "integer", "minimum": 10}]});
+    for (written, read) in [("1", json!("1")), ("12", json!(12))] {
+        let text = script(&format!("{THOUGHT}{}", xml_book(written)));
+        let body = request(&text, &[("book", json!({"properties": {"seats": seats}}))]);
+        assert_eq!(XML.said_by_all(&body)[2], json!([["book", {"seats": read}]]));
+    }
+}
+
+#[test]
 fn an_unfinished_thought_goes_on() {
     let user = json!({"role": "user", "content": script("<think>\nTwo and five\nmake seven.\n</think>\n\n7")});
     let history = [

@@ -27,6 +27,8 @@ pub struct Parameters {
 #[derive(Clone)]
 struct Open {
     types: Vec<String>,
+    /// If it has several types, the strings that its schema lists. They stay strings even if they spell another value.
+    strings: Vec<String>,
     /// Whether the line break that frames it may still come.
     fresh: bool,
     /// Whether the held text starts a line.
@@ -69,8 +71,10 @@ impl Parameters {
                     let comma = if self.given.is_empty() { "" } else { ", " };
                     let quote = if types == ["string"] { "\"" } else { "" };
                     *json += &format!("{comma}{}: {quote}", Value::from(name));
+                    let strings = tool.filter(|_| types.len() > 1).and_then(|tool| tool.listed_strings(name));
+                    let strings = strings.into_iter().flatten().map(String::from).collect();
                     let types = types.into_iter().map(String::from).collect();
-                    self.open = Some(Open { types, fresh: true, starts_line: false });
+                    self.open = Some(Open { types, strings, fresh: true, starts_line: false });
                     self.given.push(name.into());
                     held.drain(..=PARAMETER.len() + name.len());
                     continue;
@@ -149,8 +153,9 @@ impl Open {
             other => other,
         };
         let fits = |kind| kind != "string" && (self.types.is_empty() || self.types.iter().any(|wanted| wanted == kind));
+        let is_listed = self.strings.iter().any(|string| string == text);
         match serde_json::from_str(spelling) {
-            Ok(value) if fits(type_of(&value)) => spelling.into(),
+            Ok(value) if fits(type_of(&value)) && !is_listed => spelling.into(),
             _ => Value::from(text).to_string(),
         }
     }

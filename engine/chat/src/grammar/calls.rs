@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use serde_json::{Map, Value, json};
 
 use super::cost::MAX_PROPERTIES;
+use super::rewrite::{refers, remove_unsupported_patterns, standing_alone};
 use super::{Rules, literal, too_large};
 use crate::tools::{items, listed_values};
 use crate::{CallForm, Error, Tool};
@@ -46,12 +47,13 @@ fn json_value(schema: &Value, rules: &mut Rules) -> Result<String, Error> {
     if let Value::Object(keywords) = &mut schema {
         keywords.retain(|keyword, _| !ANNOTATIONS.contains(&keyword.as_str()));
     }
+    remove_unsupported_patterns(&mut schema);
     let options = json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ", "lenient": true});
     rules.json(&schema, options)
 }
 
 fn properties(tool: &Tool) -> impl Iterator<Item = (&String, &Value)> {
-    tool.parameters["properties"].as_object().into_iter().flatten()
+    tool.object()["properties"].as_object().into_iter().flatten()
 }
 
 /// Whether the schema lists all its parameters, and says nothing else of the whole.
@@ -62,14 +64,14 @@ fn is_plain_list(tool: &Tool) -> bool {
         "additionalProperties" => value == false,
         other => ANNOTATIONS.contains(&other),
     };
-    tool.parameters["properties"].is_object() && tool.parameters.as_object().into_iter().flatten().all(is_plain)
+    tool.object()["properties"].is_object() && tool.object().as_object().into_iter().flatten().all(is_plain)
 }
 
 fn members(tool: &Tool, mut sequence: impl FnMut(&str) -> Result<String, Error>) -> Result<Vec<Member>, Error> {
     if properties(tool).count() > MAX_PROPERTIES {
         return Err(too_large(format!("a tool has over {MAX_PROPERTIES} parameters")));
     }
-    let required: HashSet<_> = items(&tool.parameters["required"]).filter_map(Value::as_str).collect();
+    let required: HashSet<_> = items(&tool.object()["required"]).filter_map(Value::as_str).collect();
     let member =
         |(name, _): (&String, _)| Ok(Member { sequence: sequence(name)?, required: required.contains(&**name) });
     let mut members =
@@ -103,7 +105,7 @@ fn in_any_order(
 
 /// The object, and the brace that closes the call.
 fn json_arguments(tool: &Tool, is_forced: bool, rules: &mut Rules) -> Result<String, Error> {
-    let stands_alone = properties(tool).all(|(_, schema)| schema.is_object() && !refers(schema));
+    let stands_alone = properties(tool).all(|(_, schema)| schema.is_object() && !refers(schema, |_| true));
     if !is_plain_list(tool) || !stands_alone || !(1..=MAX_UNORDERED).contains(&properties(tool).count()) {
         let mut keywords = tool.parameters.as_object().cloned().unwrap_or_else(Map::new);
         keywords.insert("type".into(), "object".into());
@@ -135,12 +137,10 @@ fn json_arguments(tool: &Tool, is_forced: bool, rules: &mut Rules) -> Result<Str
 fn xml_arguments(tool: &Tool, is_forced: bool, rules: &mut Rules) -> Result<String, Error> {
     const END: &str = "</function>";
     rules.has_xml = true;
-    let members = members(tool, |name| {
-        Ok(format!("{} {}", literal(&format!("<parameter={name}>\n")), xml_value(tool, name, rules)?))
-    })?;
-    let unlisted = match is_plain_list(tool) || tool.parameters["additionalProperties"] == false {
+    let members = members(tool, |name| Ok(format!("{} {}", xml_tag(name), xml_value(tool, name, rules)?)))?;
+    let unlisted = match is_plain_list(tool) || tool.object()["additionalProperties"] == false {
         true => None,
-        false => Some(format!(r"/<parameter=[^<>\n]+>\n/ {}", xml_string(&Value::Null, rules)?)),
+        false => Some(format!("{} {}", xml_unlisted_tag(tool, rules)?, xml_string(&Value::Null, rules)?)),
     };
     let is_short = members.len() <= MAX_UNORDERED;
     let required = members.partition_point(|member| member.required);
@@ -154,6 +154,21 @@ fn xml_arguments(tool: &Tool, is_forced: bool, rules: &mut Rules) -> Result<Stri
         sequence.push(literal(END));
     }
     Ok(sequence.join(" "))
+}
+
+fn xml_tag(name: &str) -> String {
+    literal(&format!("<parameter={name}>\n"))
+}
+
+/// Opens any parameter but those that the schema lists, which must keep to their own schemas.
+fn xml_unlisted_tag(tool: &Tool, rules: &mut Rules) -> Result<String, Error> {
+    const ANY_TAG: &str = r"/<parameter=[^<>\n]+>\n/";
+    let listed: Vec<_> = properties(tool).map(|(name, _)| xml_tag(name)).collect();
+    if listed.is_empty() {
+        return Ok(ANY_TAG.into());
+    }
+    let name = rules.new_name().to_uppercase();
+    rules.define(&name, format!("{ANY_TAG} & ~({})", listed.join(" | "))).map(|()| name)
 }
 
 /// A value with its closing tag.
@@ -191,14 +206,9 @@ fn xml_choice(choices: &[impl AsRef<str>], rules: &mut Rules) -> Result<String, 
 }
 
 /// A value of one of `types`, none of which is a string.
-fn xml_json(tool: &Tool, mut schema: Value, types: &[&str], rules: &mut Rules) -> Result<String, Error> {
-    if refers(&schema) {
-        for keyword in ["$defs", "definitions"] {
-            tool.parameters.get(keyword).inspect(|&definitions| schema[keyword] = definitions.clone());
-        }
-    }
+fn xml_json(tool: &Tool, schema: Value, types: &[&str], rules: &mut Rules) -> Result<String, Error> {
     // Templates print these as Python does, so models write them so too.
-    let mut alternatives = vec![json_value(&schema, rules)?];
+    let mut alternatives = vec![json_value(&standing_alone(schema, &tool.parameters), rules)?];
     alternatives.extend(types.contains(&"boolean").then(|| r#""True" | "False""#.into()));
     alternatives.extend(types.contains(&"null").then(|| r#""None""#.into()));
     rules.add(format!("({}) {}", alternatives.join(" | "), literal(XML_CLOSE)))
@@ -211,12 +221,4 @@ fn xml_string(schema: &Value, rules: &mut Rules) -> Result<String, Error> {
     let most = length("maxLength").map_or(String::new(), |most| most.to_string());
     let line_break = if least == 0 { r"\n?" } else { r"\n" };
     rules.add_with("[lazy]", format!(r"/(?s:.){{{least},{most}}}{line_break}<\/parameter>\n/"))
-}
-
-fn refers(schema: &Value) -> bool {
-    match schema {
-        Value::Array(items) => items.iter().any(refers),
-        Value::Object(entries) => entries.contains_key("$ref") || entries.values().any(refers),
-        _ => false,
-    }
 }

@@ -20,7 +20,7 @@ pub const MAX_PROPERTIES: usize = 1000;
 /// With `minProperties` or `maxProperties`, the time grows as the cube.
 const MAX_COUNTED_PROPERTIES: usize = 64;
 const MAX_LINKS: usize = 10_000;
-const MAX_PATTERN_BYTES: usize = 4096;
+pub const MAX_PATTERN_BYTES: usize = 4096;
 const MAX_CONSTANT_BYTES: usize = 16 << 10;
 /// Nodes that are copied on the way, whether or not they are kept.
 const MAX_COPIED_NODES: usize = 8 * MAX_NODES;

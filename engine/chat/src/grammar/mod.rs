@@ -1,10 +1,10 @@
 //! What an answer must look like after its thinking, in llguidance's dialect of Lark, and what that will cost.
 
-mod bounds;
 mod calls;
 mod cost;
 mod gbnf;
 mod references;
+mod rewrite;
 
 use std::collections::HashMap;
 use std::fmt::{Display, Write};
@@ -171,7 +171,7 @@ impl Rules {
     /// Returns the name of a rule for one value. `options` are llguidance's.
     fn json(&mut self, schema: &Value, mut options: Value) -> Result<String, Error> {
         let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
-        bounds::fit(&mut schema);
+        rewrite::fit_bounds(&mut schema);
         options["coerce_one_of"] = true.into();
         schema["x-guidance"] = options;
         let body = format!("%json {schema}");

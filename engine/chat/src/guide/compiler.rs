@@ -22,7 +22,12 @@ pub struct Compiler {
 
 /// llguidance's messages go on to quote the whole grammar.
 fn failure(error: impl ToString) -> Error {
-    match error.to_string().lines().next().unwrap_or_default() {
+    let message = error.to_string();
+    match message.lines().next().unwrap_or_default() {
+        line if line.ends_with("regex parse error:") => {
+            let cause = message.lines().find_map(|line| line.strip_prefix("error: ")).unwrap_or_default();
+            Error::Grammar(format!("a pattern cannot be compiled: {cause:.300}"))
+        }
         line if line.contains("panic") => Error::Grammar("it is too complex".into()),
         line if line.contains("NoExtensionBias") => Error::Grammar("it allows no next token".into()),
         line => Error::Grammar(line.chars().take(300).collect()),
