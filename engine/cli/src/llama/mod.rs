@@ -56,15 +56,14 @@ pub fn translate(mut cli: Command, words: Vec<OsString>, variables: &Variables) 
     let (rows, command) = match words.get(at).and_then(|name| cli.find_subcommand(name)) {
         Some(command) if command.get_name() == "serve" => (table::of_server(), command),
         Some(command) if command.get_name() == "run" => (table::of_cli(), command),
-        Some(command) => return refuse_misread_flags(command, words),
+        Some(command) => return of_other_command(command, words),
         None => return Translation { words, ..Translation::default() },
     };
     let mut translation = Translation { words: words[..=at].to_vec(), ..Translation::default() };
     let mut uses = translation.read_variables(command, &rows, variables);
     let others = translation.read_words(command, &rows, &words[at + 1..], &mut uses);
     let typed_rows = uses.iter().filter(|given| given.variable.is_none()).map(|given| given.row);
-    let overridden_rows = typed_rows.flat_map(|typed| rows.iter().filter(|row| is_rival(typed, row)));
-    translation.overridden_variables = overridden_rows.flat_map(|row| row.variables.clone()).collect();
+    translation.overridden_variables = rivals_variables(&rows, typed_rows);
 
     // What comes later wins, so the command line wins over the variables. Uses of one obeyed option may add up.
     let is_overridden = |index: usize| {
@@ -86,14 +85,16 @@ pub fn translate(mut cli: Command, words: Vec<OsString>, variables: &Variables) 
     translation
 }
 
-/// Takes out llama-server's one-dash flags that the command lacks, since clap would read `-cmoe` as `-c moe`.
-fn refuse_misread_flags(command: &Command, words: Vec<OsString>) -> Translation {
+/// Takes out and refuses llama-server's one-dash flags that the command lacks, since clap would read `-cmoe` as `-c moe`.
+fn of_other_command(command: &Command, words: Vec<OsString>) -> Translation {
     let rows = table::of_server();
     let is_misread = |flag: &str| {
         let name = flag.strip_prefix('-').filter(|name| name.len() > 1 && !name.starts_with('-'));
         name.is_some_and(|name| command.get_arguments().flat_map(long_names).all(|long| long != name))
     };
-    let mut translation = Translation::default();
+    let typed_rows = rows.iter().filter(|row| words.iter().any(|word| row.spellings.iter().any(|flag| word == flag)));
+    let mut translation =
+        Translation { overridden_variables: rivals_variables(&rows, typed_rows), ..Translation::default() };
     let mut words = words.into_iter().peekable();
     while let Some(word) = words.next() {
         let flag = word.to_str().filter(|flag| is_misread(flag)).unwrap_or_default();
@@ -105,6 +106,11 @@ fn refuse_misread_flags(command: &Command, words: Vec<OsString>) -> Translation 
         words.next_if(|next| row.values != Values::Exactly(0) && !next.as_encoded_bytes().starts_with(b"-"));
     }
     translation
+}
+
+fn rivals_variables<'a>(rows: &[Row], typed_rows: impl Iterator<Item = &'a Row>) -> Vec<String> {
+    let rivals = typed_rows.flat_map(|typed| rows.iter().filter(move |row| is_rival(typed, row)));
+    rivals.flat_map(|row| row.variables.clone()).collect()
 }
 
 /// Whether two different options set the same thing.

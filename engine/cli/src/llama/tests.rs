@@ -165,6 +165,7 @@ fn other_commands_name_the_flags_that_they_lack() {
     let translation = translated("inspect -cmoe a.gguf -ngl 99 -np 2 -c8 -fa --card 8G", &[]);
     assert_eq!(words(&translation), "inspect a.gguf -np 2 -c8 --card 8G");
     assert_eq!(translation.refusals(), [format!("-cmoe, -ngl, -fa: {NOT_TAKEN}")]);
+    assert_eq!(translated("tokenize -m a.gguf", &[]).overridden_variables, ["LLAMA_ARG_HF_REPO"]);
 }
 
 #[test]
