@@ -26,13 +26,14 @@ def chat():
     assert last.choices == [] and last.usage.completion_tokens == 6
     assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
 
-    with client.chat.completions.stream(**QUESTION, n=3, max_completion_tokens=6) as stream:
+    with client.chat.completions.stream(**QUESTION, n=3, max_completion_tokens=6, logprobs=True) as stream:
         for _ in stream:
             pass
         answers = stream.current_completion_snapshot.choices
     assert [(answer.index, answer.message.content) for answer in answers] == [
         (index, choice.message.content) for index in range(3)
     ]
+    assert [len(answer.logprobs.content) for answer in answers] == [6, 6, 6]
 
 
 def completions():

@@ -52,6 +52,12 @@ impl ApiError {
         Self { cause: Some(cause.clone()), ..Self::invalid(format!("{cause}: {detail:.MAX_DETAIL_CHARACTERS$}")) }
     }
 
+    /// Anthropic's clients tell some errors by such a code.
+    pub fn with_error_code(mut self, code: &str) -> Self {
+        self.details["details"] = json!({"error_code": code});
+        self
+    }
+
     pub fn too_large(message: impl ToString) -> Self {
         Self::new(StatusCode::PAYLOAD_TOO_LARGE, "invalid_request_error", message)
     }
@@ -104,7 +110,9 @@ impl ApiError {
                 let message = too_long
                     .map(|(tokens, room)| format!("prompt is too long: {tokens} tokens > {} maximum", room - 1));
                 let message = message.map_or(details["message"].take(), Value::from);
-                return json!({"type": "error", "error": {"type": kind, "message": message}});
+                let mut error = json!({"type": kind, "message": message});
+                details.get("details").inspect(|&more| error["details"] = more.clone());
+                return json!({"type": "error", "error": error});
             }
         }
         json!({"error": details})

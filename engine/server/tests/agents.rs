@@ -278,6 +278,11 @@ fn each_dialect_words_its_errors_as_its_agents_expect() {
         (MESSAGES, &body, r#"{"type":"error","error":{"type":"invalid_request_error","message":"prompt is too long"#),
         (RESPONSES, &body, r#""code":"context_length_exceeded""#),
         (RESPONSES, &json!({"input": "a", "previous_response_id": "resp_1"}), "previous_response_id"),
+        (
+            MESSAGES,
+            &json!({"messages": [{"role": "user", "content": "a"}], "thread": {"previous_message_id": "msg_1"}}),
+            r#""details":{"error_code":"thread_unsupported_request"}"#,
+        ),
         (CHAT, &with(&saying(""), json!({"tool_choice": {"function": {"name": "fly"}}})), "not among the tools"),
     ] {
         let (status, text) = XML.send(route, body);

@@ -205,6 +205,13 @@ fn fields_that_cannot_be_honoured_are_refused_by_their_cause() {
 }
 
 #[test]
+fn a_response_repeats_the_format_that_it_was_asked_for() {
+    let text = json!({"format": {"type": "json_schema", "name": "a", "schema": {"const": 7}}});
+    let events = JSON.stream(RESPONSES, &json!({"input": script("7"), "text": text}));
+    assert_eq!(events[0]["response"]["text"], text);
+}
+
+#[test]
 fn large_seeds_stay_apart() {
     let body = json!({"prompt": "a", "n_predict": 4, "temperature": 1e6, "top_k": 0, "top_p": 1, "min_p": 0});
     let text = |seed: u64| JSON.post("/completion", &with(&body, json!({"seed": seed})))["content"].take();

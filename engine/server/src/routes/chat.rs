@@ -75,14 +75,16 @@ fn add_message(service: &Service, fields: &Fields, turn: &mut Turn) -> Result<()
 }
 
 impl ChatCompletion {
-    /// OpenAI's client needs the answers' first chunks in the order of their indices.
-    fn announce_answers_before(&mut self, index: usize) -> Vec<Value> {
-        let first = self.announced[..index].partition_point(Option::is_some);
+    /// A stream of several answers opens with each one's role. OpenAI's clients need those chunks in the order of their
+    /// indices, and count a later answer's first log-probabilities twice if they come with its role.
+    fn announce_answers(&mut self) -> Vec<Value> {
+        let is_due = self.announced.len() > 1 && self.announced[0].is_none();
+        let indices = 0..if is_due { self.announced.len() } else { 0 };
         let announce = |index| {
             let choice = self.choice(&Piece { index, ..Piece::default() }, "delta");
             self.envelope.wrap(vec![choice], None)
         };
-        (first..index).map(announce).collect()
+        indices.map(announce).collect()
     }
 
     fn choice(&mut self, piece: &Piece, key: &str) -> Value {
@@ -137,7 +139,7 @@ impl Dialect for ChatCompletion {
     }
 
     fn events(&mut self, piece: Piece, usage: Option<&Usage>) -> Vec<Value> {
-        let mut events = self.announce_answers_before(piece.index);
+        let mut events = self.announce_answers();
         let choice = self.choice(&piece, "delta");
         events.extend(self.envelope.events(choice, &piece, usage));
         events

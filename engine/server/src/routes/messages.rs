@@ -30,7 +30,17 @@ pub async fn count_tokens(posted: Posted) -> Result<Response> {
     posted.reply(|service, fields| turn(service, fields)?.count_tokens(service, fields)).await
 }
 
+/// A request that continues a thread has only its new messages. On this error, Anthropic's clients send them all.
+fn refuse_thread(fields: &Fields) -> Result<()> {
+    if fields.object("thread")?.raw("previous_message_id").is_none() {
+        return Ok(());
+    }
+    let error = fields.wrong("thread", "the server keeps no threads; send the whole conversation");
+    Err(error.with_error_code("thread_unsupported_request"))
+}
+
 fn turn(service: &Service, fields: &Fields) -> Result<Turn> {
+    refuse_thread(fields)?;
     let mut turn = Turn::new(service, fields)?;
     let mut system = fields.texts("system")?;
     for text in system.iter_mut().filter(|text| text.starts_with(BILLING_LINE)) {

@@ -181,6 +181,7 @@ impl Dialect for Responses {
             "output": [],
             "store": history.is_some(),
             "previous_response_id": fields.raw("previous_response_id"),
+            "text": fields.raw("text").unwrap_or(&json!({"format": {"type": "text"}})),
             "parallel_tool_calls": turn.several_calls,
             "tool_choice": fields.raw("tool_choice").unwrap_or(&"auto".into()),
             "tools": fields.raw("tools").unwrap_or(&json!([])),
