@@ -97,7 +97,10 @@ impl DeviceFlags {
     fn with_advice(&self, error: Error) -> anyhow::Error {
         match &error {
             Error::Gpu(pronghorn_cuda::Error::Unsupported(_)) => anyhow!("{error}; use --device cpu"),
-            Error::TooLittleMemory { shortfall, .. } => anyhow!("{error}: {}", self.way_to_fit(shortfall)),
+            Error::TooLittleMemory { shortfall, fits_with_larger_host, .. } => {
+                let or_ram = if *fits_with_larger_host { "; it would also fit with more free RAM" } else { "" };
+                anyhow!("{error}: {}{or_ram}", self.way_to_fit(shortfall))
+            }
             Error::TooLittleHostMemory { .. } => anyhow!("{error}: leave --ngram-table and -ngl unset"),
             _ => error.into(),
         }
@@ -112,6 +115,13 @@ impl DeviceFlags {
             (Remedy::OneSlot { tokens }, ..) => format!("use -np 1 -c {tokens}"),
             // The CPU can leave its weights in the file, so only a batch's buffers must fit.
             _ if shortfall.needed().weights == 0 => "use a smaller -ub".into(),
+            // The reserve may exceed the free memory by any amount, so no value can be suggested.
+            _ if shortfall.missing_bytes() == shortfall.needed().total() => {
+                format!(
+                    "free some memory, or lower --fit-target from {}, which reserves all that is left",
+                    self.fit_target
+                )
+            }
             (.., Some(target)) => format!("use a smaller quantisation, or --fit-target {target}"),
             _ => "use a smaller quantisation".into(),
         }

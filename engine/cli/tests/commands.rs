@@ -129,6 +129,19 @@ fn inspect_plans_for_the_dense_shape() {
 }
 
 #[test]
+fn inspect_says_what_would_fit_a_small_card() {
+    let inspect = |flags: &str| pronghorn(&format!("inspect qwen3.6-35b-a3b {flags}"), &[], "");
+    let plan = inspect("--card 4G --host 64G -c 64").unwrap();
+    let largest: usize = plan.split_once("largest context: ").unwrap().1.split(' ').next().unwrap().parse().unwrap();
+    assert!(inspect(&format!("--card 4G --host 64G -np 1 -c {largest}")).is_ok());
+    assert!(inspect(&format!("--card 4G --host 64G -np 1 -c {}", largest + 1024)).is_err());
+
+    assert!(inspect("--card 6G --host 16G").unwrap_err().contains("would also fit with more free RAM"));
+    let error = inspect("--card 1G --host 64G").unwrap_err();
+    assert!(error.contains("lower --fit-target from 1024") && !error.contains("more free RAM"), "{error}");
+}
+
+#[test]
 fn inspect_and_logits_take_the_flags_for_yarn() {
     const YARN: &str = "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx";
     let plan = pronghorn(&format!("inspect qwen3-30b-a3b --card 80G --host 64G {YARN} 32768"), &[], "").unwrap();

@@ -26,7 +26,11 @@ pub fn place(demand: &Demand) -> Result<Placement, Error> {
     let free =
         host::free_memory(demand.preferences).saturating_sub(encoder.as_ref().map_or(0, EncoderPlacement::bytes));
     let limits = demand.fit(&demand.sizes(&DEFAULTS), free, unmapped);
-    let limits = limits.map_err(|shortfall| Error::TooLittleMemory { device: "the host".into(), shortfall })?;
+    let limits = limits.map_err(|shortfall| Error::TooLittleMemory {
+        device: "the host".into(),
+        shortfall,
+        fits_with_larger_host: false,
+    })?;
     let plan = plan(&limits);
     if plan.weights > free {
         tracing::warn!(

@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 
 use pronghorn_cuda::{Card, CudaOptions, Footprint, Gpu, TablePlace, footprint};
 use pronghorn_model::{Limits, PAGE_TOKENS, Size};
-use pronghorn_runtime::DoesNotFit;
+use pronghorn_runtime::{DoesNotFit, Remedy};
 
 use crate::room::{HOST_RESERVE, Room};
 use crate::{Defaults, Demand, EncoderPlacement, Error, Placement, Target};
@@ -61,7 +61,7 @@ pub struct Planner<'a> {
     /// The user's choice.
     pub table: Option<Table>,
     /// Its memory is not part of `room`.
-    encoder: Option<EncoderPlacement>,
+    pub encoder: Option<EncoderPlacement>,
 }
 
 impl<'a> Planner<'a> {
@@ -114,7 +114,13 @@ impl<'a> Planner<'a> {
     }
 
     fn choose(&self) -> Result<Choice, Error> {
-        let too_little = |device: String| |shortfall| Error::TooLittleMemory { device, shortfall };
+        let too_little = |device: String| {
+            |shortfall: DoesNotFit| {
+                let may_be_the_host = shortfall.remedy() == Remedy::SmallerModel && !self.card.integrated;
+                let fits_with_larger_host = may_be_the_host && self.fits_with_larger_host();
+                Error::TooLittleMemory { device, shortfall, fits_with_larger_host }
+            }
+        };
         let card = match self.encoder.as_ref().filter(|encoder| encoder.is_on_card()) {
             Some(encoder) => format!("{}, less {} for the vision encoder", self.card.name, Size(encoder.bytes())),
             None => self.card.name.clone(),

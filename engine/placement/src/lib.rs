@@ -105,7 +105,7 @@ impl Workload {
 #[non_exhaustive]
 pub enum Error {
     #[error("{device} has too little memory: {shortfall}")]
-    TooLittleMemory { device: String, shortfall: DoesNotFit },
+    TooLittleMemory { device: String, shortfall: DoesNotFit, fits_with_larger_host: bool },
     #[error("the weights that are to stay on the host need {}, but it has {} to spare", Size(*.needed), Size(*.free))]
     TooLittleHostMemory { needed: usize, free: usize },
     #[error(transparent)]

@@ -6,6 +6,7 @@ use pronghorn_runtime::DoesNotFit;
 
 use crate::Defaults;
 use crate::gpu::{Choice, LEAST_CONTEXT, Planner, Table};
+use crate::room::Room;
 
 /// Whatever the sequences take is taken from the weights, and the link binds long before more streams would pay.
 const SLOTS: usize = 4;
@@ -56,6 +57,12 @@ impl Planner<'_> {
         Ok(self.with_largest_steps(&choice).unwrap_or(choice))
     }
 
+    /// Whether the model would fit the card if the host could hold any amount of it.
+    pub fn fits_with_larger_host(&self) -> bool {
+        let room = Room { host: usize::MAX, ..self.room };
+        Planner { room, card: self.card.clone(), encoder: None, ..*self }.offload().is_ok()
+    }
+
     /// None if that would cost context, or card memory that the user wants left free.
     fn with_largest_steps(&self, choice: &Choice) -> Option<Choice> {
         if choice.options.expert_cache.is_none() || self.demand.preferences.expert_bytes.is_some() {
@@ -67,7 +74,7 @@ impl Planner<'_> {
 
     /// Of one sequence, with as few weights on the card as the host allows.
     pub fn largest_offloaded_context(&self) -> Option<usize> {
-        let attempt = ATTEMPTS[2];
+        let [.., attempt] = ATTEMPTS;
         let defaults = Defaults { slots: 1, batch_tokens: attempt.batch_tokens, max_pool: usize::MAX };
         self.fit(&defaults, &self.smallest(attempt)).ok().map(|limits| limits.context)
     }
