@@ -167,6 +167,15 @@ fn an_xml_calls_references_lead_into_its_tools_schema() {
 }
 
 #[test]
+fn a_vast_definition_that_many_xml_parameters_share_is_refused() {
+    let list = json!({"type": "array", "items": {"$ref": "#/$defs/vast"}});
+    let parameters = with(object(1000, list), "$defs", json!({"vast": {"description": "a".repeat(1 << 20)}}));
+    let tools = vec![Tool::new("f".into(), None, Some(parameters))];
+    let error = compile(|shape| shape.calls = Some(CallShape { tools, form: CallForm::Xml, several: false })).err();
+    assert!(error.unwrap().to_string().contains("over 64 MiB"));
+}
+
+#[test]
 fn an_open_schema_still_holds_its_listed_xml_parameters() {
     let parameters = json!({"properties": {"days": {"type": "integer"}}, "additionalProperties": true});
     assert!(allows_xml_call(&parameters, "(day>\nmany)(days>\n3)(days2>\nmany)"));

@@ -14,6 +14,8 @@ use serde_json::{Value, json};
 use crate::{CallForm, Error, Tool};
 
 const MAX_BYTES: usize = 8 << 20;
+/// Parameters that share a rule add no text, but each one's schema is written out to find that.
+const MAX_WRITTEN_BYTES: usize = 8 * MAX_BYTES;
 /// A grammar's cost is counted in nodes, of which a plain property is about two.
 const MAX_NODES: usize = 250_000;
 /// Up to here, compiling takes a fraction of a second.
@@ -126,6 +128,7 @@ struct Rules {
     stack_bytes: usize,
     has_xml: bool,
     names: usize,
+    written_bytes: usize,
     /// Tools have many parameters alike, which share a rule.
     by_body: HashMap<String, String>,
 }
@@ -175,6 +178,10 @@ impl Rules {
         options["coerce_one_of"] = true.into();
         schema["x-guidance"] = options;
         let body = format!("%json {schema}");
+        self.written_bytes += body.len();
+        if self.written_bytes > MAX_WRITTEN_BYTES {
+            return Err(too_large(format!("its parameters' schemas come to over {} MiB", MAX_WRITTEN_BYTES >> 20)));
+        }
         if !self.by_body.contains_key(&body) {
             let cost = cost::estimate(&schema)?;
             self.stack_bytes = self.stack_bytes.max(cost.stack_bytes);
