@@ -198,6 +198,8 @@ fn sigterm_in_a_long_step_answers_503_without_waiting_for_it() {
 #[test]
 fn a_short_soak_changes_no_answer() {
     let mut soak = Command::new("python3");
+    // glibc's arenas for each thread keep growing for longer than this run lasts, which would look like a leak.
+    soak.env("MALLOC_ARENA_MAX", "1");
     let output =
         soak.args(["../../scripts/soak.py", env!("CARGO_BIN_EXE_pronghorn"), "--seconds", "12"]).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
