@@ -117,7 +117,9 @@ fn https_is_served_with_the_given_certificate() {
 fn each_request_has_one_line_in_the_log_with_no_prompt_and_no_key() {
     let server = start(&[]).unwrap();
     for length in [100, 150] {
-        server.stream("/v1/completions", &json!({"prompt": tokens(length, 0), "max_tokens": 3, "ignore_eos": true}));
+        // A random answer could begin as the longer prompt goes on, and more would then be cached.
+        let body = json!({"prompt": tokens(length, 0), "max_tokens": 3, "ignore_eos": true, "temperature": 0});
+        server.stream("/v1/completions", &body);
     }
     let line = server.log_line("100 cached, 50 computed at ");
     assert!(line.contains("POST /v1/completions 200 in ") && line.contains("/s, 3 generated at "), "{line}");
