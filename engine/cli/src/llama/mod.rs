@@ -136,7 +136,7 @@ fn switch(value: &OsStr) -> Option<bool> {
 
 /// For clap, so that it takes the same words.
 pub fn parse_switch(value: &str) -> Result<bool, &'static str> {
-    switch(value.as_ref()).ok_or("expected on or off")
+    switch(value.as_ref()).filter(|_| !value.is_empty()).ok_or("expected on or off")
 }
 
 impl Translation {

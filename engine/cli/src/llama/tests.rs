@@ -169,6 +169,11 @@ fn other_commands_name_the_flags_that_they_lack() {
 }
 
 #[test]
+fn an_empty_value_does_not_turn_a_switch_off() {
+    assert_eq!(["enabled", "off", ""].map(|value| parse_switch(value).ok()), [Some(true), Some(false), None]);
+}
+
+#[test]
 fn run_takes_llama_clis_flags() {
     let translation = translated("run -p -st -st -ngl 99 -no-cnv --color --jinja --port 1", &[("LLAMA_ARG_RPC", "x")]);
     assert_eq!(words(&translation), "run --prompt=-st --raw --n-gpu-layers=99");
