@@ -101,8 +101,12 @@ impl Guide {
     /// For an answer whose start is in the prompt. If the grammar allows that start, it goes on from there. Otherwise it
     /// applies to the new text alone.
     pub fn resume(&mut self, answer_start: &str) {
-        let Some(mut held) = self.held.clone().filter(|_| self.place != Place::Thinking) else { return };
-        if !answer_start.is_empty() && held.take_text(answer_start.as_bytes()).is_ok() {
+        if answer_start.is_empty() || self.place == Place::Thinking {
+            return;
+        }
+        // Text that a grammar refuses leaves it unusable, so a copy tries.
+        let Some(mut held) = self.held.clone() else { return };
+        if held.take_text(answer_start.as_bytes()).is_ok() {
             self.held = Some(held);
         }
     }

@@ -109,10 +109,10 @@ impl<'a> Session<'a> {
         let dropped = cuts.partition_point(is_too_long).min(cuts.len() - 1);
         let prompt = self.prompt(cuts[dropped], question)?;
         let tokens = prompt.tokens.len();
-        let whole = if self.system.is_some() { "the message with the system prompt" } else { "the message" };
+        let subject = if self.system.is_some() { "the message with the system prompt" } else { "the message" };
         ensure!(
             tokens < context,
-            "{whole} ({tokens} tokens) exceeds the available context size ({context} tokens); shorten it or raise -c"
+            "{subject} ({tokens} tokens) exceeds the available context size ({context} tokens); shorten it or raise -c"
         );
         self.first_seen = cuts[dropped];
         if dropped > 0 {
