@@ -103,6 +103,9 @@ fn flags_give_requests_their_defaults() {
     let [plain, linear, inverse] = ["", "--rope-scale 4", "--rope-freq-scale 0.25"]
         .map(|flags| content(&start("qwen3", flags).unwrap(), json!({})));
     assert!(linear == inverse && linear != plain && ![plain, linear].contains(&content(&yarn, json!({}))));
+    for flags in ["--rope-scale 1e-40", "--rope-scale 1e-37", "--rope-freq-scale 1e37", "--rope-freq-base 1e-44"] {
+        assert!(start("qwen3", flags).err().unwrap().contains("too near zero"), "{flags}");
+    }
     assert!(start("llama", "--kv-unified-per-slot 8192 -fitc 8192").is_ok());
 }
 

@@ -12,6 +12,8 @@ const DEFAULT_BETA_FAST: f32 = 32.0;
 const DEFAULT_BETA_SLOW: f32 = 1.0;
 /// YaRN multiplies each sine and cosine by 1 plus this times the logarithm of its factor.
 const YARN_GAIN: f32 = 0.1;
+/// An angle is a position times a frequency, and the sine of an infinite angle is NaN.
+const LAST_POSITION: f32 = u32::MAX as f32;
 
 struct Scaling {
     /// Frequencies are divided by up to this.
@@ -99,7 +101,9 @@ pub fn rotation(source: &Source, architecture: &Architecture) -> Result<Rotation
         let slowing = 1.0 - share * (1.0 - 1.0 / f64::from(factor));
         (base.powf(-(pair as f64) / pairs as f64) * slowing) as f32 / divisor
     };
-    let frequencies = divisors.into_iter().enumerate().map(frequency).collect();
+    let frequencies: Vec<f32> = divisors.into_iter().enumerate().map(frequency).collect();
+    let angles_are_finite = frequencies.iter().all(|frequency| (frequency * LAST_POSITION).is_finite());
+    source.require(angles_are_finite, "rope.freq_base, rope.scaling.factor or rope_freqs is too near zero")?;
     Ok(Rotation { frequencies, neighbours: architecture.name == "llama" })
 }
 
