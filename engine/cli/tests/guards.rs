@@ -87,6 +87,7 @@ fn routes_are_served_under_a_prefix_and_on_a_unix_socket() {
             ["/llm/health", "/llm/", "/llm/props", "/health"].map(|path| server.get(path).0),
             [200, 200, 401, 401]
         );
+        assert_eq!(server.get("/llm"), server.get("/llm/"));
         assert!(
             exchange(UnixStream::connect(&socket).unwrap(), "/llm/tokenize", "X-Api-Key: k").contains(r#"{"tokens":["#)
         );

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::http::header;
+use axum::response::Redirect;
 use axum::routing::get;
 use axum::{Json, Router};
 use pronghorn_model::MemoryPlan;
@@ -50,14 +51,24 @@ const ASSETS: &[Asset] = &assets! {
 };
 
 /// Whether `route` is one of the page's files. They say nothing of this server, and must load without a key for the page
-/// to ask for one.
+/// to ask for one. The empty route is the prefix alone, which redirects to the page.
 pub fn is_file(route: &str) -> bool {
-    ASSETS.iter().chain([&PAGE]).any(|asset| asset.route == route)
+    route.is_empty() || ASSETS.iter().chain([&PAGE]).any(|asset| asset.route == route)
+}
+
+/// The page's links are relative, so a browser that asks for the prefix alone is sent to it with a slash.
+fn redirect_to_page(prefix: &str) -> Router<Arc<Shared>> {
+    if prefix.is_empty() {
+        return Router::new();
+    }
+    Router::new().route(prefix, get(Redirect::temporary(&format!("{prefix}{}", PAGE.route))))
 }
 
 pub fn files(shared: &Shared) -> Router<Arc<Shared>> {
-    let assets = ASSETS.iter().chain([&PAGE]).filter(|_| shared.http.web_page);
-    assets.fold(Router::new(), |router, asset| {
+    if !shared.http.web_page {
+        return Router::new();
+    }
+    ASSETS.iter().chain([&PAGE]).fold(redirect_to_page(&shared.http.prefix), |router, asset| {
         let headers = [
             (header::CONTENT_TYPE, asset.media_type),
             (header::CONTENT_SECURITY_POLICY, CONTENT_POLICY),

@@ -44,8 +44,8 @@ fn check(shared: &Shared, request: &Request) -> Result<()> {
     if shared.is_loopback {
         sites::check_host(http, headers)?;
     }
-    let route = request.uri().path().strip_prefix(&http.prefix).unwrap_or_default();
-    let is_public = matches!(route, "/health" | "/v1/health") || http.web_page && crate::web::is_file(route);
+    let needs_no_key = |route| matches!(route, "/health" | "/v1/health") || http.web_page && crate::web::is_file(route);
+    let is_public = request.uri().path().strip_prefix(&http.prefix).is_some_and(needs_no_key);
     sites::check_origin(http, headers, is_public)?;
     if is_public || http.api_keys.is_empty() || has_key(&http.api_keys, headers) {
         return Ok(());
