@@ -377,6 +377,18 @@ fn the_readme_shows_the_kl_of_the_sensitive_cut() {
 }
 
 #[test]
+fn the_readme_marks_a_kl_that_is_older_than_the_speeds() {
+    let folder = Folder::good();
+    let mut later = record("fast", "decode");
+    later["ours"]["engine_hash"] = "changed".into();
+    folder.write("records/row/5-fast.json", &format!("{later:#}"));
+    folder.publish();
+    let readme = folder.read(report::README);
+    assert!(readme.contains(" (an older engine) |\n"), "{readme}");
+    assert!(readme.contains(": **synthetic weights**."), "{readme}");
+}
+
+#[test]
 fn each_timed_gpu_cell_comes_after_accuracy_at_its_depth_its_batch_and_its_kernels() {
     use pronghorn_checks::spec::{Axis, Device};
     let project = Project::read("..".as_ref()).unwrap();

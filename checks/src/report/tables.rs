@@ -11,6 +11,8 @@ use crate::record::{Record, Sample, Weights, median, median_rate};
 use crate::scenario::{Note, best_setup, failed_setups};
 use crate::spec::{Axis, Cell, Device, Gate, Spec};
 
+const OLDER_ENGINE: &str = "an older engine";
+
 pub(super) fn thousands(number: f64) -> String {
     match number.round() as u64 {
         ..100 => format!("{number:.1}"),
@@ -23,14 +25,18 @@ fn nats(kl: f64) -> String {
     if kl < 1e-4 { format!("{kl:.1e}") } else { format!("{kl:.5}") }
 }
 
-/// What a reader must know beside a record's figures.
-fn caveats(project: &Project, record: &Record) -> impl Iterator<Item = &'static str> {
+/// Whether the source that a record's gate runs had changed by the newest record on its device.
+fn is_older(project: &Project, record: &Record) -> bool {
     let on_device = project.records.iter().filter(|other| other.device == record.device);
     let latest = on_device.max_by_key(|other| other.stem());
-    let is_older = latest.is_some_and(|latest| !latest.ours.runs_same_source(&record.ours, record.gate.axis));
+    latest.is_some_and(|latest| !latest.ours.runs_same_source(&record.ours, record.gate.axis))
+}
+
+/// What a reader must know beside a record's figures.
+fn caveats(project: &Project, record: &Record) -> impl Iterator<Item = &'static str> {
     let notes = [
         matches!(record.weights, Weights::Synthetic { .. }).then_some("synthetic weights"),
-        is_older.then_some("an older engine"),
+        is_older(project, record).then_some(OLDER_ENGINE),
         (!record.blind.is_empty()).then_some("blind to a signal"),
         record.gate.decisions.values().any(|choice| choice == "host-quantized").then_some("n-gram table on the host"),
         record.gate.is_portable().then_some("portable kernels"),
@@ -189,13 +195,17 @@ pub fn results(project: &Project) -> String {
 }
 
 /// The highest mean KL of a row's accuracy cells. Synthetic weights hide faults, so there the sensitive cut's is taken.
-fn worst_kl(project: &Project, spec: &Spec) -> Option<f64> {
+/// The table's footnote speaks only of the speeds, so this says itself if an older engine gave it.
+fn worst_kl(project: &Project, spec: &Spec) -> Option<String> {
     let cells = spec.cells().filter(|(gate, _)| gate.axis == Axis::Accuracy);
     let readings = cells.filter_map(|(gate, cell)| {
         let record = project.deciding(spec, gate, cell)?;
-        record.mean(cell, true, |draw| draw.kl).or_else(|| record.mean(cell, false, |draw| draw.kl))
+        let kl = record.mean(cell, true, |draw| draw.kl).or_else(|| record.mean(cell, false, |draw| draw.kl))?;
+        Some((kl, record))
     });
-    readings.reduce(f64::max)
+    let (kl, record) = readings.max_by(|a, b| a.0.total_cmp(&b.0))?;
+    let caveat = if is_older(project, record) { format!(" ({OLDER_ENGINE})") } else { String::new() };
+    Some(nats(kl) + &caveat)
 }
 
 /// The decode ladders, a row to a line, and each row's worst agreement.
@@ -217,7 +227,7 @@ pub fn headline(project: &Project) -> String {
                 None => " |".into(),
             };
         }
-        text += &worst_kl(project, spec).map_or(" |\n".into(), |kl| format!(" {} |\n", nats(kl)));
+        text += &worst_kl(project, spec).map_or(" |\n".into(), |kl| format!(" {kl} |\n"));
     }
     text + &footnote(project, &points().map(|point| point.record).collect::<Vec<_>>())
 }
