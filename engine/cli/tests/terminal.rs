@@ -10,6 +10,8 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use pronghorn_chat::Tokenizer;
+use pronghorn_gguf::Metadata;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, Winsize};
 use serde_json::{Value, json};
@@ -24,6 +26,8 @@ const CTRL_C: &str = "\x03";
 const CTRL_D: &str = "\x04";
 const PICTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../image/tests/fixtures/picture.png");
 const DIM: &str = "\x1b[2m";
+/// GGUF's token type for ordinary text.
+const NORMAL_TOKEN: i32 = 1;
 /// Opens the thinking unless that is turned off. The tiny model never closes it.
 const THINKING_TEMPLATE: &str = "{% for m in messages %}{{ m.content }}\n{% endfor %}\
     {% if enable_thinking is not defined or enable_thinking %}<think>{% endif %}";
@@ -32,10 +36,24 @@ const THINKING_TEMPLATE: &str = "{% for m in messages %}{{ m.content }}\n{% endf
 fn home(template: Option<&str>) -> TempDir {
     let home = tempdir().unwrap();
     common::edit("qwen3", &home.path().join("model.gguf"), |metadata, _| {
+        remove_endings(metadata);
         metadata.insert("qwen3.context_length", 1u32 << 20);
         template.map(|source| metadata.insert("tokenizer.chat_template", source));
     });
     home
+}
+
+/// Random weights draw an end token within some dozens of steps, which would race a test's Ctrl-C. A token ends an
+/// answer if the metadata names it, or if it is a control token with a known spelling.
+fn remove_endings(metadata: &mut Metadata) {
+    for (key, value) in std::mem::take(metadata).iter() {
+        if key != "tokenizer.ggml.eos_token_id" {
+            metadata.insert(key, value.clone());
+        }
+    }
+    let vocabulary = metadata.required::<Vec<String>>("tokenizer.ggml.tokens").unwrap().len();
+    metadata.insert("tokenizer.ggml.token_type", vec![NORMAL_TOKEN; vocabulary]);
+    assert!(Tokenizer::new(metadata).unwrap().endings().is_empty());
 }
 
 /// `flags` are split at spaces.
@@ -91,7 +109,8 @@ impl<'a> Terminal<'a> {
         loop {
             if let Some(start) = self.unread.windows(text.len()).position(|window| window == text.as_bytes()) {
                 let shown: Vec<u8> = self.unread.drain(..start + text.len()).take(start).collect();
-                return String::from_utf8(shown).unwrap();
+                // At Ctrl-C the terminal discards its pending output, which can cut a character in two.
+                return String::from_utf8_lossy(&shown).into_owned();
             }
             match self.screen.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(bytes) => self.unread.extend(bytes),
@@ -172,7 +191,8 @@ fn ctrl_c_stops_an_answer_or_discards_a_line_and_the_chat_goes_on() {
         terminal.press(&format!("{question}\r"));
         terminal.wait_for(DIM);
         terminal.press(CTRL_C);
-        assert!(terminal.wait_for(READY).contains("Stopped."));
+        let shown = terminal.wait_for(READY);
+        assert!(shown.contains("Stopped."), "{shown:?}");
         terminal.press(&format!("never sent{CTRL_C}"));
         assert!(terminal.wait_for(READY).contains("Ctrl-D or /exit leaves."));
     }
