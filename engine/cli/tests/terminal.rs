@@ -105,12 +105,14 @@ impl<'a> Terminal<'a> {
 
     /// Returns what was shown before `text`.
     fn wait_for(&mut self, text: &str) -> String {
+        String::from_utf8(self.bytes_before(text)).unwrap()
+    }
+
+    fn bytes_before(&mut self, text: &str) -> Vec<u8> {
         let deadline = Instant::now() + PATIENCE;
         loop {
             if let Some(start) = self.unread.windows(text.len()).position(|window| window == text.as_bytes()) {
-                let shown: Vec<u8> = self.unread.drain(..start + text.len()).take(start).collect();
-                // At Ctrl-C the terminal discards its pending output, which can cut a character in two.
-                return String::from_utf8_lossy(&shown).into_owned();
+                return self.unread.drain(..start + text.len()).take(start).collect();
             }
             match self.screen.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(bytes) => self.unread.extend(bytes),
@@ -191,7 +193,8 @@ fn ctrl_c_stops_an_answer_or_discards_a_line_and_the_chat_goes_on() {
         terminal.press(&format!("{question}\r"));
         terminal.wait_for(DIM);
         terminal.press(CTRL_C);
-        let shown = terminal.wait_for(READY);
+        // At Ctrl-C the terminal discards its pending output, which can cut a character in two.
+        let shown = String::from_utf8_lossy(&terminal.bytes_before(READY)).into_owned();
         assert!(shown.contains("Stopped."), "{shown:?}");
         terminal.press(&format!("never sent{CTRL_C}"));
         assert!(terminal.wait_for(READY).contains("Ctrl-D or /exit leaves."));
